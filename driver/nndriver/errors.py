@@ -1,0 +1,58 @@
+"""The one exception that the driver raises, and the HAL's statuses."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+
+
+class ErrorStatus(IntEnum):
+    """The HAL's ErrorStatus. TRANSIENT says that a retry soon may work."""
+
+    NONE = 0
+    DEVICE_UNAVAILABLE = 1
+    GENERAL_FAILURE = 2
+    OUTPUT_INSUFFICIENT_SIZE = 3
+    INVALID_ARGUMENT = 4
+    MISSED_DEADLINE_TRANSIENT = 5
+    MISSED_DEADLINE_PERSISTENT = 6
+    RESOURCE_EXHAUSTED_TRANSIENT = 7
+    RESOURCE_EXHAUSTED_PERSISTENT = 8
+
+
+class DriverError(Exception):
+    """A failure, with the HAL's status and a message that names the cause."""
+
+    def __init__(self, status: ErrorStatus, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def invalid(message: str) -> DriverError:
+    return DriverError(ErrorStatus.INVALID_ARGUMENT, message)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise invalid(message)
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Starts the message of a DriverError raised inside with where it happened."""
+    try:
+        yield
+    except DriverError as error:
+        raise DriverError(error.status, f"{place}: {error.message}") from error.__cause__
+
+
+def as_driver_error(error: Exception) -> DriverError:
+    """Gives a status to whatever a backend or a library raised."""
+    if isinstance(error, DriverError):
+        return error
+    if isinstance(error, MemoryError):
+        return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, f"out of memory: {error}")
+    return DriverError(ErrorStatus.GENERAL_FAILURE, f"{type(error).__name__}: {error}")

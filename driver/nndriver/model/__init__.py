@@ -1,0 +1,1 @@
+"""The HAL's model, and the formats that it is read from."""

@@ -1,0 +1,101 @@
+"""Operation lists: one schema, `model.proto`, serves both JSON files and the wire."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any, TypeVar
+
+from google.protobuf import json_format
+
+from nndriver.errors import invalid, located, require
+from nndriver.model.subgraph import ChannelQuantization, Operand, Operation, Subgraph
+from nndriver.model.types import UNKNOWN, Lifetime, OperandType, Shape
+from nndriver.v1 import model_pb2
+
+FORMAT_VERSION = 1
+
+_Member = TypeVar("_Member", bound=Enum)
+
+
+def parse_json_form(document: Mapping[str, Any]) -> model_pb2.OperationList:
+    require(
+        isinstance(document, Mapping) and "main" in document,
+        'not an operation list: expected an object with the key "main"',
+    )
+    try:
+        return json_format.ParseDict(
+            dict(document), model_pb2.OperationList(), ignore_unknown_fields=True
+        )
+    except (json_format.ParseError, TypeError) as error:
+        raise invalid(f"not a valid operation list: {error}") from None
+
+
+def read_subgraphs(message: model_pb2.OperationList) -> list[Subgraph]:
+    """The main subgraph, then the referenced ones."""
+    require(
+        not message.HasField("format_version") or message.format_version == FORMAT_VERSION,
+        f"the operation list has format version {message.format_version}, "
+        f"and this nndriver reads version {FORMAT_VERSION}",
+    )
+    return [_read_subgraph(part, message.extended) for part in (message.main, *message.referenced)]
+
+
+def _read_subgraph(message: model_pb2.Subgraph, extended: bool) -> Subgraph:
+    operands = []
+    for index, operand in enumerate(message.operands):
+        with located(f"operand {index}"):
+            operands.append(_read_operand(operand, extended))
+    operations = [
+        Operation(operation.type, tuple(operation.inputs), tuple(operation.outputs))
+        for operation in message.operations
+    ]
+    return Subgraph(
+        tuple(operands), tuple(operations), tuple(message.inputs), tuple(message.outputs)
+    )
+
+
+def _read_operand(message: model_pb2.Operand, extended: bool) -> Operand:
+    kind = _member(OperandType, message.type, "type")
+    lifetime = _member(Lifetime, message.lifetime, "lifetime")
+    channels = None
+    if message.HasField("channel_quant"):
+        channels = ChannelQuantization(
+            tuple(message.channel_quant.scales), message.channel_quant.channel_dim
+        )
+    return Operand(
+        kind,
+        _read_shape(message, kind, extended),
+        lifetime,
+        message.scale,
+        message.zero_point,
+        channels,
+        message.data if _has_data(lifetime) else b"",
+        message.name,
+    )
+
+
+def _read_shape(message: model_pb2.Operand, kind: OperandType, extended: bool) -> Shape | None:
+    if message.HasField("shape"):
+        require(extended, '"shape" needs "extended": true; the HAL\'s key is "dimensions"')
+        return tuple(message.shape.extents)
+    if kind.is_tensor and not message.dimensions:
+        return None
+    return tuple(extent or UNKNOWN for extent in message.dimensions)
+
+
+def _member(enum: type[_Member], name: str, key: str) -> _Member:
+    require(name, f'"{key}" is missing')
+    require(name in enum.__members__, f"unknown {key} {name!r}")
+    return enum[name]
+
+
+def _has_data(lifetime: Lifetime) -> bool:
+    return lifetime.is_constant or lifetime is Lifetime.SUBGRAPH
+
+
+def without_sample_data(message: model_pb2.OperationList) -> model_pb2.OperationList:
+    """Clears the inputs and expected outputs that a test case carries, which need not travel."""
+    kept = {lifetime.name for lifetime in Lifetime if _has_data(lifetime)}
+    for operand in message.main.operands:
+        if operand.lifetime not in kept:
+            operand.ClearField("data")
+    return message

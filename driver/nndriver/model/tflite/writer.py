@@ -1,0 +1,113 @@
+"""Writes a .tflite file, through LiteRT's schema."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import flatbuffers
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from numpy.typing import DTypeLike
+
+from nndriver.model.types import Array
+
+_LAST_DEPRECATED_CODE = 127
+
+
+class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
+    def Pack(self, builder: Any) -> Any:
+        """LiteRT's kernels want 16-byte alignment, which the generated class does not give."""
+        if self.data is not None:
+            builder.Prep(16, self.data.size)
+        return super().Pack(builder)
+
+
+class TfliteWriter:
+    """Tensors and operators go to the latest subgraph."""
+
+    def __init__(self) -> None:
+        self.root = schema.ModelT()
+        self.root.version = 3
+        self.root.operatorCodes = []
+        self.root.buffers = [schema.BufferT()]
+        self.root.subgraphs = []
+        self._codes: dict[tuple[str, int], int] = {}
+        self.begin_subgraph()
+
+    def begin_subgraph(self) -> None:
+        self.subgraph = schema.SubGraphT()
+        self.subgraph.tensors, self.subgraph.operators = [], []
+        self.root.subgraphs.append(self.subgraph)
+
+    def tensor(
+        self,
+        shape: Sequence[int],
+        dtype: DTypeLike = np.float32,
+        *,
+        name: str = "",
+        data: Array | None = None,
+        scales: Sequence[float] = (),
+        zero_point: int = 0,
+        axis: int = 0,
+    ) -> int:
+        """An extent of -1 is free."""
+        tensor = schema.TensorT()
+        tensor.name = name or f"tensor_{len(self.subgraph.tensors)}"
+        tensor.type = getattr(schema.TensorType, np.dtype(dtype).name.upper())
+        tensor.shape = [abs(extent) for extent in shape]
+        tensor.shapeSignature = list(shape) if -1 in shape else None
+        if len(scales):
+            tensor.quantization = schema.QuantizationParametersT()
+            tensor.quantization.scale = list(scales)
+            tensor.quantization.zeroPoint = [zero_point] * len(scales)
+            tensor.quantization.quantizedDimension = axis
+        if data is not None:
+            buffer = _AlignedBuffer()
+            buffer.data = np.frombuffer(np.asarray(data, dtype).tobytes(), np.uint8)
+            tensor.buffer = len(self.root.buffers)
+            self.root.buffers.append(buffer)
+        self.subgraph.tensors.append(tensor)
+        return len(self.subgraph.tensors) - 1
+
+    def constant(self, data: Array, **details: Any) -> int:
+        return self.tensor(data.shape, data.dtype, data=data, **details)
+
+    def operator(
+        self,
+        name: str,
+        inputs: Sequence[int],
+        outputs: Sequence[int],
+        table: str | None = None,
+        version: int = 1,
+        **options: Any,
+    ) -> Any:
+        """`options` are fields of the schema's `<table>Options`. A custom name starts "custom:"."""
+        operator = schema.OperatorT()
+        operator.opcodeIndex = self._code(name, version)
+        operator.inputs, operator.outputs = list(inputs), list(outputs)
+        if table is not None:
+            operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
+            operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
+        self.subgraph.operators.append(operator)
+        return operator
+
+    def set_boundary(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
+        self.subgraph.inputs, self.subgraph.outputs = list(inputs), list(outputs)
+
+    def to_bytes(self) -> bytes:
+        builder = flatbuffers.Builder()
+        builder.Finish(self.root.Pack(builder), file_identifier=b"TFL3")
+        return bytes(builder.Output())
+
+    def _code(self, name: str, version: int) -> int:
+        if (name, version) not in self._codes:
+            code = schema.OperatorCodeT()
+            code.version = version
+            if name.startswith("custom:"):
+                code.builtinCode = schema.BuiltinOperator.CUSTOM
+                code.customCode = name.removeprefix("custom:")
+            else:
+                code.builtinCode = getattr(schema.BuiltinOperator, name)
+            code.deprecatedBuiltinCode = min(code.builtinCode, _LAST_DEPRECATED_CODE)
+            self._codes[name, version] = len(self.root.operatorCodes)
+            self.root.operatorCodes.append(code)
+        return self._codes[name, version]
