@@ -1,0 +1,231 @@
+"""Holds one operation against its operator's declaration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nndriver.errors import invalid, located, require
+from nndriver.model.structure import check_size
+from nndriver.model.subgraph import Operand, Operation, Subgraph
+from nndriver.model.types import Array, Lifetime, OperandType, Shape, fits, shape_text
+from nndriver.operators.declaration import (
+    Call,
+    Data,
+    Inferred,
+    Operator,
+    Parameter,
+    Signature,
+    Slot,
+)
+
+TO_NHWC = (0, 2, 3, 1)
+TO_NCHW = (0, 3, 1, 2)
+
+
+def permuted(shape: Shape, order: tuple[int, ...]) -> Shape:
+    return tuple(shape[axis] for axis in order)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """An operation once its shapes and parameters are known."""
+
+    shapes: tuple[Shape, ...]
+    """Of the outputs, in the model's layout."""
+    attributes: object
+    nchw: bool
+    activation: int
+
+
+@dataclass(frozen=True)
+class Binding:
+    """An operation whose operands are matched to the slots of one signature."""
+
+    operator: Operator
+    subgraph: Subgraph
+    data: tuple[tuple[Data, int], ...]
+    parameters: tuple[tuple[Parameter, int], ...]
+    outputs: tuple[int, ...]
+    extended: bool
+
+    def resolve(self, shapes: Mapping[int, Shape | None], values: Mapping[int, Array]) -> Resolved:
+        """Runs the shape rule. An omitted operand has the shape None and no value."""
+        parameters = self._defaults()
+        for parameter, index in self.parameters:
+            parameters[parameter.name] = self._read(parameter, index, values.get(index))
+        for slot, index in self.data:
+            require(slot.optional or shapes[index] is not None, f"its {slot.name} is omitted")
+            self._check_rank(slot, index, shapes[index])
+
+        operands = self.subgraph.operands
+        inputs = [replace(operands[index], shape=shapes[index]) for _, index in self.data]
+        nchw = bool(parameters.get("nchw"))
+        if nchw:
+            require(len(inputs[0].shape or ()) == 4, "the NCHW layout needs a rank of 4")
+            inputs[0] = replace(inputs[0], shape=permuted(inputs[0].shape or (), TO_NHWC))
+        outputs = tuple(operands[index] for index in self.outputs)
+        inferred = self.operator.infer(Call(tuple(inputs), outputs, parameters, self.extended))
+        if nchw:
+            inferred = replace(inferred, shapes=(permuted(inferred.shapes[0], TO_NCHW),))
+        self._check_outputs(inferred)
+        return Resolved(inferred.shapes, inferred.attributes, nchw, parameters.get("activation", 0))
+
+    def check_declared(self) -> None:
+        """Every check that needs no more than the model itself."""
+        operands = self.subgraph.operands
+        count = self.operator.output_count
+        require(
+            len(self.outputs) == count or (count is None and self.outputs),
+            f"it has {len(self.outputs)} outputs, but needs {count or 'some'}",
+        )
+        self._check_types()
+        for slot, index in self.data:
+            omitted = operands[index].lifetime is Lifetime.NO_VALUE
+            require(slot.optional or not omitted, f"its {slot.name} is omitted")
+            if not omitted:
+                self._check_rank(slot, index, operands[index].shape)
+        for parameter, index in self.parameters:
+            if operands[index].lifetime.is_constant:
+                self._read(parameter, index, operands[index].value())
+            elif operands[index].lifetime is Lifetime.NO_VALUE:
+                self._read(parameter, index, None)
+        inputs = tuple(operands[index] for _, index in self.data)
+        outputs = tuple(operands[index] for index in self.outputs)
+        self.operator.check_quantization(Call(inputs, outputs, {}, self.extended))
+
+    def _defaults(self) -> dict[str, Any]:
+        return {
+            slot.name: slot.default
+            for signature in self.operator.signatures + self.operator.extended_signatures
+            for slot in signature
+            if isinstance(slot, Parameter) and slot.default is not None
+        }
+
+    def _place(self, slot: Slot, index: int) -> str:
+        return f"{slot.name}, {self.subgraph.describe_operand(index)}"
+
+    def _read(self, parameter: Parameter, index: int, array: Array | None) -> Any:
+        with located(self._place(parameter, index)):
+            if array is None:
+                require(parameter.default is not None, "it cannot be omitted")
+                return parameter.default
+            require(
+                parameter.rank in (None, array.ndim),
+                f"it needs rank {parameter.rank}, but has shape {shape_text(array.shape)}",
+            )
+            value = array.tolist()
+            if parameter.minimum is not None and value < parameter.minimum:
+                raise invalid(f"it must be at least {parameter.minimum}, not {value}")
+            if parameter.choices is not None and value not in parameter.choices:
+                raise invalid(f"it must be one of {list(parameter.choices)}, not {value}")
+            return value
+
+    def _check_rank(self, slot: Data, index: int, shape: Shape | None) -> None:
+        if shape is None:
+            return
+        with located(self._place(slot, index)):
+            require(
+                slot.rank in (None, len(shape)),
+                f"it needs rank {slot.rank}, but has shape {shape_text(shape)}",
+            )
+            if not self.extended and self.subgraph.operands[index].type.is_tensor:
+                limit = self.operator.max_rank or len(shape)
+                require(shape, "the HAL has no tensors of rank 0")
+                require(len(shape) <= limit, f"rank {len(shape)} is above the HAL's {limit}")
+
+    def _check_outputs(self, inferred: Inferred) -> None:
+        require(
+            len(inferred.shapes) == len(self.outputs),
+            f"it has {len(self.outputs)} outputs, but computes {len(inferred.shapes)}",
+        )
+        for index, shape in zip(self.outputs, inferred.shapes, strict=True):
+            operand = self.subgraph.operands[index]
+            with located(f"output {self.subgraph.describe_operand(index)}"):
+                check_size(shape, operand.type.dtype.itemsize)
+                require(
+                    fits(shape, operand.shape),
+                    f"it is declared as {shape_text(operand.shape)}, "
+                    f"but comes out as {shape_text(shape)}",
+                )
+
+    def _check_types(self) -> None:
+        operands = self.subgraph.operands
+        slots = list(dict.fromkeys(slot for slot, _ in self.data))
+        present = [
+            (slots.index(slot), operands[index].type)
+            for slot, index in self.data
+            if operands[index].lifetime is not Lifetime.NO_VALUE
+        ]
+        results = [operands[index].type for index in self.outputs]
+        variadic = self.operator.output_count is None
+        columns = present + [
+            (len(slots) + (0 if variadic else position), kind)
+            for position, kind in enumerate(results)
+        ]
+        width = columns[-1][0] + 1
+        rows = self.operator.types + (self.operator.extended_types if self.extended else ())
+        if not any(
+            len(row) == width and all(row[column] is kind for column, kind in columns)
+            for row in rows
+        ):
+            given = ", ".join(kind.name for _, kind in present)
+            raise invalid(f"it does not take ({given}) -> {', '.join(k.name for k in results)}")
+
+
+def bind(operator: Operator, operation: Operation, subgraph: Subgraph, extended: bool) -> Binding:
+    require(operator.types or extended, 'this operator needs "extended": true')
+    signatures = operator.signatures + (operator.extended_signatures if extended else ())
+    operands = [subgraph.operands[index] for index in operation.inputs]
+    candidates = [
+        slots for each in signatures if len(slots := _expand(each, len(operands))) == len(operands)
+    ]
+    counts = " or ".join(map(str, sorted({len(signature) for signature in signatures})))
+    require(candidates, f"it has {len(operands)} inputs, but takes {counts}")
+
+    def misfits(slots: Signature) -> list[int]:
+        return [i for i, slot in enumerate(slots) if not _takes(slot, operands[i], operands[0])]
+
+    slots = min(candidates, key=lambda slots: len(misfits(slots)))
+    for position in misfits(slots):
+        operand = operands[position]
+        raise invalid(
+            f"input {position} ({slots[position].name}) cannot be "
+            f"{subgraph.describe_operand(operation.inputs[position])}, "
+            f"a {operand.type.name} {shape_text(operand.shape)}"
+        )
+    pairs = list(zip(slots, operation.inputs, strict=True))
+    binding = Binding(
+        operator,
+        subgraph,
+        tuple((slot, index) for slot, index in pairs if isinstance(slot, Data)),
+        tuple((slot, index) for slot, index in pairs if isinstance(slot, Parameter)),
+        operation.outputs,
+        extended,
+    )
+    binding.check_declared()
+    return binding
+
+
+def _expand(signature: Signature, count: int) -> Signature:
+    copies = max(count - len(signature) + 1, 1)
+    return tuple(
+        each
+        for slot in signature
+        for each in [slot] * (copies if isinstance(slot, Data) and slot.repeated else 1)
+    )
+
+
+def _takes(slot: Slot, operand: Operand, first: Operand) -> bool:
+    if isinstance(slot, Data):
+        return True  # The operator's type rows judge these.
+    if OperandType.FLOAT16 in slot.types:  # Such a scalar follows the data beside it.
+        wanted = OperandType.FLOAT32
+        if first.type is OperandType.TENSOR_FLOAT16:
+            wanted = OperandType.FLOAT16
+        elif first.type.dtype.kind != "f" and OperandType.INT32 in slot.types:
+            wanted = OperandType.INT32
+        return operand.type is wanted
+    unranked = operand.shape is None or operand.lifetime is Lifetime.NO_VALUE
+    return operand.type in slot.types and (
+        unranked or slot.rank in (None, len(operand.shape or ()))
+    )

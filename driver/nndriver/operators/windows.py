@@ -1,0 +1,46 @@
+"""Sliding windows: the parameters and geometry that convolutions and pools share."""
+
+from nndriver.errors import require
+from nndriver.operators.attributes import Pair, Window
+from nndriver.operators.declaration import Call, Parameter, Signature
+
+_SAME, _VALID = 1, 2
+
+_EXPLICIT = tuple(
+    Parameter(f"pad_{side}", minimum=0) for side in ("left", "right", "top", "bottom")
+)
+_IMPLICIT = (Parameter("padding_scheme", choices=(0, _SAME, _VALID)),)
+PADDINGS: tuple[Signature, ...] = (_EXPLICIT, _IMPLICIT)
+STRIDES = (Parameter("stride_width", minimum=1), Parameter("stride_height", minimum=1))
+DILATIONS = (
+    Parameter("dilation_width", minimum=1, default=1),
+    Parameter("dilation_height", minimum=1, default=1),
+)
+
+
+def slide(call: Call, size: Pair) -> tuple[Window, Pair]:
+    """The window over the first input, and the height and width of the result."""
+    parameters = call.parameters
+    _, height, width, _ = call.shape()
+    stride = parameters["stride_height"], parameters["stride_width"]
+    dilation = parameters.get("dilation_height", 1), parameters.get("dilation_width", 1)
+    require(min(*size, height, width) > 0, "the filter and the image must not be empty")
+
+    before, positions = [], []
+    for axis, (extent, sides) in enumerate(
+        [(height, ("top", "bottom")), (width, ("left", "right"))]
+    ):
+        reach = (size[axis] - 1) * dilation[axis] + 1
+        if "padding_scheme" not in parameters:
+            head, tail = (parameters[f"pad_{side}"] for side in sides)
+        elif parameters["padding_scheme"] == _SAME:
+            missing = max((extent - 1) // stride[axis] * stride[axis] + reach - extent, 0)
+            head, tail = missing // 2, missing - missing // 2
+        else:
+            head = tail = 0
+        padded = head + extent + tail
+        require(reach <= padded, f"a window of {reach} does not fit a padded extent of {padded}")
+        require(padded < 2**31, f"a padded extent of {padded} is too large")
+        before.append(head)
+        positions.append((padded - reach) // stride[axis] + 1)
+    return Window(size, stride, dilation, (before[0], before[1])), (positions[0], positions[1])
