@@ -1,0 +1,57 @@
+"""Runs a graph node by node."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from nndriver.graph.ir import Graph, Node, Tensor
+from nndriver.model.types import Array
+from nndriver.runtime.backend import Backend, DeviceType, KernelTime, Workload
+from nndriver_reference import convolution, elementwise, movement, reduction
+
+_BODIES = {**convolution.BODIES, **elementwise.BODIES, **movement.BODIES, **reduction.BODIES}
+
+
+class ReferenceWorkload(Workload):
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        last_reader = {tensor: node for node in graph.nodes for tensor in node.inputs}
+        self._dead_after: dict[Node, list[Tensor]] = {node: [] for node in graph.nodes}
+        for tensor, node in last_reader.items():
+            if tensor.data is None and tensor not in graph.outputs:
+                self._dead_after[node].append(tensor)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.profile(inputs)[0]
+
+    def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
+        values = dict(zip(self._graph.inputs, inputs, strict=True))
+        times = []
+        with np.errstate(all="ignore"):  # Infinities and NaNs are results like any other.
+            for node in self._graph.nodes:
+                start = time.perf_counter_ns()
+                arguments = [
+                    values[each] if each.data is None else each.data for each in node.inputs
+                ]
+                result = _BODIES[node.op](node, *arguments)
+                results = result if isinstance(result, list) else [result]
+                for tensor, array in zip(node.outputs, results, strict=True):
+                    assert (array.dtype, array.shape) == (tensor.dtype, tensor.shape), node.op
+                    values[tensor] = np.asarray(array)
+                for tensor in self._dead_after[node]:
+                    del values[tensor]
+                times.append(KernelTime(node.op, (node.origin,), time.perf_counter_ns() - start))
+        return [np.array(values[tensor], order="C") for tensor in self._graph.outputs], times
+
+
+class ReferenceBackend(Backend):
+    preference = 90
+    device = f"NumPy {np.__version__}"
+    device_type = DeviceType.CPU
+
+    def refusal(self, node: Node) -> str | None:
+        return None if node.op in _BODIES else f"there is no NumPy body for {node.op}"
+
+    def compile(self, graph: Graph) -> Workload:
+        return ReferenceWorkload(graph)

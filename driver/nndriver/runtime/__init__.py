@@ -1,0 +1,1 @@
+"""Places operations on backends, specialises plans and runs them."""

@@ -1,0 +1,68 @@
+"""The contract between the driver and a backend."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import ClassVar
+
+from nndriver.graph.ir import Graph, Node
+from nndriver.model.types import Array
+
+
+class DeviceType(IntEnum):
+    OTHER = 1
+    CPU = 2
+    GPU = 3
+    ACCELERATOR = 4
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    name: str
+    operations: tuple[int, ...]
+    """Positions of the model's operations that the kernel computes."""
+    duration_ns: int
+
+
+class Workload(ABC):
+    """A compiled graph. It keeps no request's tensors, and is freed when nothing refers to it."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Called from many threads, with arrays of the graph's own types and shapes.
+
+        It leaves the inputs untouched, and returns new arrays that the caller may keep and change.
+        """
+
+    def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
+        """Like `run`, with the time of each kernel."""
+        start = time.perf_counter_ns()
+        outputs = self.run(inputs)
+        return outputs, [KernelTime("whole graph", (), time.perf_counter_ns() - start)]
+
+
+class Backend(ABC):
+    """Found through the entry-point group `nndriver.backends`, and made with no arguments.
+
+    Where its hardware is missing, the constructor raises a DriverError with DEVICE_UNAVAILABLE
+    that says how to get it.
+    """
+
+    preference: ClassVar[int] = 50
+    """The place in the default `compute` list: lower comes first."""
+
+    device: str
+    """The hardware, in words."""
+    device_type: DeviceType
+    automatic: bool = True
+    """False keeps the backend out of the default `compute` list."""
+
+    @abstractmethod
+    def refusal(self, node: Node) -> str | None:
+        """Why the node cannot run here, in words that a user can act on; or None if it can."""
+
+    @abstractmethod
+    def compile(self, graph: Graph) -> Workload:
+        """Given only nodes that `refusal` accepts."""

@@ -1,0 +1,115 @@
+"""What users hold, whether the driver is in this process or behind a socket."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nndriver.model.model import Model
+from nndriver.model.types import Array, Shape
+from nndriver.runtime.backend import DeviceType, KernelTime
+
+Inputs = Sequence[ArrayLike | None]
+
+
+class FallbackWarning(UserWarning):
+    """A backend failed to compile its part of a model, and the next one took it."""
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    device: str
+    device_type: DeviceType
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    version: str
+    backends: tuple[BackendInfo, ...]
+
+
+@dataclass(frozen=True)
+class OperationSupport:
+    type: str
+    backend: str | None
+    """The first backend that takes the operation."""
+    refusals: dict[str, str]
+    """The reason of each backend that does not."""
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    dtype: np.dtype[Any]
+    shape: Shape | None
+    """-1 is an extent that is known only at run time, and None an unknown rank."""
+    scale: float
+    zero_point: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    device_ns: int
+    """Inside the backends, transfers to and from the device included."""
+    driver_ns: int
+    """Inside the driver, `device_ns` included."""
+    kernels: tuple[KernelTime, ...] = ()
+
+
+class PreparedModel(ABC):
+    """A compiled model. Every method is safe from many threads."""
+
+    placement: list[str]
+    """The backend of each operation."""
+    inputs: list[TensorInfo]
+    outputs: list[TensorInfo]
+
+    @abstractmethod
+    def execute(self, inputs: Inputs) -> list[Array]:
+        """Runs on one array for each input, in the model's order. None omits an optional one."""
+
+    @abstractmethod
+    def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:
+        """Like `execute`. With `kernels`, it also times each kernel, which slows the run."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Frees the model now, and not when it is dropped or its device is closed."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+
+class Device(ABC):
+    """The driver, as a client sees it."""
+
+    @abstractmethod
+    def get_capabilities(self) -> Capabilities: ...
+
+    @abstractmethod
+    def explain_support(self, model: Model) -> list[OperationSupport]:
+        """Validates the model, and says for each operation who takes it, and why others don't."""
+
+    def get_supported_operations(self, model: Model) -> list[bool]:
+        """Validates the model, and says for each operation whether it can run."""
+        return [support.backend is not None for support in self.explain_support(model)]
+
+    @abstractmethod
+    def prepare(self, model: Model) -> PreparedModel: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """Releases every model that was prepared here."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

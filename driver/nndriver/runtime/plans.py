@@ -1,0 +1,137 @@
+"""Compiles a part for the shapes and parameters that arrive, and keeps the latest plans."""
+
+import threading
+import time
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+
+from nndriver.errors import DriverError, ErrorStatus, as_driver_error
+from nndriver.graph.ir import Graph, Tensor
+from nndriver.graph.lowering import Lowering
+from nndriver.graph.passes import simplify
+from nndriver.graph.validation import Facts, ValidSubgraph
+from nndriver.model.types import Array, Shape
+from nndriver.runtime.backend import Backend, KernelTime, Workload
+from nndriver.runtime.partition import Part
+from nndriver.runtime.support import first_refusal
+
+MAX_PLANS = 8
+
+Values = dict[int, Array | None]
+"""Arrays by operand index. None is an omitted operand."""
+
+
+class CompileFailure(Exception):
+    """The backend cannot run these operations after all, though another might."""
+
+    def __init__(self, backend: str, operations: tuple[int, ...], cause: DriverError) -> None:
+        super().__init__(backend, operations, cause)
+        self.backend = backend
+        self.operations = operations
+        self.cause = cause
+
+
+@dataclass
+class Stopwatch:
+    per_kernel: bool
+    device_ns: int = 0
+    kernels: list[KernelTime] = field(default_factory=list)
+
+    def run(self, workload: Workload, inputs: list[Array]) -> list[Array]:
+        start = time.perf_counter_ns()
+        outputs, kernels = (
+            workload.profile(inputs) if self.per_kernel else (workload.run(inputs), [])
+        )
+        self.device_ns += time.perf_counter_ns() - start
+        self.kernels += kernels
+        return outputs
+
+
+@dataclass
+class Plan:
+    workload: Workload | None
+    """None when every output is empty."""
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    empty_outputs: dict[int, Tensor]
+    last_use: int = 0
+
+    def run(self, values: Values, stopwatch: Stopwatch | None) -> None:
+        for index, tensor in self.empty_outputs.items():
+            values[index] = np.empty(tensor.shape, tensor.dtype)
+        if self.workload is not None:
+            inputs = [array for index in self.inputs if (array := values[index]) is not None]
+            results = (
+                stopwatch.run(self.workload, inputs) if stopwatch else self.workload.run(inputs)
+            )
+            values.update(zip(self.outputs, results, strict=True))
+
+
+class PlanCache:
+    """The plans of one part."""
+
+    def __init__(
+        self, part: Part, valid: ValidSubgraph, constants: Facts, backend: Backend
+    ) -> None:
+        self.part = part
+        self._valid = valid
+        self._constants = constants
+        self._backend = backend
+        self._plans: dict[Hashable, Plan] = {}
+        self._clock = count(1)
+        self._compiling = threading.Lock()
+
+    def run(self, values: Values, stopwatch: Stopwatch | None = None) -> None:
+        """Reads the part's inputs from `values`, and adds its outputs."""
+        shapes = {i: None if (array := values[i]) is None else array.shape for i in self.part.data}
+        self.plan(shapes, {i: values[i] for i in self.part.parameters}).run(values, stopwatch)
+
+    def plan(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
+        key = (
+            *shapes.values(),
+            *(
+                None if each is None else (each.shape, each.tobytes())
+                for each in parameters.values()
+            ),
+        )
+        plan = self._plans.get(key)
+        if plan is None:
+            with self._compiling:  # Only here, so that runs of other shapes go on meanwhile.
+                plan = self._plans.get(key) or self._compile(shapes, parameters)
+                if key not in self._plans and len(self._plans) >= MAX_PLANS:
+                    del self._plans[min(self._plans, key=lambda old: self._plans[old].last_use)]
+                self._plans[key] = plan
+        plan.last_use = next(self._clock)
+        return plan
+
+    def _compile(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
+        facts = self._constants.copy()
+        facts.shapes.update(shapes)
+        facts.learn({i: None if each is None else each.copy() for i, each in parameters.items()})
+        lowering = Lowering(self._valid, facts)
+        nodes = tuple(
+            node
+            for position in self.part.operations
+            for node in lowering.nodes(position, self._valid.resolve(position, facts))
+        )
+        tensors = lowering.tensors
+        sources = {tensors[i]: i for i in self.part.data if i in tensors and i not in facts.values}
+        outputs = tuple(index for index in self.part.outputs if tensors[index].size)
+        empty = {index: tensors[index] for index in self.part.outputs if index not in outputs}
+        graph = simplify(Graph(tuple(sources), nodes, tuple(tensors[index] for index in outputs)))
+        workload = self._workload(graph) if outputs else None
+        return Plan(workload, tuple(sources[tensor] for tensor in graph.inputs), outputs, empty)
+
+    def _workload(self, graph: Graph) -> Workload:
+        if refused := first_refusal(self._backend, graph.nodes):
+            node, reason = refused
+            cause = DriverError(ErrorStatus.GENERAL_FAILURE, reason)
+            raise CompileFailure(self.part.backend, (node.origin,), cause)
+        try:
+            return self._backend.compile(graph)
+        except Exception as error:
+            cause = as_driver_error(error)
+            raise CompileFailure(self.part.backend, self.part.operations, cause) from error
