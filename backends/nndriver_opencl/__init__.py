@@ -1,0 +1,5 @@
+"""Generated, fused OpenCL kernels."""
+
+from nndriver_opencl.backend import OpenCLBackend
+
+__all__ = ["OpenCLBackend"]

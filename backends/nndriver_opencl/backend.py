@@ -1,0 +1,31 @@
+"""The backend contract, on OpenCL."""
+
+from nndriver.graph.ir import Graph, Node
+from nndriver.runtime.backend import Backend, DeviceType, Workload
+from nndriver_opencl.codegen import has_kernel
+from nndriver_opencl.device import find_device, opencl_errors
+from nndriver_opencl.schedule import schedule
+from nndriver_opencl.workload import OpenCLWorkload
+
+_MAX_ELEMENTS = 2**31 - 2**16  # Kernels index in 32 bits, and round sizes up to whole groups.
+
+
+class OpenCLBackend(Backend):
+    preference = 10
+
+    def __init__(self) -> None:
+        self.opencl = find_device()
+        self.device = self.opencl.name
+        self.device_type = self.opencl.type
+        self.automatic = self.device_type is not DeviceType.CPU
+
+    def refusal(self, node: Node) -> str | None:
+        if not has_kernel(node):
+            return f"there is no OpenCL kernel for {node.op}"
+        if any(tensor.size > _MAX_ELEMENTS for tensor in node.inputs + node.outputs):
+            return f"a tensor has more than {_MAX_ELEMENTS} elements"
+        return None
+
+    def compile(self, graph: Graph) -> Workload:
+        with opencl_errors():
+            return OpenCLWorkload(self.opencl, schedule(graph, self.opencl.hardware))

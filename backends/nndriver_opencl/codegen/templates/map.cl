@@ -1,0 +1,5 @@
+const uint item = group * {{ group_size }} + thread;
+if (item < {{ items }}) {
+    const uint i = item * {{ width }};
+    {{ writer.store(width, "i") }}
+}

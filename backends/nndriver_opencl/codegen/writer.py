@@ -1,0 +1,198 @@
+"""Assembles one kernel: its arguments, a function for each fused node, and a template's body."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import jinja2
+
+from nndriver.graph.ir import Node, Tensor
+from nndriver.model.types import Array
+from nndriver_opencl.codegen import syntax
+from nndriver_opencl.codegen.syntax import storage_type, value_type
+from nndriver_opencl.hardware import Hardware
+from nndriver_opencl.memory import ALIGNMENT
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("nndriver_opencl.codegen"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals.update(
+    ceil_div=syntax.ceil_div, vector=syntax.vector, vector_of=syntax.vector_of, lane=syntax.lane
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The nodes of one kernel."""
+
+    nodes: tuple[Node, ...]
+    output: Tensor
+    anchor: Node | None
+    epilogue: frozenset[Tensor]
+    """The tensors that follow from the anchor's result, element by element."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """It takes the arena, the constants, and each argument's offset in units of ALIGNMENT."""
+
+    name: str
+    source: str = field(repr=False)
+    arguments: tuple[Tensor, ...]
+    groups: int
+    group_size: int
+    operations: tuple[int, ...]
+
+
+Emitter = Callable[["KernelWriter", Node, int], str | None]
+"""The body of a function that returns `width` elements of the node's output from the flat index
+`i`, a multiple of `width`. None declines a width above 1, which is then made of narrower reads.
+"""
+
+
+class KernelWriter:
+    def __init__(self, group: Group, hardware: Hardware, emitters: Mapping[str, Emitter]) -> None:
+        self.group = group
+        self.hardware = hardware
+        self._emitters = emitters
+        self._producers = {node.output: node for node in group.nodes}
+        self._arguments: dict[Tensor, str] = {}
+        self._functions: list[str] = []
+        self._readers: dict[tuple[Tensor, int], str] = {}
+        self._constants: dict[tuple[Node, str], Tensor] = {}
+
+    def producer(self, tensor: Tensor) -> Node | None:
+        """The node that computes the tensor inside this kernel."""
+        return self._producers.get(tensor)
+
+    def constant(self, node: Node, purpose: str, make: Callable[[], Array]) -> Tensor:
+        """Data worked out at prepare time, such as packed weights or a table."""
+        if (node, purpose) not in self._constants:
+            array = make()
+            self._constants[node, purpose] = Tensor(array.dtype, array.shape, data=array)
+        return self._constants[node, purpose]
+
+    def pointer(self, tensor: Tensor) -> str:
+        return self._arguments.setdefault(tensor, f"t{len(self._arguments)}")
+
+    def function(
+        self, stem: str, returns: str, parameters: str, body: str, *, large: bool = False
+    ) -> str:
+        """Defines a function that can reach every tensor. Call it as name(TENSORS, ...)."""
+        name = f"{stem.lower()}_{len(self._functions)}"
+        qualifier = "LARGE_FUNCTION" if large else "FUNCTION"
+        lines = "".join(f"    {line}\n" for line in body.strip().splitlines())
+        self._functions.append(
+            f"{qualifier} {returns} {name}(POINTERS, {parameters})\n{{\n{lines}}}\n"
+        )
+        return name
+
+    def read(self, tensor: Tensor, width: int, index: str) -> str:
+        """An expression for `width` elements from a flat index that is a multiple of `width`."""
+        if tensor.size == 0:
+            return f"({value_type(tensor, width)})0"
+        node = self._producers.get(tensor)
+        if node is None:
+            return self._load(tensor, width, index)
+        if node is self.group.anchor:
+            return "result"
+        if (tensor, width) not in self._readers:
+            self._readers[tensor, width] = self._define_reader(node, width)
+        anchored = ", result" if tensor in self.group.epilogue else ""
+        return f"{self._readers[tensor, width]}(TENSORS, {index}{anchored})"
+
+    def read_strided(
+        self,
+        tensor: Tensor,
+        width: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        start: int = 0,
+    ) -> str:
+        """Elements from `i` on, of a view of the tensor with that shape and those strides."""
+        extents, steps = syntax.merged_axes(shape, strides)
+
+        def source(index: str) -> str:
+            return syntax.weighted_sum(syntax.coordinates(index, extents), steps, start)
+
+        if extents[-1] % width == 0:
+            if steps[-1] == 1 and all(each % width == 0 for each in (start, *steps[:-1])):
+                return self.read(tensor, width, source("i"))
+            if steps[-1] == 0:
+                return f"({value_type(tensor, width)})({self.read(tensor, 1, source('i'))})"
+        lanes = [self.read(tensor, 1, source(f"i + {each}")) for each in range(width)]
+        return syntax.vector(value_type(tensor), lanes)
+
+    def store(self, width: int, index: str) -> str:
+        """The statement that finishes and stores the output. An anchor's value is `result`."""
+        output = self.group.output
+        pointer, value = self.pointer(output), self.read(output, width, index)
+        if storage_type(output) == "half":
+            return (
+                f"{syntax.vector_of('vstore_half', width)}_rte({value}, 0, {pointer} + ({index}));"
+            )
+        kind = storage_type(output, width)
+        return f"*(__global {kind}*)({pointer} + ({index})) = convert_{kind}({value});"
+
+    def unroll(self, count: int) -> str:
+        """Unrolling keeps a GPU's loads in flight. On a CPU it only slows the build."""
+        return f"#pragma unroll {count if self.hardware.is_gpu else 1}"
+
+    def render(self, template: str, **values: object) -> str:
+        return _TEMPLATES.get_template(f"{template}.cl").render(writer=self, **values)
+
+    def finish(
+        self,
+        template: str,
+        groups: int,
+        group_size: int,
+        local_arrays: Mapping[str, tuple[str, int]] | None = None,
+        **values: object,
+    ) -> Kernel:
+        """`local_arrays` gives the element type and length of each array in local memory."""
+        body = self.render(template, group_size=group_size, **values)
+        nodes = sorted(self.group.nodes, key=lambda node: node.origin)
+        name = "_".join(dict.fromkeys(node.op.lower() for node in nodes))[:80] + "_kernel"
+        arguments = [
+            {
+                "name": pointer,
+                "type": f"{'' if tensor is self.group.output else 'const '}"
+                f"__global {storage_type(tensor)}*",
+                "buffer": "arena" if tensor.data is None else "constants",
+            }
+            for tensor, pointer in self._arguments.items()
+        ]
+        source = self.render(
+            "kernel",
+            name=name,
+            arguments=arguments,
+            alignment=ALIGNMENT,
+            functions=self._functions,
+            body=body,
+            group_size=group_size,
+            local_arrays=local_arrays or {},
+        )
+        operations = tuple(dict.fromkeys(node.origin for node in nodes))
+        return Kernel(name, source, tuple(self._arguments), groups, group_size, operations)
+
+    def _load(self, tensor: Tensor, width: int, index: str) -> str:
+        address = f"{self.pointer(tensor)} + ({index})"
+        if storage_type(tensor) == "half":
+            return f"{syntax.vector_of('vload_half', width)}(0, {address})"
+        # A cast, because vloadn promises only scalar alignment and so compiles to scalar loads.
+        element = f"*(const __global {storage_type(tensor, width)}*)({address})"
+        return f"convert_{value_type(tensor, width)}({element})"
+
+    def _define_reader(self, node: Node, width: int) -> str:
+        output, kind = node.output, value_type(node.output, width)
+        body = self._emitters[node.op](self, node, width)
+        if body is None:
+            halves = (self.read(output, width // 2, index) for index in ("i", f"i + {width // 2}"))
+            body = f"return ({kind})({', '.join(halves)});"
+        parameters = "uint i"
+        if self.group.anchor is not None and output in self.group.epilogue:
+            parameters += f", {value_type(self.group.anchor.output, width)} result"
+        return self.function(node.op, kind, parameters, body)

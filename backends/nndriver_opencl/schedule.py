@@ -1,0 +1,100 @@
+"""From a graph to kernels and the place of every tensor. This needs no device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from nndriver.graph.ir import Graph, Tensor
+from nndriver_opencl.codegen import write_kernel
+from nndriver_opencl.codegen.writer import Group, Kernel
+from nndriver_opencl.fusion import fuse
+from nndriver_opencl.hardware import Hardware
+from nndriver_opencl.memory import Block, aligned, plan_arena
+
+
+@dataclass(frozen=True)
+class Span:
+    """Tensors that lie side by side in the arena, so that one transfer moves them all."""
+
+    tensors: tuple[Tensor, ...]
+    start: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kernels: tuple[Kernel, ...]
+    offsets: dict[Tensor, int]
+    """A constant's is in the buffer of constants, and any other tensor's in the arena."""
+    constants_size: int
+    arena_size: int
+    inputs: Span
+    outputs: Span
+
+
+def schedule(graph: Graph, hardware: Hardware) -> Schedule:
+    storage: dict[Tensor, Tensor] = {}
+    kernels = []
+    for group in fuse(graph):
+        source = _reshaped_tensor(group)
+        owner = storage.get(source, source) if source else None
+        leaves_as_it_came = owner in graph.inputs and group.output in graph.outputs
+        if owner is not None and owner.data is None and not leaves_as_it_came:
+            storage[group.output] = owner
+        else:
+            kernels.append(write_kernel(group, hardware))
+    return lay_out(kernels, storage, graph.inputs, graph.outputs)
+
+
+def _reshaped_tensor(group: Group) -> Tensor | None:
+    """The tensor whose bytes the group would only copy."""
+    only_reshapes = all(node.op == "RESHAPE" for node in group.nodes)
+    return group.nodes[-1].inputs[0] if only_reshapes else None
+
+
+def lay_out(
+    kernels: list[Kernel],
+    storage: dict[Tensor, Tensor],
+    inputs: tuple[Tensor, ...],
+    outputs: tuple[Tensor, ...],
+) -> Schedule:
+    """`storage` maps each tensor that is only a view to the tensor that owns its bytes."""
+    first_step: dict[Tensor, int] = {}
+    last_step: dict[Tensor, int] = {}
+    for step, kernel in enumerate(kernels):
+        for tensor in kernel.arguments:
+            first_step.setdefault(storage.get(tensor, tensor), step)
+            last_step[storage.get(tensor, tensor)] = step
+
+    constants, constants_size = _side_by_side(t for t in first_step if t.data is not None)
+    in_offsets, in_size = _side_by_side(inputs)
+    out_offsets, out_size = _side_by_side(storage.get(tensor, tensor) for tensor in outputs)
+    inner = [t for t in first_step if not any(t in m for m in (constants, in_offsets, out_offsets))]
+    blocks = [
+        Block(in_size, 0, max((last_step.get(tensor, 0) for tensor in inputs), default=0)),
+        Block(out_size, min(first_step[tensor] for tensor in out_offsets), len(kernels)),
+        *(Block(tensor.nbytes, first_step[tensor], last_step[tensor]) for tensor in inner),
+    ]
+    starts = plan_arena(blocks)
+    offsets = {
+        **constants,
+        **{tensor: starts[0] + offset for tensor, offset in in_offsets.items()},
+        **{tensor: starts[1] + offset for tensor, offset in out_offsets.items()},
+        **dict(zip(inner, starts[2:], strict=True)),
+    }
+    offsets.update((view, offsets[owner]) for view, owner in storage.items())
+    return Schedule(
+        tuple(kernels),
+        offsets,
+        constants_size,
+        max(start + block.size for start, block in zip(starts, blocks, strict=True)),
+        Span(inputs, starts[0], in_size),
+        Span(outputs, starts[1], out_size),
+    )
+
+
+def _side_by_side(tensors: Iterable[Tensor]) -> tuple[dict[Tensor, int], int]:
+    offsets, size = {}, 0
+    for tensor in dict.fromkeys(tensors):
+        offsets[tensor] = size
+        size += aligned(tensor.nbytes)
+    return offsets, size
