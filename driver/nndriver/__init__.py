@@ -1,0 +1,18 @@
+"""Runs TFLite and NNAPI models, in this process or through a service. See docs/api.md."""
+
+from nndriver.errors import DriverError, ErrorStatus
+from nndriver.model.model import Model
+from nndriver.runtime.interface import Device, FallbackWarning, PreparedModel
+from nndriver.runtime.local import open_device as open
+from nndriver.service.client import connect
+
+__all__ = [
+    "Device",
+    "DriverError",
+    "ErrorStatus",
+    "FallbackWarning",
+    "Model",
+    "PreparedModel",
+    "connect",
+    "open",
+]

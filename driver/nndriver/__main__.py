@@ -1,0 +1,3 @@
+from nndriver.cli import main
+
+main()

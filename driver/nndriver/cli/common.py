@@ -1,0 +1,90 @@
+"""Options, output and progress that the commands share."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+from rich.table import Table
+
+from nndriver.errors import require
+from nndriver.model.model import Model
+from nndriver.runtime.interface import Device, PreparedModel
+from nndriver.runtime.local import open_device
+from nndriver.service.client import connect
+
+ModelPath = Annotated[Path, typer.Argument(help="A .tflite file or a JSON operation list.")]
+Compute = Annotated[
+    str | None,
+    typer.Option(
+        "--compute",
+        "-c",
+        help="The only backends to use, best first, such as opencl,reference.",
+        show_default="all that suit this machine",
+    ),
+]
+ServerAddress = Annotated[
+    str | None,
+    typer.Option("--server", help="Use the service at unix:PATH or HOST:PORT, not this process."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
+
+# Names from a model are text, never markup.
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+_CONNECT_SECONDS = 3
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(report: object) -> None:
+    print(json.dumps(report, indent=2))
+
+
+def print_table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    out.print(table)
+
+
+@contextmanager
+def working(description: str) -> Iterator[None]:
+    """A spinner and a clock, on a terminal."""
+    columns = (SpinnerColumn(), "{task.description}", TimeElapsedColumn())
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+        progress.add_task(description, total=None)
+        yield
+
+
+def open_or_connect(compute: str | None, server: str | None) -> Device:
+    if server is None:
+        return open_device(compute)
+    require(compute is None, "--compute cannot go with --server: the service chooses its backends")
+    return connect(server, _CONNECT_SECONDS)
+
+
+def prepare(device: Device, model: Model) -> PreparedModel:
+    with working(f"Compiling {len(model.main.operations)} operations"):
+        return device.prepare(model)
+
+
+def placement_summary(placement: list[str]) -> str:
+    return ", ".join(f"{count} on {name}" for name, count in Counter(placement).items())

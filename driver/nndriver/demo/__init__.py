@@ -1,0 +1,1 @@
+"""The models and inputs of `nndriver demo`."""

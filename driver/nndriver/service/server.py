@@ -1,0 +1,80 @@
+"""Starts and stops the gRPC server."""
+
+import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import grpc
+
+from nndriver.errors import DriverError, ErrorStatus, require
+from nndriver.runtime.local import LocalDevice
+from nndriver.service.address import Address
+from nndriver.service.servicer import Servicer
+from nndriver.service.sessions import MAX_SESSIONS
+from nndriver.service.wire import MESSAGE_OPTIONS
+from nndriver.v1.driver_pb2_grpc import add_DriverServicer_to_server
+
+_CALL_THREADS = 64
+_DRAIN_SECONDS = 30
+_OPTIONS = [
+    *MESSAGE_OPTIONS,
+    ("grpc.so_reuseport", 0),  # Or a second service would silently share the port.
+    # A host that vanishes sends no goodbye: pings end its sessions.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 60_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+class Server:
+    """Serves from construction until `stop`."""
+
+    def __init__(self, device: LocalDevice, address: Address) -> None:
+        self._servicer = Servicer(device)
+        # An open session occupies a thread. They are made on demand.
+        threads = ThreadPoolExecutor(MAX_SESSIONS + _CALL_THREADS, "nndriver")
+        self._server = grpc.server(threads, options=_OPTIONS)
+        add_DriverServicer_to_server(self._servicer, self._server)
+        self.address = replace(address, port=self._bind(address))
+        """With the real port, where 0 asked for any."""
+        self._server.start()
+
+    def stop(self) -> None:
+        """Takes no new calls, and lets those in flight finish."""
+        stopped = self._server.stop(_DRAIN_SECONDS)
+        self._servicer.end_session_calls()
+        stopped.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def _bind(self, address: Address) -> int:
+        if address.socket_path is not None:
+            _check_socket_is_free(address.socket_path)
+        umask = os.umask(0o177)  # The socket is private to its owner from its first moment.
+        try:
+            return self._server.add_insecure_port(str(address))
+        except RuntimeError:
+            raise DriverError(
+                ErrorStatus.DEVICE_UNAVAILABLE,
+                f"cannot listen on {address}: it is in use, or not yours to use",
+            ) from None
+        finally:
+            os.umask(umask)
+
+
+def _check_socket_is_free(path: Path) -> None:
+    """gRPC unlinks a socket that is in its way, even a live one."""
+    require(path.parent.is_dir(), f"cannot listen on {path}: its folder does not exist")
+    require(path.is_socket() or not path.exists(), f"cannot listen on {path}: a file is there")
+    with socket.socket(socket.AF_UNIX) as probe:
+        if probe.connect_ex(str(path)) == 0:
+            raise DriverError(
+                ErrorStatus.DEVICE_UNAVAILABLE, f"cannot listen on {path}: a service already does"
+            )

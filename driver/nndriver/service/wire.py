@@ -1,0 +1,144 @@
+"""Between the driver's objects and the messages of `driver.proto`."""
+
+import math
+
+import grpc
+import numpy as np
+
+from nndriver.errors import DriverError, ErrorStatus, invalid, require
+from nndriver.model.model import Model
+from nndriver.model.subgraph import array_from_bytes
+from nndriver.model.types import Array, OperandType
+from nndriver.runtime.backend import DeviceType, KernelTime
+from nndriver.runtime.interface import (
+    BackendInfo,
+    Capabilities,
+    OperationSupport,
+    TensorInfo,
+    Timing,
+)
+from nndriver.v1 import driver_pb2 as pb
+from nndriver.v1 import model_pb2
+
+STATUS_KEY = "nndriver-status"
+MAX_MESSAGE_BYTES = 2**31 - 1  # Protocol Buffers' own limit.
+MESSAGE_OPTIONS = [
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+]
+
+GRPC_CODES = {
+    ErrorStatus.DEVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    ErrorStatus.GENERAL_FAILURE: grpc.StatusCode.INTERNAL,
+    ErrorStatus.OUTPUT_INSUFFICIENT_SIZE: grpc.StatusCode.OUT_OF_RANGE,
+    ErrorStatus.INVALID_ARGUMENT: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorStatus.MISSED_DEADLINE_TRANSIENT: grpc.StatusCode.DEADLINE_EXCEEDED,
+    ErrorStatus.MISSED_DEADLINE_PERSISTENT: grpc.StatusCode.DEADLINE_EXCEEDED,
+    ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}
+
+_DTYPES = {kind.dtype.name: kind.dtype for kind in OperandType}
+_DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+def encode_model(model: Model) -> pb.Model:
+    require(isinstance(model, Model), f"expected a nndriver.Model, not {type(model).__name__}")
+    if isinstance(model.source, bytes):
+        return pb.Model(tflite=model.source)
+    return pb.Model(operation_list=model.source)
+
+
+def decode_model(message: pb.Model) -> Model:
+    if message.HasField("tflite"):
+        return Model.from_tflite(message.tflite)
+    require(message.HasField("operation_list"), "the request has no model")
+    return Model.from_operation_list(message.operation_list)
+
+
+def check_fits_message(arrays: list[Array | None]) -> None:
+    total = sum(array.nbytes + 256 for array in arrays if array is not None)
+    if total > MAX_MESSAGE_BYTES:
+        raise DriverError(
+            ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT,
+            f"{total} bytes of tensors do not fit gRPC's 2 GiB; run in process with nndriver.open",
+        )
+
+
+def fill_tensor(message: pb.Tensor, array: Array | None) -> None:
+    """In place, since adding a finished message to another would copy the data again."""
+    if array is None:
+        message.omitted = True
+        return
+    message.dtype = _DTYPE_NAMES[array.dtype]
+    message.shape.extend(array.shape)
+    message.data = array.tobytes()
+
+
+def decode_tensor(message: pb.Tensor) -> Array:
+    """A read-only array."""
+    if message.dtype not in _DTYPES:
+        raise invalid(f"unknown dtype {message.dtype!r}")
+    dtype, shape, data = _DTYPES[message.dtype], tuple(message.shape), message.data
+    if len(data) != math.prod(shape) * dtype.itemsize:
+        raise invalid(f"{len(data)} bytes are not a {dtype} tensor of shape {list(shape)}")
+    try:
+        return array_from_bytes(data, dtype).reshape(shape)
+    except ValueError as error:
+        raise invalid(str(error)) from None
+
+
+def encode_tensor_info(info: TensorInfo) -> pb.TensorInfo:
+    return pb.TensorInfo(
+        name=info.name,
+        dtype=info.dtype.name,
+        shape=None if info.shape is None else model_pb2.Shape(extents=info.shape),
+        scale=info.scale,
+        zero_point=info.zero_point,
+    )
+
+
+def decode_tensor_info(message: pb.TensorInfo) -> TensorInfo:
+    shape = tuple(message.shape.extents) if message.HasField("shape") else None
+    dtype = np.dtype(message.dtype)
+    return TensorInfo(message.name, dtype, shape, message.scale, message.zero_point)
+
+
+def encode_capabilities(capabilities: Capabilities) -> pb.GetCapabilitiesResponse:
+    backends = [
+        pb.BackendInfo(name=each.name, device=each.device, device_type=each.device_type.name)
+        for each in capabilities.backends
+    ]
+    return pb.GetCapabilitiesResponse(version=capabilities.version, backends=backends)
+
+
+def decode_capabilities(message: pb.GetCapabilitiesResponse) -> Capabilities:
+    backends = (BackendInfo(b.name, b.device, DeviceType[b.device_type]) for b in message.backends)
+    return Capabilities(message.version, tuple(backends))
+
+
+def encode_support(support: OperationSupport) -> pb.OperationSupport:
+    return pb.OperationSupport(
+        supported=support.backend is not None,
+        type=support.type,
+        backend=support.backend or "",
+        refusals=[pb.Refusal(backend=name, reason=why) for name, why in support.refusals.items()],
+    )
+
+
+def decode_support(message: pb.OperationSupport) -> OperationSupport:
+    refusals = {refusal.backend: refusal.reason for refusal in message.refusals}
+    return OperationSupport(message.type, message.backend or None, refusals)
+
+
+def encode_timing(timing: Timing) -> pb.Timing:
+    kernels = [
+        pb.KernelTime(name=each.name, operations=each.operations, duration_ns=each.duration_ns)
+        for each in timing.kernels
+    ]
+    return pb.Timing(device_ns=timing.device_ns, driver_ns=timing.driver_ns, kernels=kernels)
+
+
+def decode_timing(message: pb.Timing) -> Timing:
+    kernels = (KernelTime(k.name, tuple(k.operations), k.duration_ns) for k in message.kernels)
+    return Timing(message.device_ns, message.driver_ns, tuple(kernels))
