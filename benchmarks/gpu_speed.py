@@ -1,0 +1,164 @@
+"""nndriver's OpenCL backend beside LiteRT's GPU path, and beside a copy on the device.
+
+    python benchmarks/gpu_speed.py MODEL.tflite... --output results.json
+
+Models are timed in process, host array to host array, in alternating rounds, and only after the
+outputs have been compared with LiteRT's on the CPU.
+"""
+
+import json
+import math
+import time
+from pathlib import Path
+
+import numpy as np
+import pyopencl as cl
+import typer
+from ai_edge_litert.compiled_model import CompiledModel
+from ai_edge_litert.gpu_options import GpuOptions
+from ai_edge_litert.hardware_accelerator import HardwareAccelerator
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.options import Options
+from rich.console import Console
+from rich.table import Table
+
+import nndriver
+from nndriver_opencl.device import find_device
+
+ROUNDS, RUNS_PER_ROUND = 10, 30
+
+
+def litert_reference(path, inputs):
+    kernels = OpResolverType.BUILTIN_REF
+    interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels)
+    interpreter.allocate_tensors()
+    for detail, array in zip(interpreter.get_input_details(), inputs, strict=True):
+        interpreter.set_tensor(detail["index"], array)
+    interpreter.invoke()
+    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+
+
+def litert_gpu(path, expected):
+    options = Options(HardwareAccelerator.GPU, gpu_options=GpuOptions(enforce_f32=True))
+    model = CompiledModel.from_file(str(path), options=options)
+    sources, targets = model.create_input_buffers(0), model.create_output_buffers(0)
+
+    def run(inputs):
+        for buffer, array in zip(sources, inputs, strict=True):
+            buffer.write(array)
+        model.run_by_index(0, sources, targets)
+        return [
+            buffer.read(like.size, like.dtype.type).reshape(like.shape)
+            for buffer, like in zip(targets, expected, strict=True)
+        ]
+
+    return run
+
+
+def error_of(outputs, expected):
+    """Relative L2 error for floats, and steps for integers."""
+    errors = []
+    for output, wanted in zip(outputs, expected, strict=True):
+        gap = output.astype(np.float64) - wanted
+        is_float = wanted.dtype.kind == "f"
+        errors.append(np.linalg.norm(gap) / np.linalg.norm(wanted) if is_float else abs(gap).max())
+    return float(max(errors))
+
+
+def timed(function, *arguments):
+    start = time.perf_counter()
+    result = function(*arguments)
+    return time.perf_counter() - start, result
+
+
+def compare_model(device, path):
+    random = np.random.default_rng(0)
+    prepare_seconds, prepared = timed(device.prepare, nndriver.Model.load(path))
+    inputs = [
+        (random.random(each.shape) * (1 if each.dtype.kind == "f" else 256)).astype(each.dtype)
+        for each in prepared.inputs
+    ]
+    expected = litert_reference(path, inputs)
+    compile_seconds, peer = timed(litert_gpu, path, expected)
+    error = error_of(prepared.execute(inputs), expected)
+    if not error <= (1e-4 if expected[0].dtype.kind == "f" else 3):
+        raise SystemExit(f"{path.name}: the output is wrong, by {error}")
+
+    ours, theirs = [], []
+    for _ in range(ROUNDS):
+        for run, samples in ((prepared.execute, ours), (peer, theirs)):
+            run(inputs)
+            samples += [timed(run, inputs)[0] for _ in range(RUNS_PER_ROUND)]
+    kernels = prepared.execute_timed(inputs, kernels=True)[1].kernels
+    return {
+        "model": path.stem,
+        "ms": np.median(ours) * 1e3,
+        "litert_ms": np.median(theirs) * 1e3,
+        "speedup": np.median(theirs) / np.median(ours),
+        "error": error,
+        "litert_error": error_of(peer(inputs), expected),
+        "launches": len(kernels),
+        "kernel_ms": sum(each.duration_ns for each in kernels) / 1e6,
+        "prepare_s": prepare_seconds,
+        "litert_compile_s": compile_seconds,
+    }
+
+
+def copy_nanoseconds(size):
+    context = find_device().context
+    queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+    noise = np.random.default_rng(0).integers(0, 256, size, np.uint8)
+    source, target = (cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=noise) for _ in "ab")
+    events = [cl.enqueue_copy(queue, target, source) for _ in range(12)]
+    queue.finish()
+    return np.median([event.profile.end - event.profile.start for event in events[2:]])
+
+
+def compare_bandwidth(device, size):
+    """The kernel's own time: host to host, the bus sets the pace and not the device's memory."""
+    values = np.random.default_rng(0).random(size // 4, np.float32) + np.float32(0.5)
+    tensor = {"type": "TENSOR_FLOAT32", "dimensions": [values.size]}
+    operands = [{**tensor, "lifetime": f"SUBGRAPH_{role}"} for role in ("INPUT", "OUTPUT")]
+    copy = copy_nanoseconds(size)
+    for name, exact in (("NEG", np.negative), ("RSQRT", lambda x: 1 / np.sqrt(x))):
+        operations = [{"type": name, "inputs": [0], "outputs": [1]}]
+        graph = {"operands": operands, "operations": operations, "inputs": [0], "outputs": [1]}
+        with device.prepare(nndriver.Model.from_dict({"main": graph})) as prepared:
+            if not np.abs(prepared.execute([values])[0] - exact(values)).max() <= 1e-6:
+                raise SystemExit(f"{name}: the output is wrong")
+            timings = [prepared.execute_timed([values], kernels=True)[1] for _ in range(5)]
+        kernel = np.median([timing.kernels[0].duration_ns for timing in timings])
+        yield {
+            "operator": name,
+            "gb_per_s": 2 * size / kernel,
+            "copy_gb_per_s": 2 * size / copy,
+            "share": copy / kernel,
+            "host_to_host_ms": np.median([timing.driver_ns for timing in timings]) / 1e6,
+        }
+
+
+def show(rows):
+    table = Table(*rows[0])
+    for row in rows:
+        table.add_row(*(f"{v:.4g}" if isinstance(v, float) else str(v) for v in row.values()))
+    Console(width=160).print(table)
+
+
+def main(models: list[Path], output: Path | None = None, bandwidth_mib: int = 1024):
+    with nndriver.open(["opencl"]) as device:
+        results = {
+            "device": device.get_capabilities().backends[0].device,
+            "models": [compare_model(device, path) for path in models],
+            "bandwidth": list(compare_bandwidth(device, bandwidth_mib * 2**20)),
+        }
+    print(results["device"])
+    show(results["models"])
+    show(results["bandwidth"])
+    speedups = [row["speedup"] for row in results["models"]]
+    print(f"geometric mean: {math.prod(speedups) ** (1 / len(speedups)):.2f}x")
+    if output:
+        output.write_text(json.dumps(results, indent=2))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+
+import nndriver
+from nndriver.runtime.discovery import start_backends
+from nndriver.runtime.local import LocalDevice
+
+
+@pytest.fixture(scope="session")
+def opencl_backend():
+    try:
+        return start_backends(["opencl"])["opencl"]
+    except nndriver.DriverError as error:
+        if os.environ.get("NNDRIVER_REQUIRE_OPENCL"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def opencl(opencl_backend):
+    return LocalDevice({"opencl": opencl_backend})
+
+
+@pytest.fixture(scope="session")
+def reference():
+    return nndriver.open(["reference"])
+
+
+@pytest.fixture(params=["reference", "opencl"])
+def device(request):
+    return request.getfixturevalue(request.param)

@@ -1,0 +1,97 @@
+"""Kernels against the reference, on sizes that do not divide their tiles."""
+
+import numpy as np
+import pytest
+
+from nndriver_opencl.codegen import convolution
+from nndriver_opencl.codegen import depthwise as depthwise_codegen
+from nndriver_opencl.codegen.tiling import Tiling
+from tests.opencl.layers import KINDS, conv, depthwise
+from tests.support.models import F16, NONE, QU8, SAME, Builder, assert_matches_reference, noise
+
+every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("tiling", "depth", "channels", "options"),
+    [
+        (Tiling(1, 1, 1, 1), 3, 45, {"size": (3, 2), "stride": 2}),
+        (Tiling(4, 2, 3, 4), 6, 22, {"size": (3, 3), "dilation": 2}),
+        (Tiling(2, 4, 4, 1), 20, 20, {}),
+        (Tiling(8, 8, 2, 8), 300, 12, {"size": (1, 3)}),  # Deeper than local memory holds.
+        (Tiling(2, 2, 2, 4), 5, 7, {"size": (2, 2), "late": True}),
+    ],
+)
+def test_convolution_tilings(
+    like_a_gpu, reference, monkeypatch, kind, tiling, depth, channels, options
+):
+    monkeypatch.setattr(convolution, "default_tiling", lambda *_: tiling)
+    b = Builder()
+    model = b.model(conv(b, b.input([2, 7, 5, depth], *kind), depth, channels, **options))
+    assert assert_matches_reference(like_a_gpu, reference, model) == 1
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("columns", "depth", "options"),
+    [
+        (4, 8, {"stride": 2}),
+        (2, 3, {"size": (2, 5), "dilation": 2}),
+        (1, 1, {"multiplier": 32}),
+    ],
+)
+def test_depthwise_tiles(opencl, reference, monkeypatch, kind, columns, depth, options):
+    monkeypatch.setattr(depthwise_codegen, "default_columns", lambda *_: columns)
+    b = Builder()
+    model = b.model(depthwise(b, b.input([2, 6, 11, depth], *kind), depth, **options))
+    assert_matches_reference(opencl, reference, model)
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("name", "shape", "parameters"),
+    [
+        ("MEAN", [2, 9, 7, 12], [[1, 2], 0]),
+        ("MEAN", [5, 3, 1001], [[0, 2], 1]),
+        ("AVERAGE_POOL_2D", [2, 9, 8, 6], [SAME, 2, 3, 5, 4, NONE]),
+        ("MAX_POOL_2D", [1, 9, 8, 5], [SAME, 1, 2, 6, 6, NONE]),
+        ("SOFTMAX", [3, 1001], [0.7]),
+        ("SOFTMAX", [2, 11, 5], [1.0, 1]),
+    ],
+)
+def test_shared_reductions(like_a_gpu, reference, kind, name, shape, parameters):
+    b = Builder(extended=True)
+    probabilities = (kind[0], 1 / 256, 0) if name == "SOFTMAX" and len(kind) > 1 else None
+    model = b.model(b.op(name, b.input(shape, *kind), *parameters, to=probabilities))
+    assert_matches_reference(like_a_gpu, reference, model)
+
+
+def test_half_precision_layers(opencl, reference):
+    b = Builder()
+    model = b.model(conv(b, depthwise(b, b.input([1, 5, 5, 6], F16), 6), 6, 5))
+    assert_matches_reference(opencl, reference, model)
+
+
+def test_a_quantized_mean_whose_sum_passes_32_bits(device):
+    b = Builder()
+    model = b.model(b.op("MEAN", b.input([9_000_000], QU8, 0.5), [0], 0))
+    assert device.prepare(model).execute([np.full(9_000_000, 254, np.uint8)])[0].tolist() == [254]
+
+
+@pytest.mark.parametrize("name", ["ADD", "SUB", "MUL", "MAXIMUM", "PRELU"])
+def test_every_pair_of_quantized_inputs(opencl, reference, name):
+    b, codes = Builder(), np.arange(256, dtype=np.uint8)
+    inputs = b.input([256, 1], QU8, 0.031, 100), b.input([256], QU8, 0.017, 7)
+    activation = [NONE] if name in ("ADD", "SUB", "MUL") else []
+    model = b.model(b.op(name, *inputs, *activation, to=(QU8, 0.023, 60)))
+    assert_matches_reference(opencl, reference, model, [codes[:, None], codes])
+
+
+def test_an_infinity_stays_where_it_is(opencl, reference):
+    """Padding and the ends of tiles must add zeros, and not zero times a neighbour."""
+    b, x = Builder(), noise((1, 6, 6, 3))
+    x[0, 0, 0, 0] = np.inf
+    image = b.input(x.shape)
+    model = b.model(conv(b, image, 3, 5, (3, 3)), depthwise(b, image, 3))
+    assert_matches_reference(opencl, reference, model, [x])

@@ -1,0 +1,16 @@
+"""LiteRT's own reference kernels, as an independent judge."""
+
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+
+def run_litert(content, inputs, kernels=OpResolverType.BUILTIN_REF):
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
+    details = interpreter.get_input_details()
+    for detail, array in zip(details, inputs, strict=True):
+        if tuple(detail["shape"]) != array.shape:
+            interpreter.resize_tensor_input(detail["index"], array.shape)
+    interpreter.allocate_tensors()
+    for detail, array in zip(details, inputs, strict=True):
+        interpreter.set_tensor(detail["index"], array)
+    interpreter.invoke()
+    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
