@@ -29,6 +29,7 @@ def cli(tmp_path):
         environment = dict(os.environ)
         if without_opencl:
             (tmp_path / "no_drivers").mkdir(exist_ok=True)
+            environment.pop("OCL_ICD_FILENAMES", None)
             environment["OCL_ICD_VENDORS"] = str(tmp_path / "no_drivers")
         command = [*NNDRIVER, *map(str, arguments)]
         done = subprocess.run(

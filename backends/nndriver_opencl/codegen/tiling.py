@@ -108,8 +108,8 @@ def workload_terms(shape: Product, tiling: Tiling, hardware: Hardware) -> list[f
     resident = max(min(32 // warps, 24, 4 * hardware.local_bytes // local), 1)
     waves = ceil_div(groups, resident)
     return [
-        *(waves * count for count in per_thread),
-        *(groups * warps * count for count in per_thread),
+        *(waves * count for count in per_thread),  # Waiting for one thread's chain of work.
+        *(groups * warps * count for count in per_thread),  # Issuing every warp's.
         groups,
         groups * shape.depth_quads * tiling.channel_threads * shape.quad_bytes / 256,
         groups * shape.depth_quads * tiling.pixels * shape.quad_bytes / 256,
@@ -118,7 +118,11 @@ def workload_terms(shape: Product, tiling: Tiling, hardware: Hardware) -> list[f
 
 
 # Nanoseconds for each term, as benchmarks/fit_tiling.py finds them on an H100.
-NANOSECONDS = (150, 20, 20, 3, 5, 100, 500, 3, 2, 1.5, 1, 0.5, 5, 10, 10, 15, 5, 0.5)
+NANOSECONDS = (
+    *(0.0, 27.5, 30.5, 0.0, 4.84, 29.8, 31.9),
+    *(6.22, 1.16, 0.448, 0.648, 0.235, 0.0, 0.0),
+    *(19.1, 0.688, 0.817, 0.172),
+)
 
 
 def _gpu_time(shape: Product, tiling: Tiling, hardware: Hardware) -> float:
