@@ -8,7 +8,6 @@ outputs have been compared with LiteRT's on the CPU.
 
 import json
 import math
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +18,7 @@ from ai_edge_litert.gpu_options import GpuOptions
 from ai_edge_litert.hardware_accelerator import HardwareAccelerator
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from ai_edge_litert.options import Options
-from rich.console import Console
-from rich.table import Table
+from measuring import error_of, show, timed
 
 import nndriver
 from nndriver_opencl.device import find_device
@@ -53,22 +51,6 @@ def litert_gpu(path, expected):
         ]
 
     return run
-
-
-def error_of(outputs, expected):
-    """Relative L2 error for floats, and steps for integers."""
-    errors = []
-    for output, wanted in zip(outputs, expected, strict=True):
-        gap = output.astype(np.float64) - wanted
-        is_float = wanted.dtype.kind == "f"
-        errors.append(np.linalg.norm(gap) / np.linalg.norm(wanted) if is_float else abs(gap).max())
-    return float(max(errors))
-
-
-def timed(function, *arguments):
-    start = time.perf_counter()
-    result = function(*arguments)
-    return time.perf_counter() - start, result
 
 
 def compare_model(device, path):
@@ -135,13 +117,6 @@ def compare_bandwidth(device, size):
             "share": copy / kernel,
             "host_to_host_ms": np.median([timing.driver_ns for timing in timings]) / 1e6,
         }
-
-
-def show(rows):
-    table = Table(*rows[0])
-    for row in rows:
-        table.add_row(*(f"{v:.4g}" if isinstance(v, float) else str(v) for v in row.values()))
-    Console(width=160).print(table)
 
 
 def main(models: list[Path], output: Path | None = None, bandwidth_mib: int = 1024):

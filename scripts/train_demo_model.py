@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from rich.progress import track
 
 from nndriver.demo.digits import SIDE, draw_digit
-from nndriver.model.tflite.writer import TfliteWriter
+from nndriver.formats.tflite.writer import TfliteWriter
 
 TARGET = Path(__file__).parents[1] / "driver/nndriver/demo/digits.tflite"
 WEIGHT_SHAPES = [(16, 3, 3, 1), (32, 3, 3, 16), (10, 3 * 3 * 32)]

@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 
@@ -27,6 +28,18 @@ def reference():
     return nndriver.open(["reference"])
 
 
-@pytest.fixture(params=["reference", "opencl"])
+class _TakenApart(LocalDevice):
+    """LiteRT as it runs behind another backend: on translated nodes, and not on the whole file."""
+
+    def prepare(self, model):
+        return super().prepare(replace(model, whole_file=None))
+
+
+@pytest.fixture(scope="session")
+def litert():
+    return _TakenApart(start_backends(["litert"]))
+
+
+@pytest.fixture(params=["reference", "opencl", "litert"])
 def device(request):
     return request.getfixturevalue(request.param)

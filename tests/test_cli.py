@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+import zipfile
 from importlib.resources import files
 
 import numpy as np
@@ -12,9 +13,11 @@ from PIL import Image
 
 import nndriver
 from nndriver.cli.files import read_inputs
+from nndriver.cli.labels import parse_labels
 from nndriver.demo.digits import draw_digit
 from nndriver.runtime.interface import TensorInfo
 from tests.support.models import Builder, refused
+from tests.support.nets import built
 from tests.support.service import NNDRIVER, running_service
 
 DIGITS = files("nndriver.demo") / "digits.tflite"
@@ -50,7 +53,7 @@ def test_demo_on_opencl(cli, opencl):
 def test_without_opencl(cli):
     shown = cli("demo", without_opencl=True)
     assert "apt-get install pocl-opencl-icd" in shown
-    assert not re.search(r"CONV_2D +opencl", shown)
+    assert re.search(r"CONV_2D +litert", shown)
     assert shown.count("drew") == 8
     (missing,) = json.loads(cli("devices", "--json", without_opencl=True))["missing"]
     assert missing["name"] == "opencl"
@@ -144,3 +147,61 @@ def test_pickles_are_not_loaded(tmp_path):
     np.save(tmp_path / "objects.npy", np.array([{}]))
     with refused("cannot read it"):
         read_image(tmp_path / "objects.npy", np.float32)
+
+
+NAMES = ["zéro", "one", "two", "three", "four", "five", "six", "seven", "eight", "9 or so"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "\n".join(NAMES).encode(),
+        ("\r\n".join(NAMES) + "\r\n\r\n").encode("utf-8-sig"),
+        "\r".join(NAMES).encode("utf-16"),
+        "".join(f"{i}  {name} \n" for i, name in enumerate(NAMES)).encode(),
+        "".join(f"{i}:{name}\n\n" for i, name in enumerate(NAMES)).encode(),
+        json.dumps(NAMES).encode(),
+        json.dumps(dict(enumerate(NAMES))).encode(),
+    ],
+)
+def test_label_files_as_they_are_saved(content):
+    assert parse_labels(content) == dict(enumerate(NAMES))
+
+
+def test_labels_that_only_look_numbered():
+    assert parse_labels(b"20 km/h\n30 km/h") == {0: "20 km/h", 1: "30 km/h"}
+    assert parse_labels(b"0\n1\n2") == {0: "0", 1: "1", 2: "2"}
+
+
+def test_run_shows_the_top_classes(cli, tmp_path):
+    np.save(tmp_path / "seven.npy", draw_digit(7, np.random.default_rng(0))[None])
+    (tmp_path / "labels.txt").write_text("\n".join(NAMES))
+    assert re.search(r"7 +seven", cli("run", DIGITS, "-i", "seven.npy", "--labels", "labels.txt"))
+    (tmp_path / "own.tflite").write_bytes(DIGITS.read_bytes())
+    with zipfile.ZipFile(tmp_path / "own.tflite", "a") as archive:
+        archive.writestr("labels.txt", "\n".join(NAMES))
+    report = json.loads(cli("run", "own.tflite", "-i", "seven.npy", "--top", 2, "--json"))
+    ((best, _),) = report["outputs"][0]["top"]
+    assert best["label"] == "seven"
+    (tmp_path / "labels.txt").write_text("\n".join(NAMES[1:]))
+    message = cli("run", DIGITS, "-i", "seven.npy", "--labels", "labels.txt", succeeds=False)
+    assert "names 9 classes, but the model gives [1, 10]" in message
+
+
+def test_inspect_gives_each_refusal(cli, tmp_path):
+    content, _ = built(lambda n: n.op("custom:FlexErf", n.op("NEG", n.input((-1, 3)))))
+    (tmp_path / "flex.tflite").write_bytes(content)
+    report = json.loads(cli("inspect", "flex.tflite", "-c", "litert,reference", "--json"))
+    assert report["inputs"][0]["shape"] == [-1, 3]
+    taken, left = report["operations"]
+    assert (taken["backend"], left["backend"]) == ("litert", None)
+    assert "Flex delegate" in left["refusals"]["litert"]
+    assert "needs the litert backend" in left["refusals"]["reference"]
+    assert "1 on no backend" in cli("inspect", "flex.tflite")
+
+
+def test_verify(cli, opencl):
+    assert "No departure" in cli("verify", DIGITS, "-c", "litert")
+    report = json.loads(cli("verify", DIGITS, "-c", "opencl", "--json"))
+    assert report["passed"]
+    assert [check["stage"] for check in report["checks"]] == ["operation"] * 4 + ["plan"]

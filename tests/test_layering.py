@@ -5,7 +5,19 @@ from pathlib import Path
 
 import nndriver
 
-LAYERS = ["v1", "errors", "model", "operators", "graph", "runtime", "service", "demo", "cli"]
+LAYERS = [
+    "v1",
+    "errors",
+    "model",
+    "operators",
+    "formats",
+    "graph",
+    "runtime",
+    "service",
+    "interpreter",
+    "demo",
+    "cli",
+]
 
 
 def test_imports_point_one_way():

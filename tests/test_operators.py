@@ -33,8 +33,6 @@ def image(rows):
         case("SUB", [[-100, 10], [100, 4]], [NONE], [-100, 3], (QI8, 1.0), (QI8, 2.0)),
         case("MUL", [[12, 6], [14, 16]], [NONE], [14, 0], (QU8, 0.5, 10)),
         case("DIV", [[1, -1, 0], [0, 4, 0]], [NONE], [INF, -0.25, NAN]),
-        case("DIV", [[5, -5, 5, INT_MIN], [2, 2, 0, -1]], [NONE], [2, -3, 0, INT_MIN], (I32,)),
-        case("MAXIMUM", [[1, NAN, 3], [2, 0, NAN]], [], [2, NAN, NAN]),
         case("MINIMUM", [[10, 40], [20, 30]], [], [25, 65], (QU8, 1.0), (QU8, 0.5, 5)),
         case("POW", [[2, -2, 9, -8], [3, 3, 0.5, 0.5]], [], [8, -8, 3, NAN]),
         case("PRELU", [[[-2, -2], [3, 0]], [0.5, -1]], [], [[-1, 2], [3, 0]]),
@@ -42,7 +40,6 @@ def image(rows):
         case("RELU6", [[0, 15, 99]], [], [10, 15, 22], (QU8, 0.5, 10)),
         case("LOGISTIC", [[0, -200, 200]], [], [0.5, 0, 1]),
         case("LOGISTIC", [[128, 0, 255]], [], [128, 0, 255], (QU8, 0.5, 128), (QU8, 1 / 256)),
-        case("QUANTIZE", [[0.25, -0.25, 1e9, -INF, NAN]], [], [4, 2, 127, -128, 3], to=(QI8, 0.5, 3)),
         case("DEQUANTIZE", [[0, 255]], [], [-1.5, 126], (QU8, 0.5, 3), (F32,)),
         case("SOFTMAX", [[[1000, 1000], [0, -INF]]], [1.0], [[0.5, 0.5], [1, 0]]),
         case("SOFTMAX", [[[7, 7, 7, 7]]], [1.0], [[64] * 4], (QU8, 0.5), (QU8, 1 / 256)),
@@ -67,6 +64,27 @@ def image(rows):
     ],
 )  # fmt: skip
 def test_known_result(device, name, tensors, parameters, expected, kind, to):
+    check(device, name, tensors, parameters, expected, kind, to)
+
+
+@pytest.mark.parametrize("backend", ["reference", "opencl"])
+@pytest.mark.parametrize(
+    ("name", "tensors", "parameters", "expected", "kind", "to"),
+    [
+        case("DIV", [[5, -5, 5, INT_MIN], [2, 2, 0, -1]], [NONE], [2, -3, 0, INT_MIN], (I32,)),
+        case("MAXIMUM", [[1, NAN, 3], [2, 0, NAN]], [], [2, NAN, NAN]),
+        case("QUANTIZE", [[0.25, -0.25, 1e9, -INF, NAN]], [], [4, 2, 127, -128, 3], to=(QI8, 0.5, 3)),
+        case("ARGMAX", [[[-0.0, 0, -1], [1, NAN, NAN]]], [1], [0, 1], to=(I32,)),
+        case("CAST", [[NAN, 1e20, -2.7]], [], [0, INT_MAX, -2], to=(I32,)),
+    ],
+)  # fmt: skip
+def test_where_litert_goes_its_own_way(
+    request, backend, name, tensors, parameters, expected, kind, to
+):
+    check(request.getfixturevalue(backend), name, tensors, parameters, expected, kind, to)
+
+
+def check(device, name, tensors, parameters, expected, kind, to):
     builder = Builder()
     arrays = [np.array(each, OperandType[kind[0]].dtype) for each in tensors]
     inputs = [builder.input(array.shape, *kind) for array in arrays]

@@ -34,7 +34,7 @@ def operation(position, **changes):
         (lambda main: main["inputs"].pop(), "operand 1 .* is not listed"),
         (lambda main: main["inputs"].append(0), "listed twice"),
         (lambda main: main["outputs"].append(9), "operand 9 does not exist"),
-        (operand(0, type="TENSOR_FLOAT64"), "operand 0: unknown type 'TENSOR_FLOAT64'"),
+        (operand(0, type="TENSOR_FLOAT128"), "operand 0: unknown type 'TENSOR_FLOAT128'"),
         (operand(0, type="TENSOR_INT64"), "extended"),
         (operand(0, lifetime=None), '"lifetime" is missing'),
         (operand(0, dimensions=[-1]), "dimensions"),

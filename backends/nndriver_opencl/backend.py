@@ -12,6 +12,7 @@ _MAX_ELEMENTS = 2**31 - 2**16  # Kernels index in 32 bits, and round sizes up to
 
 class OpenCLBackend(Backend):
     preference = 10
+    exact_integers = True
 
     def __init__(self) -> None:
         self.opencl = find_device()

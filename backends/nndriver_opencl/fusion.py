@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.operators.attributes import Axis, Window
 from nndriver_opencl.codegen import ELEMENTWISE, is_anchor
+from nndriver_opencl.codegen.convolution import PRODUCTS, depth_of
 from nndriver_opencl.codegen.reduction import term_count
 from nndriver_opencl.codegen.writer import Group
 
@@ -119,14 +120,18 @@ def _inline_producers(
 
 def _reads_for_each_output(reader: Node, tensor: Tensor) -> tuple[float, int]:
     """How often one output element reads the tensor, and from how many places in the source."""
-    if reader.op in ("CONV_2D", "FULLY_CONNECTED"):
-        depth = reader.inputs[1].size / reader.output.shape[-1]
+    if reader.op in PRODUCTS:
+        depth = depth_of(reader)
         return depth / min(reader.output.shape[-1], 32), 4  # A group's channels share each read.
     if reader.op == "DEPTHWISE_CONV_2D":
         taps = math.prod(reader.attributes_as(Window).size)
         return taps, taps
     if reader.op == "SOFTMAX":
         return 3, 3
+    if reader.op == "RESIZE_BILINEAR":
+        return 4, 4
+    if reader.op == "TOP_INDEXES":
+        return tensor.shape[1] ** 2, 2
     if reader.op == "CONCATENATION":
         return tensor.size / reader.output.size, reader.inputs.count(tensor)
     count = term_count(reader) or reader.inputs.count(tensor)

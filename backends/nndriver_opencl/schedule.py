@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nndriver.graph.ir import Graph, Tensor
 from nndriver_opencl.codegen import write_kernel
-from nndriver_opencl.codegen.writer import Group, Kernel
+from nndriver_opencl.codegen.writer import FAULT, Group, Kernel
 from nndriver_opencl.fusion import fuse
 from nndriver_opencl.hardware import Hardware
 from nndriver_opencl.memory import Block, aligned, plan_arena
@@ -25,6 +25,8 @@ class Schedule:
     kernels: tuple[Kernel, ...]
     offsets: dict[Tensor, int]
     """A constant's is in the buffer of constants, and any other tensor's in the arena."""
+    owners: dict[Tensor, Tensor]
+    """For each tensor that is only a view, the one whose bytes it shows."""
     constants_size: int
     arena_size: int
     inputs: Span
@@ -65,6 +67,9 @@ def lay_out(
             first_step.setdefault(storage.get(tensor, tensor), step)
             last_step[storage.get(tensor, tensor)] = step
 
+    if FAULT in first_step:  # It comes back with the outputs, and nothing else may touch it.
+        outputs, first_step[FAULT] = (*outputs, FAULT), 0
+
     constants, constants_size = _side_by_side(t for t in first_step if t.data is not None)
     in_offsets, in_size = _side_by_side(inputs)
     out_offsets, out_size = _side_by_side(storage.get(tensor, tensor) for tensor in outputs)
@@ -85,6 +90,7 @@ def lay_out(
     return Schedule(
         tuple(kernels),
         offsets,
+        storage,
         constants_size,
         max(start + block.size for start, block in zip(starts, blocks, strict=True)),
         Span(inputs, starts[0], in_size),

@@ -7,6 +7,7 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 
+from nndriver.errors import DriverError
 from nndriver.model.types import Array
 from nndriver.runtime.backend import KernelTime, Workload
 from nndriver_opencl.device import OpenCLDevice, opencl_errors
@@ -45,7 +46,14 @@ class _Lane:
         self._arena = cl.Buffer(context, cl.mem_flags.READ_WRITE, plan.arena_size)
         self._inputs = _Staging(self.queue, plan.inputs, plan)
         self._outputs = _Staging(self.queue, plan.outputs, plan)
+        self.clear_outputs()
         self._launches = bind_kernels(plan, programs, self._arena, constants)
+
+    def clear_outputs(self) -> None:
+        self._outputs.bytes.fill(0)
+        cl.enqueue_copy(
+            self.queue, self._arena, self._outputs.bytes, dst_offset=self._outputs.start
+        )
 
     def run(
         self, inputs: Sequence[Array], queue: cl.CommandQueue
@@ -69,10 +77,13 @@ class OpenCLWorkload(Workload):
         built = device.programs(kernel.source for kernel in plan.kernels)
         self._programs = [built[kernel.source] for kernel in plan.kernels]
         self._constants = upload_constants(device.context, plan)
+        self._faults = {code: error for each in plan.kernels for code, error in each.faults.items()}
         self._idle: list[_Lane] = []
         self._free_lanes = threading.Semaphore(_MAX_LANES)
         # Drivers allocate and finish compiling at the first launch: a failure belongs here.
-        self.run([np.zeros((), tensor.dtype) for tensor in plan.inputs.tensors])
+        self._replay(
+            [np.zeros((), tensor.dtype) for tensor in plan.inputs.tensors], None, check=False
+        )
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._replay(inputs, None)[0]
@@ -86,16 +97,21 @@ class OpenCLWorkload(Workload):
         ]
 
     def _replay(
-        self, inputs: Sequence[Array], queue: cl.CommandQueue | None
+        self, inputs: Sequence[Array], queue: cl.CommandQueue | None, check: bool = True
     ) -> tuple[list[Array], list[cl.Event]]:
         with self._free_lanes, opencl_errors():
             try:
                 lane = self._idle.pop()
             except IndexError:
                 lane = _Lane(self._context, self._plan, self._programs, self._constants)
-            result = lane.run(inputs, queue or lane.queue)
+            outputs, events = lane.run(inputs, queue or lane.queue)
+            fault = self._faults.get(outputs.pop().item()) if self._faults else None
+            if fault:
+                lane.clear_outputs()
             self._idle.append(lane)  # Not after a failure, which may leave work in its queue.
-            return result
+        if fault and check:
+            raise DriverError(fault.status, fault.message)
+        return outputs, events
 
 
 def bind_kernels(

@@ -8,9 +8,13 @@ import numpy as np
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.model.types import Array
 from nndriver.runtime.backend import Backend, DeviceType, KernelTime, Workload
-from nndriver_reference import convolution, elementwise, movement, reduction
+from nndriver_reference import convolution, detection, elementwise, movement, reduction, resize
 
-_BODIES = {**convolution.BODIES, **elementwise.BODIES, **movement.BODIES, **reduction.BODIES}
+_BODIES = {
+    op: body
+    for family in (convolution, detection, elementwise, movement, reduction, resize)
+    for op, body in family.BODIES.items()
+}
 
 
 class ReferenceWorkload(Workload):
@@ -47,6 +51,7 @@ class ReferenceWorkload(Workload):
 
 class ReferenceBackend(Backend):
     preference = 90
+    exact_integers = True
     device = f"NumPy {np.__version__}"
     device_type = DeviceType.CPU
 

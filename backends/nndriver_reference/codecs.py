@@ -73,9 +73,18 @@ def rescale(integers: Array, multiplier: Multiplier | Sequence[Multiplier]) -> A
     return np.asarray((high + half - ((high < 0) & (right > 0))) >> right)
 
 
-def in_steps_of(target: Tensor, source: Tensor, stored: Array) -> Array:
+def rescale_wide(integers: Array, multipliers: Sequence[Multiplier]) -> Array:
+    """For 64-bit sums and narrowed multipliers. It rounds once."""
+    mantissa = np.array([each.mantissa for each in multipliers])
+    shift = np.array([15 - each.exponent for each in multipliers])
+    return np.asarray((integers * mantissa + (1 << shift - 1)) >> shift)
+
+
+def in_steps_of(target: Tensor, source: Tensor, stored: Array, guard_bits: int = 0) -> Array:
     """The source's numbers on the target's scale, ready for `encode`."""
     numbers = decode(source, stored)
     if source.quantization is None or source.scale == target.scale:
         return numbers
-    return rescale(numbers, Multiplier.of(source.scale / target.scale))
+    return rescale(
+        numbers << guard_bits, Multiplier.of(source.scale / target.scale / 2**guard_bits)
+    )

@@ -6,7 +6,7 @@ from nndriver.graph.ir import OMITTED, Node
 from nndriver.graph.quantized import channel_multipliers
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Window
-from nndriver_reference.codecs import Body, decode, encode, rescale
+from nndriver_reference.codecs import Body, decode, encode, rescale, rescale_wide
 from nndriver_reference.windows import taps
 
 
@@ -22,7 +22,9 @@ def _factors(node: Node, data: Array, weights: Array) -> tuple[Array, Array]:
 def _finish(node: Node, sums: Array, bias: Array) -> Array:
     if node.inputs[2] is not OMITTED:
         sums += decode(node.inputs[2], bias)
-    if node.output.quantization is not None:
+    if node.output.dtype == np.int16:
+        sums = rescale_wide(sums.astype(np.int64), channel_multipliers(node))
+    elif node.output.quantization is not None:
         wrapped = sums.astype(np.int64).astype(np.int32)  # Accumulators are 32 bits wide.
         sums = rescale(wrapped.astype(np.int64), channel_multipliers(node))
     return encode(node.output, sums)
@@ -51,8 +53,16 @@ def fully_connected(node: Node, data: Array, weights: Array, bias: Array) -> Arr
     return _finish(node, sums.reshape(node.output.shape), bias)
 
 
+def matmul(node: Node, data: Array, weights: Array, bias: Array) -> Array:
+    if node.output.dtype == np.int32:  # Too wide for float64.
+        return np.asarray(data @ weights.transpose(0, 2, 1))
+    rows, kernels = _factors(node, data, weights)
+    return _finish(node, rows @ kernels.transpose(0, 2, 1), bias)
+
+
 BODIES: dict[str, Body] = {
     "CONV_2D": convolution,
     "DEPTHWISE_CONV_2D": depthwise_convolution,
     "FULLY_CONNECTED": fully_connected,
+    "MATMUL": matmul,
 }

@@ -1,13 +1,16 @@
 """Elementwise operators."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
+from nndriver.graph.int16_tables import squashing_table
 from nndriver.graph.ir import Node
 from nndriver.graph.quantized import Addition, Multiplier, stored_bounds
 from nndriver.model.types import Array
-from nndriver.operators.attributes import Clamp
+from nndriver.operators.attributes import Cast, Clamp, Coefficient
+from nndriver.runtime.backend import DIVISION_BY_ZERO, illegal_value
 from nndriver_reference.codecs import (
     Body,
     decode,
@@ -93,6 +96,59 @@ def quantize(node: Node, data: Array) -> Array:
     return encode(output, round_half_away(data.astype(np.float32) / np.float32(output.scale)))
 
 
+def _squashing(function: Callable[[Array], Array]) -> Body:
+    def body(node: Node, data: Array) -> Array:
+        if data.dtype == np.int16:
+            return np.asarray(squashing_table(node)[data.astype(np.int32) + 2**15])
+        return encode_real(node.output, function(decode_real(node.inputs[0], data)))
+
+    return body
+
+
+def _with_coefficient(function: Callable[[Array, float], Array]) -> Body:
+    def body(node: Node, data: Array) -> Array:
+        coefficient = node.attributes_as(Coefficient).value
+        return encode_real(node.output, function(decode_real(node.inputs[0], data), coefficient))
+
+    return body
+
+
+def _gelu(x: Array, approximate: float) -> Array:
+    if approximate:
+        return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+    return np.asarray(x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2)))
+
+
+def _division(
+    on_integers: Callable[[Array, Array], Array], on_floats: Callable[[Array, Array], Array]
+) -> Body:
+    def body(node: Node, *stored: Array) -> Array:
+        dividend, divisor = map(decode, node.inputs, stored)
+        if node.output.is_float:
+            return encode(node.output, on_floats(dividend, divisor))
+        if not divisor.all():
+            raise illegal_value(node, DIVISION_BY_ZERO)
+        return encode(node.output, on_integers(dividend, divisor))
+
+    return body
+
+
+def select(node: Node, condition: Array, first: Array, second: Array) -> Array:
+    output, (_, left, right) = node.output, node.inputs
+    choices = in_steps_of(output, left, first), in_steps_of(output, right, second)
+    return encode(output, np.where(condition, *choices))
+
+
+def cast(node: Node, data: Array) -> Array:
+    dtype, is_float = node.output.dtype, node.inputs[0].is_float
+    if dtype.kind not in "iu" or (node.attributes_as(Cast).wraps and not is_float):
+        return data.astype(dtype)
+    limits = np.iinfo(dtype)
+    wide = np.nan_to_num(data.astype(np.float64)) if is_float else data.astype(np.int64)
+    inside = np.maximum(wide, limits.min).astype(dtype)
+    return np.where(wide >= limits.max, dtype.type(limits.max), inside)
+
+
 BODIES: dict[str, Body] = {
     "ADD": _additive(np.add),
     "SUB": _additive(np.subtract),
@@ -104,8 +160,36 @@ BODIES: dict[str, Body] = {
     "PRELU": prelu,
     "NEG": _on_reals(np.negative),
     "RSQRT": _on_reals(lambda x: 1 / np.sqrt(x)),
-    "LOGISTIC": _on_reals(lambda x: 1 / (1 + np.exp(-x))),
-    "TANH": _on_reals(np.tanh),
+    "LOGISTIC": _squashing(lambda x: 1 / (1 + np.exp(-x))),
+    "TANH": _squashing(np.tanh),
+    "ABS": _on_reals(np.abs),
+    "EXP": _on_reals(np.exp),
+    "LOG": _on_reals(np.log),
+    "SQRT": _on_reals(np.sqrt),
+    "SIN": _on_reals(np.sin),
+    "COS": _on_reals(np.cos),
+    "FLOOR": _on_reals(np.floor),
+    "CEIL": _on_reals(np.ceil),
+    "ROUND": _on_reals(np.rint),
+    "HARD_SWISH": _on_reals(lambda x: x * np.clip(x + 3, 0, 6) / 6),
+    "ELU": _with_coefficient(lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x))),
+    "LEAKY_RELU": _with_coefficient(lambda x, alpha: np.where(x > 0, x, alpha * x)),
+    "GELU": _with_coefficient(_gelu),
+    "SQUARED_DIFFERENCE": _on_reals(lambda a, b: (a - b) ** 2),
+    "FLOOR_DIV": _division(np.floor_divide, lambda a, b: np.floor(a / b)),
+    "FLOOR_MOD": _division(np.mod, np.mod),
+    "TRUNCATE_DIV": _division(lambda a, b: np.sign(a * b) * (np.abs(a) // np.abs(b)), np.divide),
+    "EQUAL": _on_reals(np.equal),
+    "NOT_EQUAL": _on_reals(np.not_equal),
+    "LESS": _on_reals(np.less),
+    "LESS_EQUAL": _on_reals(np.less_equal),
+    "GREATER": _on_reals(np.greater),
+    "GREATER_EQUAL": _on_reals(np.greater_equal),
+    "LOGICAL_AND": _on_reals(np.logical_and),
+    "LOGICAL_OR": _on_reals(np.logical_or),
+    "LOGICAL_NOT": _on_reals(np.logical_not),
+    "SELECT": select,
+    "CAST": cast,
     "CLAMP": clamp,
     "QUANTIZE": quantize,
     "DEQUANTIZE": _on_reals(lambda x: x),

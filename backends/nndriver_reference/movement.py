@@ -2,9 +2,12 @@
 
 import numpy as np
 
+from nndriver.graph.builder import slices_of
 from nndriver.graph.ir import Node
+from nndriver.graph.quantized import CONCATENATION_GUARD_BITS
 from nndriver.model.types import Array
-from nndriver.operators.attributes import Axis, Blocks, Pad, Transpose
+from nndriver.operators.attributes import Axis, Blocks, Gather, Pad, Slice, Transpose
+from nndriver.runtime.backend import INDEX_OUT_OF_RANGE, illegal_value
 from nndriver_reference.codecs import Body, encode, in_steps_of
 
 
@@ -19,7 +22,7 @@ def transpose(node: Node, data: Array) -> Array:
 def concatenation(node: Node, *parts: Array) -> Array:
     output = node.output
     on_one_scale = [
-        encode(output, in_steps_of(output, tensor, part))
+        encode(output, in_steps_of(output, tensor, part, CONCATENATION_GUARD_BITS))
         for tensor, part in zip(node.inputs, parts, strict=True)
     ]
     return np.concatenate(on_one_scale, node.attributes_as(Axis).axis)
@@ -52,6 +55,35 @@ def batch_to_space(node: Node, data: Array) -> Array:
     return whole[_region((0, *blocks.before), shape)]
 
 
+def take_slice(node: Node, data: Array) -> Array:
+    return np.reshape(data[slices_of(node.attributes_as(Slice))], node.output.shape)
+
+
+def tile(node: Node, data: Array) -> Array:
+    return np.tile(
+        data, [whole // part for whole, part in zip(node.output.shape, data.shape, strict=True)]
+    )
+
+
+def _check_indexes(node: Node, indexes: Array, extents: int | tuple[int, ...]) -> None:
+    if np.any((indexes < 0) | (indexes >= extents)):
+        raise illegal_value(node, INDEX_OUT_OF_RANGE)
+
+
+def gather(node: Node, data: Array, indexes: Array) -> Array:
+    options = node.attributes_as(Gather)
+    _check_indexes(node, indexes, data.shape[options.axis])
+    result = np.empty(node.output.shape, data.dtype)
+    for batch in np.ndindex(data.shape[: options.batch_axes]):
+        result[batch] = np.take(data[batch], indexes[batch], options.axis - options.batch_axes)
+    return result
+
+
+def gather_nd(node: Node, data: Array, indexes: Array) -> Array:
+    _check_indexes(node, indexes, data.shape[: indexes.shape[-1]])
+    return np.asarray(data[tuple(np.moveaxis(indexes, -1, 0))])
+
+
 def _region(starts: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(start, start + extent) for start, extent in zip(starts, shape, strict=False))
 
@@ -61,6 +93,10 @@ BODIES: dict[str, Body] = {
     "TRANSPOSE": transpose,
     "CONCATENATION": concatenation,
     "PAD": pad,
+    "SLICE": take_slice,
+    "TILE": tile,
+    "GATHER": gather,
+    "GATHER_ND": gather_nd,
     "SPACE_TO_DEPTH": space_to_depth,
     "BATCH_TO_SPACE_ND": batch_to_space,
 }

@@ -1,8 +1,9 @@
 """Runs TFLite and NNAPI models, in this process or through a service. See docs/api.md."""
 
 from nndriver.errors import DriverError, ErrorStatus
-from nndriver.model.model import Model
-from nndriver.runtime.interface import Device, FallbackWarning, PreparedModel
+from nndriver.formats.model import Model
+from nndriver.interpreter import Interpreter
+from nndriver.runtime.interface import Device, FallbackWarning, PreparedModel, Stream
 from nndriver.runtime.local import open_device as open
 from nndriver.service.client import connect
 
@@ -11,8 +12,10 @@ __all__ = [
     "DriverError",
     "ErrorStatus",
     "FallbackWarning",
+    "Interpreter",
     "Model",
     "PreparedModel",
+    "Stream",
     "connect",
     "open",
 ]

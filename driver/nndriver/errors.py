@@ -49,6 +49,16 @@ def located(place: str) -> Iterator[None]:
         raise DriverError(error.status, f"{place}: {error.message}") from error.__cause__
 
 
+@contextmanager
+def only_driver_errors() -> Iterator[None]:
+    try:
+        yield
+    except DriverError:
+        raise
+    except Exception as error:
+        raise as_driver_error(error) from error
+
+
 def as_driver_error(error: Exception) -> DriverError:
     """Gives a status to whatever a backend or a library raised."""
     if isinstance(error, DriverError):

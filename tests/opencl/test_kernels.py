@@ -73,7 +73,9 @@ def test_half_precision_layers(opencl, reference):
     assert_matches_reference(opencl, reference, model)
 
 
-def test_a_quantized_mean_whose_sum_passes_32_bits(device):
+@pytest.mark.parametrize("backend", ["reference", "opencl"])
+def test_a_quantized_mean_whose_sum_passes_32_bits(request, backend):
+    device = request.getfixturevalue(backend)
     b = Builder()
     model = b.model(b.op("MEAN", b.input([9_000_000], QU8, 0.5), [0], 0))
     assert device.prepare(model).execute([np.full(9_000_000, 254, np.uint8)])[0].tolist() == [254]

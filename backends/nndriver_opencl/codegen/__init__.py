@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 from nndriver.graph.ir import Node
-from nndriver_opencl.codegen import convolution, depthwise, elementwise, movement, reduction
+from nndriver_opencl.codegen import convolution, depthwise, elementwise, movement, reduction, resize
 from nndriver_opencl.codegen.softmax import softmax_kernel
 from nndriver_opencl.codegen.syntax import ceil_div, widest
+from nndriver_opencl.codegen.top import top_kernel
 from nndriver_opencl.codegen.writer import Emitter, Group, Kernel, KernelWriter
 from nndriver_opencl.hardware import Hardware
 
@@ -16,12 +17,13 @@ _EMITTERS: dict[str, Emitter] = {
     **movement.EMITTERS,
     **dict.fromkeys(reduction.REDUCTIONS, reduction.emit),
     "DEPTHWISE_CONV_2D": depthwise.emit,
+    "RESIZE_BILINEAR": resize.emit,
 }
 
 _ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
     **dict.fromkeys(reduction.REDUCTIONS, reduction.reduction_kernel),
-    "CONV_2D": convolution.convolution_kernel,
-    "FULLY_CONNECTED": convolution.convolution_kernel,
+    **dict.fromkeys(convolution.PRODUCTS, convolution.convolution_kernel),
+    "TOP_INDEXES": top_kernel,
     "DEPTHWISE_CONV_2D": depthwise.depthwise_kernel,
     "SOFTMAX": softmax_kernel,
 }

@@ -11,14 +11,24 @@ import numpy as np
 from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Window
-from nndriver_opencl.codegen.arithmetic import finisher
+from nndriver_opencl.codegen.arithmetic import finisher, sum_type
 from nndriver_opencl.codegen.syntax import ceil_div, coordinates, value_type, widest
 from nndriver_opencl.codegen.tiling import Product, Tiling, default_tiling
 from nndriver_opencl.codegen.writer import Kernel, KernelWriter
 
+PRODUCTS = ("CONV_2D", "FULLY_CONNECTED", "MATMUL")
 
-def _depth(node: Node) -> int:
-    return math.prod(node.inputs[1].shape[1:])
+
+def depth_of(node: Node) -> int:
+    return math.prod(node.inputs[1].shape[2 if node.op == "MATMUL" else 1 :])
+
+
+def _is_bytewise(node: Node) -> bool:
+    return node.output.dtype.itemsize == 1
+
+
+def _quad_type(node: Node) -> str:
+    return "int" if _is_bytewise(node) else value_type(node.output, 4)
 
 
 def _sign_offset(tensor: Tensor) -> int:
@@ -35,9 +45,16 @@ def product_of(writer: KernelWriter, node: Node) -> Product:
     for fused in writer.group.nodes:
         if fused.op == "DEPTHWISE_CONV_2D":
             loads *= 2 * math.prod(fused.attributes_as(Window).size)
-    quantized = not node.output.is_float
-    pixels = node.output.size // channels
-    return Product(pixels, ceil_div(_depth(node), 4), ceil_div(channels, 4), quantized, loads)
+    batches = node.output.shape[0] if node.op == "MATMUL" else 1
+    return Product(
+        node.output.size // channels // batches,
+        ceil_div(depth_of(node), 4),
+        ceil_div(channels, 4),
+        _is_bytewise(node),
+        loads,
+        batches,
+        32 if sum_type(node, 1) == "long" else 16,
+    )
 
 
 def convolution_kernel(writer: KernelWriter, node: Node, tiling: Tiling | None = None) -> Kernel:
@@ -45,21 +62,21 @@ def convolution_kernel(writer: KernelWriter, node: Node, tiling: Tiling | None =
     tiling = tiling or default_tiling(shape, writer.hardware)
     chunk = tiling.chunk_quads(shape, writer.hardware)
     source, weights, bias = node.inputs
-    sum_type, quad_type = ("int4", "int") if shape.quantized else ("float4", "float4")
-    values: dict[str, object] = {"weights": weights, "packed": None, "input_zero": 0}
-    if weights.data is not None:
+    is_packed = weights.data is not None and node.op != "MATMUL"
+    values: dict[str, object] = {"packed": None, "input_zero": 0}
+    if is_packed:
         padded_quads = ceil_div(shape.depth_quads, chunk) * chunk
-        packed = writer.constant(node, "weights", lambda: _packed(weights, tiling, padded_quads))
+        packed = writer.constant(node, "weights", lambda: _packed(node, tiling, padded_quads))
         values |= {"packed": writer.pointer(packed), "padded_quads": padded_quads}
-    if shape.quantized and weights.data is not None and bias.data is not None:
+    if shape.bytewise and is_packed and bias.data is not None:
         bias = writer.constant(node, "bias", lambda: _bias_with_input_zero(node))
-    elif shape.quantized:
+    elif shape.bytewise:
         values["input_zero"] = _signed_zero(source)
 
     row_length = chunk | 1  # Odd, so that the rows of different threads fall in different banks.
-    local_arrays = {"rows": (quad_type, tiling.pixels * row_length)}
+    local_arrays = {"rows": (_quad_type(node), tiling.pixels * row_length)}
     if tiling.partial_sums:
-        local_arrays["partial_sums"] = (sum_type, tiling.partial_sums)
+        local_arrays["partial_sums"] = (sum_type(node, 4), tiling.partial_sums)
     channels = node.output.shape[-1]
     return writer.finish(
         "convolution",
@@ -70,18 +87,19 @@ def convolution_kernel(writer: KernelWriter, node: Node, tiling: Tiling | None =
         tiling=tiling,
         chunk=chunk,
         row_length=row_length,
-        depth=_depth(node),
+        depth=depth_of(node),
         channels=channels,
-        sum_type=sum_type,
+        sum_type=sum_type(node, 4),
+        quad_type=_quad_type(node),
         weight_zero=_signed_zero(weights),
-        gather=_gatherer(writer, node, quad_type),
-        gather_weights=None if weights.data is not None else _weight_gatherer(writer, node),
-        store=_storer(writer, node, bias, sum_type),
+        gather=_gatherer(writer, node),
+        gather_weights=None if is_packed else _weight_gatherer(writer, node),
+        store=_storer(writer, node, bias),
         **values,
     )
 
 
-def _gatherer(writer: KernelWriter, node: Node, quad_type: str) -> str:
+def _gatherer(writer: KernelWriter, node: Node) -> str:
     """A function of (pixel, quad) that gives that part of the left matrix."""
     source, window = node.inputs[0], node.attributes
     values: dict[str, object] = {"window": None}
@@ -90,70 +108,70 @@ def _gatherer(writer: KernelWriter, node: Node, quad_type: str) -> str:
     ):
         position = coordinates("pixel", node.output.shape[:3])
         values = {"window": window, "position": position}
-    return _quad_function(writer, node, source, quad_type, "pixel", **values)
+    return _quad_function(writer, node, source, "pixel", **values)
 
 
 def _weight_gatherer(writer: KernelWriter, node: Node) -> str:
     """A function of (channel, quad), for weights that arrive at run time and so are not packed."""
-    weights = node.inputs[1]
-    quad_type = "float4" if weights.is_float else "int"
-    return _quad_function(writer, node, weights, quad_type, "channel", window=None)
+    return _quad_function(writer, node, node.inputs[1], "channel", window=None)
 
 
 def _quad_function(
-    writer: KernelWriter, node: Node, source: Tensor, quad_type: str, row: str, **values: object
+    writer: KernelWriter, node: Node, source: Tensor, row: str, **values: object
 ) -> str:
     width = widest(node.inputs[1].shape[-1])
     body = writer.render(
         "gather",
         source=source,
         row=row,
-        depth=_depth(node),
+        depth=depth_of(node),
         width=width,
         scalar=value_type(source),
+        bytewise=_is_bytewise(node),
         sign_offset=_sign_offset(source),
         **values,
     )
-    return writer.function("gather", quad_type, f"uint {row}, uint quad", body, large=True)
+    return writer.function("gather", _quad_type(node), f"uint {row}, uint quad", body, large=True)
 
 
-def _storer(writer: KernelWriter, node: Node, bias: Tensor, sum_type: str) -> str:
+def _storer(writer: KernelWriter, node: Node, bias: Tensor) -> str:
     """A function of (pixel, channel, sums) that finishes and stores a quad of channels."""
     channels = node.output.shape[-1]
     width = widest(channels)
     body = writer.render(
         "store_quad",
-        pixels=node.output.size // channels,
         channels=channels,
         width=width,
         kind=value_type(node.output, width),
         finish=finisher(writer, node, width, bias),
     )
     return writer.function(
-        "store", "void", f"uint pixel, uint channel, {sum_type} sums", body, large=True
+        "store", "void", f"uint pixel, uint channel, {sum_type(node, 4)} sums", body, large=True
     )
 
 
-def _packed(weights: Tensor, tiling: Tiling, depth_quads: int) -> Array:
+def _packed(node: Node, tiling: Tiling, depth_quads: int) -> Array:
     """In the order of reading, and padded with zeros to whole tiles."""
+    weights, bytewise = node.inputs[1], _is_bytewise(node)
     assert weights.data is not None
     matrix = weights.data.reshape(weights.shape[0], -1)
-    if not weights.is_float:
+    if bytewise:
         matrix = matrix.astype(np.int16) - _sign_offset(weights)
     block = 4 * tiling.channel_threads
     blocks = ceil_div(len(matrix), block)
     padded = np.zeros(
-        (blocks * block, 4 * depth_quads), np.float32 if weights.is_float else np.int8
+        (blocks * block, 4 * depth_quads),
+        np.int8 if bytewise else np.float32 if weights.is_float else np.int32,
     )
     padded[: matrix.shape[0], : matrix.shape[1]] = matrix
     tiles = padded.reshape(blocks, block, depth_quads, 4)
-    # Floats: [block, quad, step, channel]. Bytes: [block, quad, channel, step], for dot products.
-    return np.ascontiguousarray(tiles.transpose((0, 2, 3, 1) if weights.is_float else (0, 2, 1, 3)))
+    # Bytes: [block, quad, channel, step], for dot products. Others: [block, quad, step, channel].
+    return np.ascontiguousarray(tiles.transpose((0, 2, 1, 3) if bytewise else (0, 2, 3, 1)))
 
 
 def _bias_with_input_zero(node: Node) -> Array:
     source, weights, bias = node.inputs
     assert weights.data is not None
     totals = weights.data.reshape(weights.shape[0], -1).sum(axis=1, dtype=np.int64)
-    folded = -_signed_zero(source) * (totals - _depth(node) * weights.zero_point)
+    folded = -_signed_zero(source) * (totals - depth_of(node) * weights.zero_point)
     return np.asarray(folded if bias is OMITTED else folded + bias.data).astype(np.int32)

@@ -5,7 +5,7 @@ The filter's own layout is already the order in which threads read it.
 
 from nndriver.graph.ir import Node
 from nndriver.operators.attributes import Window
-from nndriver_opencl.codegen.arithmetic import finisher, steps
+from nndriver_opencl.codegen.arithmetic import finisher, steps, sum_type
 from nndriver_opencl.codegen.syntax import ceil_div, coordinates, value_type, vector, widest
 from nndriver_opencl.codegen.writer import Kernel, KernelWriter
 from nndriver_opencl.hardware import Hardware
@@ -40,6 +40,7 @@ def _tile_function(writer: KernelWriter, node: Node, width: int, columns: int) -
     body = writer.render(
         "depthwise_tile",
         kind=kind,
+        sum_type=sum_type(node, width),
         columns=columns,
         window=window,
         image_shape=source.shape,

@@ -1,19 +1,32 @@
 """Each elementwise operator as one scalar expression, used alone and inside other kernels."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
+from nndriver.graph.int16_tables import squashing_table
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import Addition, Multiplier, stored_bounds
 from nndriver.model.types import Array, Shape
-from nndriver.operators.attributes import Clamp
-from nndriver_opencl.codegen.arithmetic import requantized, rescaled, rounded, saturated, steps
+from nndriver.operators.attributes import Cast, Clamp, Coefficient
+from nndriver.runtime.backend import DIVISION_BY_ZERO
+from nndriver_opencl.codegen.arithmetic import (
+    requantized,
+    rescaled,
+    rounded,
+    saturated,
+    steps,
+    unsigned_type,
+    wrapping,
+)
 from nndriver_opencl.codegen.syntax import (
     coordinates,
+    flat_index,
     float_literal,
     lane,
     literal,
+    storage_type,
     strides_of,
     value_type,
     vector,
@@ -52,19 +65,10 @@ def broadcast(writer: KernelWriter, tensor: Tensor, output: Tensor, width: int) 
     return writer.read_strided(tensor, width, output.shape, strides)
 
 
-def _wrapping(output: Tensor, first: str, symbol: str, second: str) -> str:
-    """Signed overflow is undefined in OpenCL C, and unsigned overflow wraps."""
-    if output.is_float:
-        return f"{first} {symbol} {second}"
-    kind = value_type(output)
-    unsigned = "ulong" if kind == "long" else "uint"
-    return f"({kind})(({unsigned}){first} {symbol} ({unsigned}){second})"
-
-
 def _additive(symbol: str) -> Expression:
     def expression(writer: KernelWriter, node: Node) -> str:
         if node.output.quantization is None:
-            return _wrapping(node.output, "a", symbol, "b")
+            return wrapping(node.output, "a", symbol, "b")
         plan = Addition.of(node)
         first = rescaled(f"{steps(node.inputs[0], 'a')} * {1 << plan.shift}", plan.first)
         second = rescaled(f"{steps(node.inputs[1], 'b')} * {1 << plan.shift}", plan.second)
@@ -76,16 +80,9 @@ def _additive(symbol: str) -> Expression:
 def _multiply(writer: KernelWriter, node: Node) -> str:
     (first, second), output = node.inputs, node.output
     if output.quantization is None:
-        return _wrapping(output, "a", "*", "b")
+        return wrapping(output, "a", "*", "b")
     multiplier = Multiplier.of(first.scale * second.scale / output.scale)
     return saturated(output, rescaled(f"{steps(first, 'a')} * {steps(second, 'b')}", multiplier))
-
-
-def _divide(writer: KernelWriter, node: Node) -> str:
-    if node.output.is_float:
-        return "a / b"
-    negated = _wrapping(node.output, "0", "-", "a")
-    return f"b == 0 ? 0 : b == -1 ? {negated} : a / b - (a % b != 0 && (a < 0) != (b < 0))"
 
 
 def _selective(name: str) -> Expression:
@@ -132,42 +129,151 @@ def _dequantize(writer: KernelWriter, node: Node) -> str:
     return f"a * {writer.read(scales, 1, coordinates('i', source.shape)[quantization.axis])}"
 
 
-def _curve(on_floats: str, exact: Callable[[Array], Array]) -> Expression:
-    """A function of one real number. Quantized, it is a table with an entry for every input."""
+def _real_function(on_numbers: str, exact: Callable[..., Array]) -> Expression:
+    """Quantized, it is a table with an entry for every input, or every pair of inputs.
 
-    def table(source: Tensor, output: Tensor) -> Array:
-        codes, limits = np.iinfo(source.dtype), np.iinfo(output.dtype)
-        reals = (np.arange(codes.min, codes.max + 1) - source.zero_point) * source.scale
+    A node's Coefficient is `{k}` in the expression, and the last argument of `exact`.
+    """
+
+    def table(node: Node, coefficient: list[float]) -> Array:
+        output, axes = node.output, []
+        if output.dtype == np.int16:
+            return squashing_table(node)
+        for source in node.inputs:
+            codes = np.iinfo(source.dtype)
+            axes.append((np.arange(codes.min, codes.max + 1) - source.zero_point) * source.scale)
         with np.errstate(all="ignore"):
-            scaled = np.nan_to_num(exact(reals) / output.scale)
+            reals = exact(*np.meshgrid(*axes, indexing="ij"), *coefficient)
+            if output.quantization is None:
+                return reals
+            scaled, limits = np.nan_to_num(reals / output.scale), np.iinfo(output.dtype)
         nearest = np.sign(scaled) * np.floor(np.abs(scaled) + 0.5) + output.zero_point
         return np.asarray(np.clip(nearest, limits.min, limits.max), output.dtype)
 
     def expression(writer: KernelWriter, node: Node) -> str:
-        source = node.inputs[0]
-        if source.quantization is None:
-            return on_floats
-        entries = writer.constant(node, "table", lambda: table(source, node.output))
-        return writer.read(entries, 1, f"a - ({np.iinfo(source.dtype).min})")
+        coefficient = [node.attributes.value] if isinstance(node.attributes, Coefficient) else []
+        if node.inputs[0].quantization is None:
+            return on_numbers.format(k=float_literal(*coefficient or [0]))
+        entries = writer.constant(node, "table", lambda: table(node, coefficient))
+        lowest = np.iinfo(node.inputs[0].dtype).min
+        index = flat_index(
+            [f"({name} - ({lowest}))" for name in "ab"[: len(node.inputs)]], entries.shape
+        )
+        return writer.read(entries, 1, index)
 
     return expression
 
+
+def _by_type(on_floats: Expression, on_integers: Expression) -> Expression:
+    """Quantized tensors stand for real numbers, and go with the floats."""
+
+    def expression(writer: KernelWriter, node: Node) -> str:
+        is_real = node.output.is_float or node.output.quantization is not None
+        return (on_floats if is_real else on_integers)(writer, node)
+
+    return expression
+
+
+def _text(source: str) -> Expression:
+    return lambda writer, node: source.format(
+        wide=unsigned_type(node.output), kind=value_type(node.output)
+    )
+
+
+def _integer_division(source: str, by_minus_one: str, by_zero_fails: bool = True) -> Expression:
+    """Both divisors are undefined in OpenCL C: -1 when it divides the lowest integer."""
+
+    def expression(writer: KernelWriter, node: Node) -> str:
+        by_zero = f"({writer.fault(node, DIVISION_BY_ZERO)}, 0)" if by_zero_fails else "0"
+        return _text(f"b == 0 ? {by_zero} : b == -1 ? {by_minus_one} : {source}")(writer, node)
+
+    return expression
+
+
+def _select(writer: KernelWriter, node: Node) -> str:
+    output, (_, first, second) = node.output, node.inputs
+    return f"a ? {requantized(first, output, 'b')} : {requantized(second, output, 'c')}"
+
+
+def _cast(writer: KernelWriter, node: Node) -> str:
+    source, output = node.inputs[0], node.output
+    if output.dtype == np.bool_:
+        return "a != 0"
+    if output.is_float:
+        return "(float)a"
+    if source.is_float:
+        return f"a != a ? 0 : convert_{storage_type(output)}_sat(a)"
+    return f"convert_{storage_type(output)}{'' if node.attributes_as(Cast).wraps else '_sat'}(a)"
+
+
+def _exact_gelu(x: Array, approximate: float) -> Array:
+    if approximate:
+        return np.asarray(x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))))
+    return np.asarray(x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2)))
+
+
+_NEGATED = "({kind})(0 - ({wide})a)"
+_ROUNDS_UP = "(a % b != 0 && (a < 0) != (b < 0))"
+_GELU = (
+    "{k} != 0 ? a / (1.0f + exp(-1.595769122f * (a + 0.044715f * a * a * a)))"
+    " : 0.5f * a * erfc(-a * M_SQRT1_2_F)"
+)
 
 EXPRESSIONS: dict[str, Expression] = {
     "ADD": _additive("+"),
     "SUB": _additive("-"),
     "MUL": _multiply,
-    "DIV": _divide,
+    "DIV": _by_type(
+        _real_function("a / b", np.divide),
+        _integer_division(f"a / b - {_ROUNDS_UP}", _NEGATED, by_zero_fails=False),
+    ),
+    "FLOOR_DIV": _by_type(
+        _text("floor_divide(a, b)"), _integer_division(f"a / b - {_ROUNDS_UP}", _NEGATED)
+    ),
+    "FLOOR_MOD": _by_type(
+        _text("floor_modulo(a, b)"), _integer_division(f"a % b + ({_ROUNDS_UP} ? b : 0)", "0")
+    ),
+    "TRUNCATE_DIV": _integer_division("a / b", _NEGATED),
     "MAXIMUM": _selective("max"),
     "MINIMUM": _selective("min"),
-    "POW": lambda writer, node: "pow(a, b)",
+    "POW": _text("pow(a, b)"),
     "PRELU": _prelu,
-    "NEG": lambda writer, node: _wrapping(
-        node.output, "" if node.output.is_float else "0", "-", "a"
+    "SQUARED_DIFFERENCE": _by_type(
+        _real_function("(a - b) * (a - b)", lambda a, b: (a - b) ** 2),
+        _text("({kind})((({wide})a - b) * (({wide})a - b))"),
     ),
-    "RSQRT": _curve("rsqrt(a)", lambda x: 1 / np.sqrt(x)),
-    "LOGISTIC": _curve("1.0f / (1.0f + exp(-a))", lambda x: 1 / (1 + np.exp(-x))),
-    "TANH": _curve("tanh(a)", np.tanh),
+    "NEG": _by_type(_text("-a"), _text(_NEGATED)),
+    "ABS": _by_type(_real_function("fabs(a)", np.abs), _text(f"a < 0 ? {_NEGATED} : a")),
+    "RSQRT": _real_function("rsqrt(a)", lambda x: 1 / np.sqrt(x)),
+    "LOGISTIC": _real_function("1.0f / (1.0f + exp(-a))", lambda x: 1 / (1 + np.exp(-x))),
+    "TANH": _real_function("tanh(a)", np.tanh),
+    "EXP": _real_function("exp(a)", np.exp),
+    "LOG": _real_function("log(a)", np.log),
+    "SQRT": _real_function("sqrt(a)", np.sqrt),
+    "SIN": _real_function("sin(a)", np.sin),
+    "COS": _real_function("cos(a)", np.cos),
+    "FLOOR": _text("floor(a)"),
+    "CEIL": _text("ceil(a)"),
+    "ROUND": _text("rint(a)"),
+    "HARD_SWISH": _real_function(
+        "a * clamp(a + 3.0f, 0.0f, 6.0f) * (1.0f / 6.0f)", lambda x: x * np.clip(x + 3, 0, 6) / 6
+    ),
+    "ELU": _real_function(
+        "a > 0 ? a : {k} * expm1(a)", lambda x, k: np.where(x > 0, x, k * np.expm1(x))
+    ),
+    "LEAKY_RELU": _real_function("a > 0 ? a : {k} * a", lambda x, k: np.where(x > 0, x, k * x)),
+    "GELU": _real_function(_GELU, _exact_gelu),
+    "EQUAL": _real_function("a == b", np.equal),
+    "NOT_EQUAL": _real_function("a != b", np.not_equal),
+    "LESS": _real_function("a < b", np.less),
+    "LESS_EQUAL": _real_function("a <= b", np.less_equal),
+    "GREATER": _real_function("a > b", np.greater),
+    "GREATER_EQUAL": _real_function("a >= b", np.greater_equal),
+    "LOGICAL_AND": _text("a && b"),
+    "LOGICAL_OR": _text("a || b"),
+    "LOGICAL_NOT": _text("!a"),
+    "SELECT": _select,
+    "CAST": _cast,
     "CLAMP": _clamp,
     "QUANTIZE": _quantize,
     "DEQUANTIZE": _dequantize,

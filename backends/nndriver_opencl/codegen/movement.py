@@ -2,8 +2,12 @@
 
 import math
 
+import numpy as np
+
 from nndriver.graph.ir import Node
-from nndriver.operators.attributes import Axis, Blocks, Pad, Transpose
+from nndriver.graph.quantized import CONCATENATION_GUARD_BITS
+from nndriver.operators.attributes import Axis, Blocks, Gather, Pad, Slice, Transpose
+from nndriver.runtime.backend import INDEX_OUT_OF_RANGE
 from nndriver_opencl.codegen.arithmetic import requantized
 from nndriver_opencl.codegen.syntax import (
     coordinates,
@@ -26,6 +30,73 @@ def _transpose(writer: KernelWriter, node: Node, width: int) -> str:
     source = node.inputs[0]
     strides = [strides_of(source.shape)[axis] for axis in node.attributes_as(Transpose).permutation]
     return f"return {writer.read_strided(source, width, node.output.shape, strides)};"
+
+
+def _slice(writer: KernelWriter, node: Node, width: int) -> str:
+    source, taken = node.inputs[0], node.attributes_as(Slice)
+    strides = strides_of(source.shape)
+    start = sum(first * stride for first, stride in zip(taken.start, strides, strict=True))
+    steps = [step * stride for step, stride in zip(taken.step, strides, strict=True)]
+    # As data, so that the steps of an unrolled sequence share one program.
+    held = writer.constant(node, "start", lambda: np.array([start], np.uint32)) if start else None
+    return f"return {writer.read_strided(source, width, taken.count, steps, start, held)};"
+
+
+def _tile(writer: KernelWriter, node: Node, width: int) -> str:
+    source, shape, strides = node.inputs[0], [], []
+    for extent, whole, stride in zip(
+        source.shape, node.output.shape, strides_of(source.shape), strict=True
+    ):
+        shape += [whole // extent, extent]
+        strides += [0, stride]
+    return f"return {writer.read_strided(source, width, shape, strides)};"
+
+
+def _checked_index(writer: KernelWriter, node: Node, name: str, position: str, extent: int) -> str:
+    """Declares `name` as an element of the node's indexes. A bad one fails the run, and reads 0."""
+    indexes = node.inputs[1]
+    value = writer.read(indexes, 1, position)
+    if indexes.data is not None and np.all((indexes.data >= 0) & (indexes.data < extent)):
+        return f"const uint {name} = {value};"
+    return (
+        f"const ulong given_{name} = {value};\n"
+        f"if (given_{name} >= {extent}) {writer.fault(node, INDEX_OUT_OF_RANGE)};\n"
+        f"const uint {name} = given_{name} < {extent} ? given_{name} : 0;"
+    )
+
+
+def _gather(writer: KernelWriter, node: Node, width: int) -> str | None:
+    (source, indexes), options = node.inputs, node.attributes_as(Gather)
+    batches = math.prod(source.shape[: options.batch_axes])
+    outer = math.prod(source.shape[options.batch_axes : options.axis])
+    extent, inner = source.shape[options.axis], math.prod(source.shape[options.axis + 1 :])
+    if inner % width:
+        return None
+    count = indexes.size // batches
+    batch, row, number, rest = coordinates("i", (batches, outer, count, inner))
+    declaration = _checked_index(
+        writer, node, "at", flat_index([batch, number], (batches, count)), extent
+    )
+    index = flat_index([batch, row, "at", rest], (batches, outer, extent, inner))
+    return f"{declaration}\nreturn {writer.read(source, width, index)};"
+
+
+def _gather_nd(writer: KernelWriter, node: Node, width: int) -> str | None:
+    source, depth = node.inputs[0], node.inputs[1].shape[-1]
+    inner = math.prod(source.shape[depth:])
+    if inner % width:
+        return None
+    number, rest = coordinates("i", (node.output.size // inner, inner))
+    lines = [
+        _checked_index(
+            writer, node, f"at{axis}", f"{number} * {depth} + {axis}", source.shape[axis]
+        )
+        for axis in range(depth)
+    ]
+    index = flat_index(
+        [*(f"at{axis}" for axis in range(depth)), rest], (*source.shape[:depth], inner)
+    )
+    return "\n".join([*lines, f"return {writer.read(source, width, index)};"])
 
 
 def _space_to_depth(writer: KernelWriter, node: Node, width: int) -> str:
@@ -90,7 +161,10 @@ def _concatenation(writer: KernelWriter, node: Node, width: int) -> str | None:
     start = 0
     for part, run in zip(node.inputs, runs, strict=True):
         value = writer.read(part, width, f"row * {run}u + column - {start}u")
-        lanes = [requantized(part, output, lane("part", width, each)) for each in range(width)]
+        lanes = [
+            requantized(part, output, lane("part", width, each), CONCATENATION_GUARD_BITS)
+            for each in range(width)
+        ]
         start += run
         lines += [
             f"if (column < {start}u) {{" if start < sum(runs) else "{",
@@ -107,5 +181,9 @@ EMITTERS: dict[str, Emitter] = {
     "SPACE_TO_DEPTH": _space_to_depth,
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "PAD": _pad,
+    "SLICE": _slice,
+    "TILE": _tile,
+    "GATHER": _gather,
+    "GATHER_ND": _gather_nd,
     "CONCATENATION": _concatenation,
 }

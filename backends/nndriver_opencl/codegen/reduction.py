@@ -9,7 +9,14 @@ import numpy as np
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import Summation
 from nndriver.operators.attributes import Reduce, Window
-from nndriver_opencl.codegen.arithmetic import rescaled, rounded, saturated, steps
+from nndriver_opencl.codegen.arithmetic import (
+    rescaled,
+    rounded,
+    saturated,
+    sort_key,
+    steps,
+    wrapping,
+)
 from nndriver_opencl.codegen.syntax import (
     ceil_div,
     coordinates,
@@ -35,7 +42,7 @@ class Fold:
     kind: str
     identity: str
     term: str
-    """What an input element `x` contributes."""
+    """What the input element `x`, term number `r`, contributes."""
     combine: str
     """Two partial totals, `a` and `b`, as one."""
     finish: str
@@ -80,29 +87,68 @@ def _l2_pool(node: Node) -> Fold:
     return Fold("float", "0", "x * x", "a + b", f"sqrt(a / {_covered(node)})")
 
 
-def _maximum(node: Node) -> Fold:
-    output = node.output
-    if output.is_float:
-        return Fold("float", "-INFINITY", "x", "max_or_nan(a, b)", "a")
-    return Fold(
-        value_type(output), literal(output, np.iinfo(output.dtype).min), "x", "max(a, b)", "a"
-    )
+def _extreme(name: str) -> Callable[[Node], Fold]:
+    def fold(node: Node) -> Fold:
+        output = node.output
+        if output.is_float:
+            return Fold(
+                "float",
+                "-INFINITY" if name == "max" else "INFINITY",
+                "x",
+                f"{name}_or_nan(a, b)",
+                "a",
+            )
+        limits = np.iinfo(output.dtype)
+        identity = literal(output, limits.min if name == "max" else limits.max)
+        return Fold(value_type(output), identity, "x", f"{name}(a, b)", "a")
+
+    return fold
 
 
-def _mean(node: Node) -> Fold:
-    count = term_count(node)
-    if node.output.is_float:
-        return Fold("float", "0", "x", "a + b", f"a / {float_literal(count)}")
-    plan = Summation.of(node, count, divisor=count)
-    finish = saturated(node.output, rescaled(f"(int)(a >> {plan.shift})", plan.multiplier))
-    return Fold(_sum_type(node), "0", steps(node.inputs[0], "x"), "a + b", finish)
+def _summation(averages: bool) -> Callable[[Node], Fold]:
+    def fold(node: Node) -> Fold:
+        output, count = node.output, term_count(node)
+        if output.quantization is None:
+            finish = f"a / {float_literal(count)}" if averages else "a"
+            return Fold(value_type(output), "0", "x", wrapping(output, "a", "+", "b"), finish)
+        plan = Summation.of(node, count, divisor=count if averages else 1)
+        finish = saturated(output, rescaled(f"(int)(a >> {plan.shift})", plan.multiplier))
+        return Fold(_sum_type(node), "0", steps(node.inputs[0], "x"), "a + b", finish)
+
+    return fold
+
+
+def _position_of(largest: bool) -> Callable[[Node], Fold]:
+    """Value and position share one integer, so that the largest also tells the first position."""
+
+    def fold(node: Node) -> Fold:
+        source = node.inputs[0]
+        key = (
+            sort_key(source, "x")
+            if largest
+            else sort_key(source, "-x" if source.is_float else "~x")
+        )
+        term = f"upsample((int)({key}), ~r)"
+        return Fold("long", "LONG_MIN", term, "max(a, b)", "~(uint)a")
+
+    return fold
 
 
 REDUCTIONS: dict[str, Callable[[Node], Fold]] = {
     "AVERAGE_POOL_2D": _average_pool,
     "L2_POOL_2D": _l2_pool,
-    "MAX_POOL_2D": _maximum,
-    "MEAN": _mean,
+    "MAX_POOL_2D": _extreme("max"),
+    "MEAN": _summation(averages=True),
+    "REDUCE_SUM": _summation(averages=False),
+    "REDUCE_PROD": lambda node: Fold(
+        value_type(node.output), "1", "x", wrapping(node.output, "a", "*", "b"), "a"
+    ),
+    "REDUCE_MAX": _extreme("max"),
+    "REDUCE_MIN": _extreme("min"),
+    "REDUCE_ANY": lambda node: Fold("int", "0", "x", "a | b", "a"),
+    "REDUCE_ALL": lambda node: Fold("int", "1", "x", "a & b", "a"),
+    "ARGMAX": _position_of(largest=True),
+    "ARGMIN": _position_of(largest=False),
 }
 
 
@@ -111,7 +157,7 @@ def _adjacent_outputs(node: Node) -> int:
     shape = node.inputs[0].shape
     if isinstance(node.attributes, Window):
         return shape[3]
-    reduced = [axis for axis in node.attributes_as(Reduce).axes if shape[axis] > 1]
+    reduced = [axis for axis in node.attributes_as(Reduce).axes if shape[axis] != 1]
     return math.prod(shape[max(reduced, default=-1) + 1 :])
 
 
@@ -144,13 +190,18 @@ def _functions(writer: KernelWriter, node: Node, width: int) -> dict[str, str]:
     total = vector_of(fold.kind, width)
 
     def on_lanes(stem: str, returns: str, expression: str, **types: str) -> str:
-        parameters = ", ".join(["uint i", *(f"{kind} {name}" for name, kind in types.items())])
+        parameters = ", ".join(
+            ["uint i, uint r", *(f"{kind} {name}" for name, kind in types.items())]
+        )
         scalar = writer.function(f"{stem}_element", returns, parameters, f"return {expression};")
         calls = [
-            f"{scalar}(TENSORS, i + {each}, {', '.join(lane(n, width, each) for n in types)})"
+            f"{scalar}(TENSORS, i + {each}, r, {', '.join(lane(n, width, each) for n in types)})"
             for each in range(width)
         ]
-        wide = ["uint i", *(f"{vector_of(kind, width)} {name}" for name, kind in types.items())]
+        wide = [
+            "uint i, uint r",
+            *(f"{vector_of(kind, width)} {name}" for name, kind in types.items()),
+        ]
         body = f"return {vector(returns, calls)};"
         return writer.function(stem, vector_of(returns, width), ", ".join(wide), body)
 
@@ -158,7 +209,8 @@ def _functions(writer: KernelWriter, node: Node, width: int) -> dict[str, str]:
     contribution = on_lanes("contribution", fold.kind, fold.term, x=value_type(source))
     term = [
         *(_locate(node, source) if source.size else ["const bool inside = false;"]),
-        f"const {total} value = {contribution}(TENSORS, i, {writer.read(source, width, 'index')});",
+        f"const {value_type(source, width)} element = {writer.read(source, width, 'index')};",
+        f"const {total} value = {contribution}(TENSORS, i, r, element);",
         f"return inside ? value : {identity};",
     ]
     return {

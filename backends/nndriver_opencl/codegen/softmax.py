@@ -2,6 +2,9 @@
 
 import math
 
+import numpy as np
+
+from nndriver.graph import int16_tables
 from nndriver.graph.ir import Node
 from nndriver.graph.quantized import softmax_steps, softmax_table
 from nndriver.operators.attributes import Softmax
@@ -20,6 +23,16 @@ def softmax_kernel(writer: KernelWriter, node: Node) -> Kernel:
         sum_type, larger = "float", "max_or_nan"
         power = f"exp((value - largest) * {float_literal(attributes.beta)})"
         share = rounded(output, "power / total")
+    elif source.dtype == np.int16:
+        sum_type, larger = "long", "max"
+        table = writer.constant(
+            node, "table", lambda: int16_tables.softmax_powers(source, attributes.beta)
+        )
+        power = writer.read(table, 1, "largest - value")
+        reciprocals = writer.constant(node, "reciprocals", int16_tables.softmax_reciprocals)
+        body = writer.render("int16_share", reciprocals=reciprocals)
+        function = writer.function("share", "int", "long power, long total", body)
+        share = f"{function}(TENSORS, power, total)"
     else:
         sum_type, larger = "long", "max"
         table = writer.constant(node, "table", lambda: softmax_table(source, attributes.beta))

@@ -16,18 +16,22 @@ _LOCAL_BYTES = 32 * 1024  # What every device has. More would leave a GPU fewer 
 
 @dataclass(frozen=True)
 class Product:
-    """[pixels, depth] times [depth, channels]."""
+    """[pixels, depth] times [depth, channels], once for each batch."""
 
     pixels: int
     depth_quads: int
     channel_quads: int
-    quantized: bool
+    bytewise: bool
+    """The operands are 8-bit, and a quad is one word."""
     loads_per_quad: int
     """To gather or compute one quad of the left matrix."""
+    batches: int = 1
+    """Each has its own right matrix."""
+    sum_quad_bytes: int = 16
 
     @property
     def quad_bytes(self) -> int:
-        return 4 if self.quantized else 16
+        return 4 if self.bytewise else 16
 
 
 @dataclass(frozen=True)
@@ -55,11 +59,11 @@ class Tiling:
         return ceil_div(shape.channel_quads, self.channel_threads)
 
     def groups(self, shape: Product) -> int:
-        return ceil_div(shape.pixels, self.pixels) * self.channel_blocks(shape)
+        return shape.batches * ceil_div(shape.pixels, self.pixels) * self.channel_blocks(shape)
 
     def chunk_quads(self, shape: Product, hardware: Hardware) -> int:
         """How much of the depth is in local memory at once: a multiple of `slices`, or 0."""
-        room = min(hardware.local_bytes, _LOCAL_BYTES) - 16 * self.partial_sums
+        room = min(hardware.local_bytes, _LOCAL_BYTES) - shape.sum_quad_bytes * self.partial_sums
         most = (room // (self.pixels * shape.quad_bytes) - 1) // self.slices
         if most <= 0:
             return 0
@@ -99,12 +103,12 @@ def workload_terms(shape: Product, tiling: Tiling, hardware: Hardware) -> list[f
         weight_loads,
         weight_loads * each,
         finishes * (tiling.slices if tiling.slices > 1 else 0),
-        finishes * (3 if shape.quantized else 1),
+        finishes * (3 if shape.bytewise else 1),
         1,
     ]
     warps = ceil_div(threads, 32)
     groups = ceil_div(tiling.groups(shape), hardware.compute_units)
-    local = 16 * tiling.partial_sums + tiling.pixels * chunk * shape.quad_bytes
+    local = shape.sum_quad_bytes * tiling.partial_sums + tiling.pixels * chunk * shape.quad_bytes
     resident = max(min(32 // warps, 24, 4 * hardware.local_bytes // local), 1)
     waves = ceil_div(groups, resident)
     return [

@@ -4,9 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import jinja2
+import numpy as np
 
+from nndriver.errors import DriverError
 from nndriver.graph.ir import Node, Tensor
 from nndriver.model.types import Array
+from nndriver.runtime.backend import illegal_value
 from nndriver_opencl.codegen import syntax
 from nndriver_opencl.codegen.syntax import storage_type, value_type
 from nndriver_opencl.hardware import Hardware
@@ -22,6 +25,9 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.globals.update(
     ceil_div=syntax.ceil_div, vector=syntax.vector, vector_of=syntax.vector_of, lane=syntax.lane
 )
+
+FAULT = Tensor(np.dtype(np.int32), (1,))
+"""0, or one more than the position of an operation that met an illegal value."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +51,8 @@ class Kernel:
     groups: int
     group_size: int
     operations: tuple[int, ...]
+    faults: dict[int, DriverError]
+    """What each value that the kernel may leave in FAULT means."""
 
 
 Emitter = Callable[["KernelWriter", Node, int], str | None]
@@ -60,6 +68,7 @@ class KernelWriter:
         self._emitters = emitters
         self._producers = {node.output: node for node in group.nodes}
         self._arguments: dict[Tensor, str] = {}
+        self._faults: dict[int, DriverError] = {}
         self._functions: list[str] = []
         self._readers: dict[tuple[Tensor, int], str] = {}
         self._constants: dict[tuple[Node, str], Tensor] = {}
@@ -77,6 +86,11 @@ class KernelWriter:
 
     def pointer(self, tensor: Tensor) -> str:
         return self._arguments.setdefault(tensor, f"t{len(self._arguments)}")
+
+    def fault(self, node: Node, cause: str) -> str:
+        """An expression that fails the run. The kernel goes on, and must stay within bounds."""
+        self._faults[node.origin + 1] = illegal_value(node, cause)
+        return f"(*{self.pointer(FAULT)} = {node.origin + 1})"
 
     def function(
         self, stem: str, returns: str, parameters: str, body: str, *, large: bool = False
@@ -111,12 +125,19 @@ class KernelWriter:
         shape: Sequence[int],
         strides: Sequence[int],
         start: int = 0,
+        start_from: Tensor | None = None,
     ) -> str:
-        """Elements from `i` on, of a view of the tensor with that shape and those strides."""
+        """Elements from `i` on, of a view of the tensor with that shape and those strides.
+
+        `start_from` is a constant that holds `start`, which then stays out of the source.
+        """
         extents, steps = syntax.merged_axes(shape, strides)
 
         def source(index: str) -> str:
-            return syntax.weighted_sum(syntax.coordinates(index, extents), steps, start)
+            position = syntax.coordinates(index, extents)
+            if start_from is None:
+                return syntax.weighted_sum(position, steps, start)
+            return syntax.weighted_sum([*position, self.read(start_from, 1, "0")], [*steps, 1])
 
         if extents[-1] % width == 0:
             if steps[-1] == 1 and all(each % width == 0 for each in (start, *steps[:-1])):
@@ -159,7 +180,7 @@ class KernelWriter:
         arguments = [
             {
                 "name": pointer,
-                "type": f"{'' if tensor is self.group.output else 'const '}"
+                "type": f"{'' if tensor in (self.group.output, FAULT) else 'const '}"
                 f"__global {storage_type(tensor)}*",
                 "buffer": "arena" if tensor.data is None else "constants",
             }
@@ -176,7 +197,9 @@ class KernelWriter:
             local_arrays=local_arrays or {},
         )
         operations = tuple(dict.fromkeys(node.origin for node in nodes))
-        return Kernel(name, source, tuple(self._arguments), groups, group_size, operations)
+        return Kernel(
+            name, source, tuple(self._arguments), groups, group_size, operations, self._faults
+        )
 
     def _load(self, tensor: Tensor, width: int, index: str) -> str:
         address = f"{self.pointer(tensor)} + ({index})"

@@ -11,12 +11,14 @@ from nndriver.cli.bench import bench
 from nndriver.cli.common import note, printable
 from nndriver.cli.demo import demo
 from nndriver.cli.devices import devices
+from nndriver.cli.inspect import inspect
 from nndriver.cli.run import run
 from nndriver.cli.serve import serve
+from nndriver.cli.verify import verify
 from nndriver.errors import DriverError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, serve, run, devices, bench):
+for command in (demo, serve, run, devices, inspect, verify, bench):
     app.command()(command)
 
 

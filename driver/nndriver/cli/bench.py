@@ -8,7 +8,7 @@ import typer
 from rich.progress import track
 
 from nndriver.cli import common, files
-from nndriver.model.model import Model
+from nndriver.formats.model import Model
 from nndriver.model.types import Array
 from nndriver.runtime.interface import PreparedModel
 
@@ -22,20 +22,18 @@ def bench(
     inputs: files.InputPaths = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 100,
     pixel_range: files.PixelRange = (0.0, 1.0),
+    signature: common.Signature = None,
     compute: common.Compute = None,
     server: common.ServerAddress = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Time a model, host array to host array, and each of its kernels. Inputs default to random."""
-    loaded = Model.load(model)
+    loaded = Model.load(model, signature=signature)
     with common.open_or_connect(compute, server) as device:
         start = time.perf_counter()
         prepared = common.prepare(device, loaded)
         prepare_ms = (time.perf_counter() - start) * 1e3
-        if inputs:
-            arrays = files.read_inputs(inputs, prepared.inputs, pixel_range)
-        else:
-            arrays = files.random_inputs(prepared.inputs)
+        arrays = files.given_or_random(inputs, prepared.inputs, pixel_range)
         latency = _latency(prepared, arrays, runs)
         kernels = _kernels(prepared, arrays)
 

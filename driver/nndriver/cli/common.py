@@ -15,7 +15,7 @@ from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
 from rich.table import Table
 
 from nndriver.errors import require
-from nndriver.model.model import Model
+from nndriver.formats.model import Model
 from nndriver.runtime.interface import Device, PreparedModel
 from nndriver.runtime.local import open_device
 from nndriver.service.client import connect
@@ -33,6 +33,9 @@ Compute = Annotated[
 ServerAddress = Annotated[
     str | None,
     typer.Option("--server", help="Use the service at unix:PATH or HOST:PORT, not this process."),
+]
+Signature = Annotated[
+    str | None, typer.Option(help="The signature of a .tflite.", show_default="its first subgraph")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 

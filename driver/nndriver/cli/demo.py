@@ -9,7 +9,7 @@ import numpy as np
 
 from nndriver.cli import common
 from nndriver.demo.digits import SIDE, draw_digit
-from nndriver.model.model import Model
+from nndriver.formats.model import Model
 from nndriver.model.types import Array
 from nndriver.runtime.discovery import Backends, start_backends, survey
 from nndriver.runtime.interface import Device, PreparedModel

@@ -81,13 +81,21 @@ def random_inputs(wanted: list[TensorInfo]) -> list[Array]:
             raise invalid(f"input {position} has no fixed shape, so it needs --input")
         shape = tuple(map(abs, info.shape))
         values: Array
-        if info.scale:
+        if info.dtype.kind == "O":
+            values = np.full(shape, b"", object)
+        elif info.scale:
             limits = np.iinfo(info.dtype)
             values = random.integers(limits.min, limits.max, shape, endpoint=True)
         else:  # Plain integers are often indexes, for which only 0 is sure to be legal.
             values = random.random(shape) if info.dtype.kind == "f" else np.zeros(shape)
         arrays.append(np.asarray(values, info.dtype))
     return arrays
+
+
+def given_or_random(
+    paths: list[Path] | None, wanted: list[TensorInfo], pixel_range: tuple[float, float]
+) -> list[Array]:
+    return read_inputs(paths, wanted, pixel_range) if paths else random_inputs(wanted)
 
 
 def _is_archive(paths: list[Path]) -> bool:
@@ -108,12 +116,13 @@ def check_outputs(paths: list[Path], count: int, sources: list[Path]) -> None:
 
 
 def write_outputs(paths: list[Path], arrays: list[Array]) -> None:
+    arrays = [each.astype(np.bytes_) if each.dtype.kind == "O" else each for each in arrays]
     for position, path in enumerate(paths):
         try:
             with path.open("wb") as file:
                 if _is_archive(paths):
                     np.savez(file, *arrays)
                 else:
-                    np.save(file, arrays[position])
+                    np.save(file, arrays[position], allow_pickle=False)
         except OSError as error:
             raise invalid(f"{path}: cannot write it: {error.strerror or error}") from None

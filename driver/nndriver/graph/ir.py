@@ -33,6 +33,7 @@ class Tensor:
 
     dtype: np.dtype[Any]
     shape: Shape
+    """(-1,) for an output of an OPAQUE node, whose shape only a run can tell."""
     quantization: Quantization | None = None
     data: Array | None = field(default=None, repr=False)
     """The value, if this is a constant."""

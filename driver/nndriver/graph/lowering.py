@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from nndriver.graph.builder import NodeBuilder
+from nndriver.graph.decompositions import decompose
 from nndriver.graph.ir import OMITTED, Node, Quantization, Tensor
 from nndriver.graph.validation import Facts, ValidSubgraph
 from nndriver.model.subgraph import Operand
-from nndriver.model.types import Array, Lifetime, Shape
-from nndriver.operators.attributes import Transpose
+from nndriver.model.types import UNKNOWN, Array, Lifetime, Shape
+from nndriver.operators.attributes import Opaque
 from nndriver.operators.binding import TO_NCHW, TO_NHWC, Binding, Resolved, permuted
 from nndriver.operators.elementwise import FUSED_ACTIVATIONS
 
@@ -34,32 +36,33 @@ class Lowering:
         """The operation's nodes. Unresolved, they are `late`, and fit only for a support query."""
         binding = self._valid.bindings[position]
         assert binding is not None
-        if resolved is None:
-            return self._late_nodes(binding, position)
+        nodes = (
+            self._late_nodes(binding, position)
+            if resolved is None
+            else self._resolved_nodes(binding, position, resolved)
+        )
+        return [part for node in nodes for part in decompose(node)]
 
+    def _resolved_nodes(self, binding: Binding, position: int, resolved: Resolved) -> list[Node]:
         inputs = [self._input(index) for _, index in binding.data]
+        if resolved.shapes is None:
+            operands = self._valid.subgraph.operands
+            self.tensors.update((i, tensor_for(operands[i], (UNKNOWN,))) for i in binding.outputs)
         outputs = tuple(self._tensor(index) for index in binding.outputs)
-        nodes: list[Node] = []
-
-        def add(op: str, sources: list[Tensor], result: Tensor, attributes: object) -> Tensor:
-            nodes.append(Node(op, tuple(sources), (result,), attributes, position))
-            return result
-
+        op = binding.operator.node_name
         if not resolved.nchw and not resolved.activation:
-            op = binding.operator.node_name
             return [Node(op, tuple(inputs), outputs, resolved.attributes, position)]
 
-        result = outputs[0]
+        build, result = NodeBuilder(position), outputs[0]
         if resolved.nchw:
-            inputs[0] = add("TRANSPOSE", inputs[:1], _as_nhwc(inputs[0]), Transpose(TO_NHWC))
-            result = _as_nhwc(result)
-        raw = replace(result) if resolved.activation else result
-        add(binding.operator.node_name, inputs, raw, resolved.attributes)
+            inputs[0] = build.transpose(inputs[0], TO_NHWC)
+        shape = permuted(result.shape, TO_NHWC) if resolved.nchw else result.shape
+        value = build.add(op, inputs, result, shape, resolved.attributes)
         if resolved.activation:
-            add("CLAMP", [raw], result, FUSED_ACTIVATIONS[resolved.activation])
+            value = build.apply("CLAMP", value, attributes=FUSED_ACTIVATIONS[resolved.activation])
         if resolved.nchw:
-            add("TRANSPOSE", [result], outputs[0], Transpose(TO_NCHW))
-        return nodes
+            build.transpose(value, TO_NCHW)
+        return [*build.nodes[:-1], replace(build.nodes[-1], outputs=outputs)]
 
     def _tensor(self, index: int) -> Tensor:
         if index not in self.tensors:
@@ -80,13 +83,11 @@ class Lowering:
             for _, index in binding.data
         )
         outputs = tuple(tensor_for(operands[index], ()) for index in binding.outputs)
-        nodes = [Node(binding.operator.node_name, inputs, outputs, None, position, late=True)]
+        op = binding.operator.node_name
+        file = Opaque(values[binding.parameters[0][1]].tobytes()) if op == "OPAQUE" else None
+        nodes = [Node(op, inputs, outputs, file, position, late=True)]
         for parameter, index in binding.parameters:
-            op = {"activation": "CLAMP", "nchw": "TRANSPOSE"}.get(parameter.name)
-            if op and np.any(values.get(index, True)):
-                nodes.append(Node(op, outputs, outputs, None, position, late=True))
+            implied = {"activation": "CLAMP", "nchw": "TRANSPOSE"}.get(parameter.name)
+            if implied and np.any(values.get(index, True)):
+                nodes.append(Node(implied, outputs, outputs, None, position, late=True))
         return nodes
-
-
-def _as_nhwc(tensor: Tensor) -> Tensor:
-    return replace(tensor, shape=permuted(tensor.shape, TO_NHWC), data=None)

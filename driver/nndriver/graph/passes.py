@@ -7,7 +7,7 @@ import numpy as np
 
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.graph.quantized import stored_bounds
-from nndriver.operators.attributes import Clamp, Pad, Transpose, Window
+from nndriver.operators.attributes import Clamp, Pad, Slice, Transpose, Window
 
 Rule = Callable[[Node, Mapping[Tensor, Node]], Node | None]
 """Given a node and the producers of earlier tensors, a node with the same outputs, or None."""
@@ -81,6 +81,13 @@ def fold_pad_into_convolution(node: Node, producers: Mapping[Tensor, Node]) -> N
     )
 
 
+def drop_idle_movement(node: Node, producers: Mapping[Tensor, Node]) -> Node | None:
+    if node.op not in ("SLICE", "PAD", "TILE") or node.inputs[0].size != node.output.size:
+        return None
+    reverses = node.op == "SLICE" and min(node.attributes_as(Slice).step, default=1) < 0
+    return None if reverses else _as_reshape(node, node.inputs[0])
+
+
 def drop_empty_parts(node: Node, producers: Mapping[Tensor, Node]) -> Node | None:
     if node.op != "CONCATENATION" or all(part.size for part in node.inputs):
         return None
@@ -91,6 +98,7 @@ RULES: tuple[Rule, ...] = (
     merge_transposes,
     transpose_to_reshape,
     drop_idle_clamp,
+    drop_idle_movement,
     merge_reshapes,
     fold_pad_into_convolution,
     drop_empty_parts,

@@ -10,6 +10,8 @@ from nndriver.model.types import Array
 from nndriver.operators.attributes import Clamp
 
 SOFTMAX_FRACTION_BITS = 24
+CONCATENATION_GUARD_BITS = 14
+"""LiteRT rescales the parts in float. Spare bits keep two roundings from moving the result."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ class Multiplier:
         if exponent < -31:
             return cls(0, 0)
         return cls(mantissa, exponent) if exponent <= 31 else cls(2**31 - 1, 31)
+
+    def narrowed(self) -> "Multiplier":
+        """With 15 bits of mantissa, as it multiplies the 64-bit sums of int16 layers."""
+        return Multiplier(min((self.mantissa + 2**15) >> 16, 2**15 - 1), min(self.exponent, 14))
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,8 @@ def channel_multipliers(node: Node) -> list[Multiplier]:
     data, weights = node.inputs[:2]
     assert weights.quantization is not None
     found = [Multiplier.of(data.scale * s / node.output.scale) for s in weights.quantization.scales]
+    if data.dtype.itemsize == 2:
+        found = [each.narrowed() for each in found]
     return found * (node.output.shape[-1] // len(found))
 
 
@@ -92,7 +100,7 @@ def stored_bounds(clamp: Clamp, tensor: Tensor) -> tuple[int, int]:
 
 def softmax_table(data: Tensor, beta: float) -> Array:
     """exp(-beta * scale * d) in fixed point, for each distance d below the largest element."""
-    distances = np.arange(2 ** (8 * data.dtype.itemsize))
+    distances = np.arange(256)
     table = np.exp(-beta * data.scale * distances) * 2**SOFTMAX_FRACTION_BITS
     return np.asarray(np.rint(table), np.int32)
 

@@ -1,16 +1,31 @@
 """Validates a model, and works out what can be known of it before it runs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 
-from nndriver.errors import located, require
-from nndriver.model.model import Model
-from nndriver.model.operation_types import FOREIGN_PREFIX, HAL_OPERATION_CODES
+import numpy as np
+
+from nndriver.errors import DriverError, located, require
+from nndriver.formats.model import Model
+from nndriver.model.operation_types import HAL_OPERATION_CODES
 from nndriver.model.structure import check_structure
-from nndriver.model.subgraph import Subgraph
-from nndriver.model.types import Array, Lifetime, Shape, is_known
-from nndriver.operators import OPERATORS
+from nndriver.model.subgraph import Operand, Operation, Subgraph
+from nndriver.model.types import (
+    UNKNOWN,
+    Array,
+    Lifetime,
+    OperandType,
+    Shape,
+    fits,
+    is_known,
+    shape_text,
+)
+from nndriver.operators import find_operator
 from nndriver.operators.binding import Binding, Resolved, bind
+
+MAX_NESTING = 32
 
 
 @dataclass(frozen=True)
@@ -35,11 +50,14 @@ class ValidSubgraph:
     subgraph: Subgraph
     bindings: tuple[Binding | None, ...]
     """For each operation. None where the driver has no declaration for it."""
+    extended: bool
+    callees: Mapping[int, tuple["ValidSubgraph", ...]]
+    """The subgraphs of each IF and WHILE, by its position."""
 
     def constants(self) -> Facts:
         facts = Facts({}, {})
         for index, operand in enumerate(self.subgraph.operands):
-            if operand.lifetime.is_constant:
+            if operand.lifetime.has_data:
                 facts.learn({index: operand.value()})
             elif operand.lifetime is Lifetime.NO_VALUE:
                 facts.learn({index: None})
@@ -52,7 +70,8 @@ class ValidSubgraph:
             return None
         with located(self.subgraph.describe_operation(position)):
             resolved = binding.resolve(facts.shapes, facts.values)
-        facts.shapes.update(zip(binding.outputs, resolved.shapes, strict=True))
+        if resolved.shapes is not None:
+            facts.shapes.update(zip(binding.outputs, resolved.shapes, strict=True))
         return resolved
 
     def propagate(self, facts: Facts) -> list[Resolved | None]:
@@ -61,6 +80,36 @@ class ValidSubgraph:
             if is_known(operand.shape):
                 facts.shapes.setdefault(index, operand.shape)
         return [self.resolve(position, facts) for position in range(len(self.bindings))]
+
+    def shape_value(self, position: int, facts: Facts) -> Array:
+        """The output of SHAPE or RANK."""
+        operation = self.subgraph.operations[position]
+        shape, dtype = (
+            facts.shapes[operation.inputs[0]] or (),
+            self.subgraph.operands[operation.outputs[0]].type.dtype,
+        )
+        return np.array(shape if operation.type == "SHAPE" else len(shape), dtype)
+
+    def likely(self, certain: Facts | None = None) -> tuple[Facts, list[Resolved | None]]:
+        """Like `propagate`, with default shapes where nothing else decides, if those fit."""
+        certain = certain or self.constants()
+        # A file with free image sizes may state a 1x1 placeholder that its filters don't fit.
+        with suppress(DriverError):
+            facts = self._with_default_shapes(certain)
+            return facts, self.propagate(facts)
+        facts = certain.copy()
+        return facts, self.propagate(facts)
+
+    def likely_shapes_fit(self) -> bool:
+        return self.likely()[0].shapes.keys() >= {*self.subgraph.inputs}
+
+    def _with_default_shapes(self, certain: Facts) -> Facts:
+        facts = certain.copy()
+        unruled = (each.outputs for each in self.bindings if each and each.operator.runs_alone)
+        for index in (*self.subgraph.inputs, *(index for outputs in unruled for index in outputs)):
+            if is_known(shape := self.subgraph.operands[index].default_shape):
+                facts.shapes.setdefault(index, shape)
+        return facts
 
 
 def _is_decided(binding: Binding, facts: Facts) -> bool:
@@ -73,23 +122,78 @@ def _is_decided(binding: Binding, facts: Facts) -> bool:
 def validate(model: Model) -> ValidSubgraph:
     """The main subgraph, or INVALID_ARGUMENT with the first fault found."""
     require(isinstance(model, Model), f"expected a nndriver.Model, not {type(model).__name__}")
-    check_structure(model)
-    for index, subgraph in enumerate(model.referenced):
+    return validate_subgraphs(model.main, model.referenced, model.extended)
+
+
+def validate_subgraphs(
+    main: Subgraph, referenced: Sequence[Subgraph], extended: bool
+) -> ValidSubgraph:
+    check_structure(main, referenced, extended)
+
+    @cache
+    def callee(index: int, depth: int) -> ValidSubgraph:
+        require(depth <= MAX_NESTING, f"subgraphs are nested more than {MAX_NESTING} deep")
         with located(f"referenced subgraph {index}"):
-            _validate_operations(subgraph, model.extended)
-    return _validate_operations(model.main, model.extended)
+            return _validate_operations(referenced[index], extended, lambda i: callee(i, depth + 1))
+
+    return _validate_operations(main, extended, lambda index: callee(index, 1))
 
 
-def _validate_operations(subgraph: Subgraph, extended: bool) -> ValidSubgraph:
+def _validate_operations(
+    subgraph: Subgraph, extended: bool, callee: Callable[[int], ValidSubgraph]
+) -> ValidSubgraph:
     bindings: list[Binding | None] = []
+    callees = {}
     for position, operation in enumerate(subgraph.operations):
         with located(subgraph.describe_operation(position)):
-            if operation.type in OPERATORS:
-                bindings.append(bind(OPERATORS[operation.type], operation, subgraph, extended))
-                continue
-            foreign = extended and operation.type.startswith(FOREIGN_PREFIX)
-            require(foreign or operation.type in HAL_OPERATION_CODES, "unknown operation type")
-            bindings.append(None)
-    valid = ValidSubgraph(subgraph, tuple(bindings))
+            operator = find_operator(operation.type)
+            require(operator or operation.type in HAL_OPERATION_CODES, "unknown operation type")
+            bindings.append(bind(operator, operation, subgraph, extended) if operator else None)
+            if operation.type in ("IF", "WHILE"):
+                callees[position] = tuple(map(callee, subgraph.callees(position)))
+                _check_call(
+                    subgraph, operation, [each.subgraph for each in callees[position]], extended
+                )
+    valid = ValidSubgraph(subgraph, tuple(bindings), extended, callees)
     valid.propagate(valid.constants())
     return valid
+
+
+def _check_call(
+    caller: Subgraph, operation: Operation, callees: list[Subgraph], extended: bool
+) -> None:
+    match = partial(_check_match, exactly=not extended)
+    require(len(callees) == 2, "it must name two subgraphs, and pass none as an argument")
+    is_loop = operation.type == "WHILE"
+    arguments = [caller.operands[index] for index in operation.inputs[2 if is_loop else 3 :]]
+    results = [caller.operands[index] for index in operation.outputs]
+    outputs = [[each.operands[index] for index in each.outputs] for each in callees]
+    for each in callees:
+        match(arguments, [each.operands[index] for index in each.inputs], "inputs")
+    if is_loop:
+        condition, carried = outputs
+        require(len(condition) == 1, "its condition must have one output")
+        match(arguments[: len(carried)], carried, "outputs")
+        match(results, carried[: len(results)], "outputs")
+    else:
+        condition = [caller.operands[operation.inputs[0]]]
+        for made in outputs:
+            match(results, made, "outputs")
+    require(
+        condition[0].type is OperandType.TENSOR_BOOL8
+        and set(condition[0].shape or ()) <= {1, UNKNOWN},
+        "its condition must be one TENSOR_BOOL8 element",
+    )
+
+
+def _check_match(outer: list[Operand], inner: list[Operand], role: str, exactly: bool) -> None:
+    """LiteRT copies bytes into and out of a subgraph, so for a .tflite only element types count."""
+    require(len(outer) == len(inner), f"a subgraph has {len(inner)} {role}, not {len(outer)}")
+    for position, (a, b) in enumerate(zip(outer, inner, strict=True)):
+        require(
+            a.type.dtype == b.type.dtype
+            and (not exactly or (a.type, a.scale, a.zero_point) == (b.type, b.scale, b.zero_point))
+            and (not is_known(a.shape) or fits(a.shape, b.shape)),
+            f"number {position} of a subgraph's {role} is {b.type.name} {shape_text(b.shape)}, "
+            f"which does not match {a.type.name} {shape_text(a.shape)}",
+        )

@@ -1,1 +1,1 @@
-"""The HAL's model, and the formats that it is read from."""
+"""The HAL's model: operands, operations and subgraphs."""

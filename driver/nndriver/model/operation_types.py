@@ -19,5 +19,5 @@ RANK BATCH_MATMUL PACK MIRROR_PAD REVERSE
 
 HAL_OPERATION_CODES = {name: code for code, name in enumerate(_IN_CODE_ORDER.split())}
 
-FOREIGN_PREFIX = "tflite:"
-"""Starts the type of a .tflite operator that the driver does not model."""
+OPAQUE_PREFIX = "tflite:"
+"""Starts the type of an operation that only LiteRT can run. Its first input is a .tflite file."""

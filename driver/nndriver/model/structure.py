@@ -2,11 +2,11 @@
 
 import graphlib
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from nndriver.errors import invalid, located, require
-from nndriver.model.model import Model
 from nndriver.model.subgraph import Operand, Subgraph
 from nndriver.model.types import UNKNOWN, Lifetime, OperandType, Shape, is_known, shape_text
 
@@ -14,12 +14,12 @@ MAX_TENSOR_BYTES = 2**32 - 1  # The HAL holds lengths in 32 bits.
 MAX_RANK = 16
 
 
-def check_structure(model: Model) -> None:
-    _check_subgraph(model.main, model)
-    for index, subgraph in enumerate(model.referenced):
+def check_structure(main: Subgraph, referenced: Sequence[Subgraph], extended: bool) -> None:
+    _check_subgraph(main, len(referenced), extended)
+    for index, subgraph in enumerate(referenced):
         with located(f"referenced subgraph {index}"):
-            _check_subgraph(subgraph, model)
-    _check_references(model)
+            _check_subgraph(subgraph, len(referenced), extended)
+    _check_references(main, referenced)
 
 
 def check_size(shape: Shape, itemsize: int) -> None:
@@ -30,14 +30,14 @@ def check_size(shape: Shape, itemsize: int) -> None:
     )
 
 
-def _check_subgraph(subgraph: Subgraph, model: Model) -> None:
+def _check_subgraph(subgraph: Subgraph, referenced_count: int, extended: bool) -> None:
     require(subgraph.operations, "the model has no operations")
     require(subgraph.outputs, "the model has no outputs")
     for index, operand in enumerate(subgraph.operands):
         with located(subgraph.describe_operand(index)):
-            _check_type_and_shape(operand, model.extended)
+            _check_type_and_shape(operand, extended)
             _check_quantization(operand)
-            _check_data(operand, len(model.referenced))
+            _check_data(operand, referenced_count)
     _check_boundary(subgraph, subgraph.inputs, Lifetime.SUBGRAPH_INPUT, "inputs")
     _check_boundary(subgraph, subgraph.outputs, Lifetime.SUBGRAPH_OUTPUT, "outputs")
     _check_data_flow(subgraph)
@@ -92,6 +92,7 @@ def _check_quantization(operand: Operand) -> None:
 
 def _check_data(operand: Operand, referenced_count: int) -> None:
     if operand.lifetime.is_constant:
+        require(operand.type is not OperandType.TENSOR_STRING, "a string cannot be a constant")
         if not is_known(operand.shape):
             raise invalid(f"a constant needs a known shape, not {shape_text(operand.shape)}")
         wanted = math.prod(operand.shape) * operand.type.dtype.itemsize
@@ -144,14 +145,14 @@ def _check_data_flow(subgraph: Subgraph) -> None:
         raise invalid(f"no operation writes {subgraph.describe_operand(min(unwritten))}")
 
 
-def _check_references(model: Model) -> None:
+def _check_references(main: Subgraph, referenced: Sequence[Subgraph]) -> None:
     def callees(subgraph: Subgraph) -> set[int]:
         return {int(o.value()) for o in subgraph.operands if o.lifetime is Lifetime.SUBGRAPH}
 
-    calls = {index: callees(subgraph) for index, subgraph in enumerate(model.referenced)}
+    calls = {index: callees(subgraph) for index, subgraph in enumerate(referenced)}
     try:
         graphlib.TopologicalSorter(calls).prepare()
     except graphlib.CycleError:
         raise invalid("the referenced subgraphs refer to each other in a loop") from None
-    for index in calls.keys() - callees(model.main).union(*calls.values()):
+    for index in calls.keys() - callees(main).union(*calls.values()):
         raise invalid(f"nothing refers to referenced subgraph {index}")

@@ -1,10 +1,14 @@
 """Operands, operations and subgraphs, as the HAL has them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from nndriver.model.types import Array, Lifetime, OperandType, Shape
+
+VARIABLE_TENSOR_PREFIX = "tensor:"
+"""Starts the name of a variable that is a .tflite's variable tensor, and not a resource."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +46,15 @@ class Operation:
 
 @dataclass(frozen=True)
 class Subgraph:
-    operands: tuple[Operand, ...]
+    operands: Sequence[Operand]
     operations: tuple[Operation, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+
+    def callees(self, position: int) -> list[int]:
+        """The referenced subgraphs that an operation names."""
+        operands = (self.operands[index] for index in self.operations[position].inputs)
+        return [int(each.value()) for each in operands if each.lifetime is Lifetime.SUBGRAPH]
 
     def describe_operand(self, index: int) -> str:
         name = self.operands[index].name
@@ -54,6 +63,19 @@ class Subgraph:
     def describe_operation(self, position: int) -> str:
         name = self.operations[position].type
         return f"operation {position} ({name if name.isprintable() else repr(name)})"
+
+
+@dataclass(frozen=True)
+class Variables:
+    """State that one run leaves for the next. It is the last inputs and outputs of a subgraph."""
+
+    read: tuple[str, ...] = ()
+    """The names of the last inputs."""
+    written: tuple[str, ...] = ()
+    """The names of the last outputs."""
+    initialized: tuple[str, ...] = ()
+    """The names of the initializer's outputs."""
+    initializer: Subgraph | None = None
 
 
 def array_from_bytes(data: bytes, dtype: np.dtype[np.generic]) -> Array:

@@ -59,6 +59,13 @@ class OperandType(Enum):
     TENSOR_INT8 = _FIRST_EXTENSION_CODE + 2, "int8"
     TENSOR_UINT8 = _FIRST_EXTENSION_CODE + 3, "uint8"
     TENSOR_UINT32 = _FIRST_EXTENSION_CODE + 4, "uint32"
+    TENSOR_UINT16 = _FIRST_EXTENSION_CODE + 5, "uint16"
+    # No declared operator takes the rest: they pass between opaque operations.
+    TENSOR_UINT64 = _FIRST_EXTENSION_CODE + 6, "uint64"
+    TENSOR_FLOAT64 = _FIRST_EXTENSION_CODE + 7, "float64"
+    TENSOR_COMPLEX64 = _FIRST_EXTENSION_CODE + 8, "complex64"
+    TENSOR_COMPLEX128 = _FIRST_EXTENSION_CODE + 9, "complex128"
+    TENSOR_STRING = _FIRST_EXTENSION_CODE + 10, "object"
 
     def __init__(self, code: int, dtype: str) -> None:
         self.code = code
@@ -77,6 +84,10 @@ class OperandType(Enum):
         return "_ASYMM" in self.name
 
     @property
+    def is_opaque(self) -> bool:
+        return self.code >= _FIRST_EXTENSION_CODE + 6
+
+    @property
     def is_extension(self) -> bool:
         return self.code >= _FIRST_EXTENSION_CODE
 
@@ -93,6 +104,10 @@ class Lifetime(Enum):
     @property
     def is_constant(self) -> bool:
         return self in (Lifetime.CONSTANT_COPY, Lifetime.CONSTANT_POOL)
+
+    @property
+    def has_data(self) -> bool:
+        return self.is_constant or self is Lifetime.SUBGRAPH
 
     @property
     def is_computed(self) -> bool:

@@ -1,10 +1,39 @@
 """Each operator is declared once, in one of these families."""
 
-from nndriver.operators import convolution, elementwise, movement, reduction
+from nndriver.model.operation_types import OPAQUE_PREFIX
+from nndriver.operators import (
+    control,
+    convolution,
+    detection,
+    elementwise,
+    indexing,
+    movement,
+    recurrent,
+    reduction,
+    spatial,
+)
 from nndriver.operators.declaration import Operator
 
+_FAMILIES = (
+    control,
+    convolution,
+    detection,
+    elementwise,
+    indexing,
+    movement,
+    recurrent,
+    reduction,
+    spatial,
+)
+
 OPERATORS: dict[str, Operator] = {
-    operator.name: operator
-    for family in (convolution, elementwise, movement, reduction)
-    for operator in family.OPERATORS
+    operator.name: operator for family in _FAMILIES for operator in family.OPERATORS
 }
+
+
+def find_operator(operation_type: str) -> Operator | None:
+    return (
+        control.OPAQUE
+        if operation_type.startswith(OPAQUE_PREFIX)
+        else OPERATORS.get(operation_type)
+    )

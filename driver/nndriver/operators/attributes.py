@@ -1,6 +1,6 @@
 """The typed attributes of graph nodes. Pairs are (height, width); axes are never negative."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Pair = tuple[int, int]
 
@@ -62,3 +62,102 @@ class Blocks:
     """For each spatial axis."""
     before: tuple[int, ...] = ()
     """What is cropped from, or padded to, the start of each spatial axis."""
+
+
+@dataclass(frozen=True)
+class Coefficient:
+    """The alpha of ELU and LEAKY_RELU. For GELU, non-zero asks for the tanh approximation."""
+
+    value: float
+
+
+@dataclass(frozen=True)
+class Cast:
+    """CAST works on stored values. Floats are truncated, and saturate."""
+
+    wraps: bool
+    """Whether an integer that does not fit wraps, as in LiteRT, or saturates, as in the HAL."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """For each axis of the input: the first index, the step, and how many are taken."""
+
+    start: tuple[int, ...]
+    step: tuple[int, ...]
+    count: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Gather:
+    axis: int
+    batch_axes: int = 0
+
+
+@dataclass(frozen=True)
+class Mirror:
+    before: tuple[int, ...]
+    repeats_edge: bool
+
+
+@dataclass(frozen=True)
+class Resize:
+    align_corners: bool
+    half_pixel_centers: bool
+
+
+@dataclass(frozen=True)
+class Dense:
+    """FULLY_CONNECTED."""
+
+    asymmetric_inputs: bool = False
+    """How float data is quantized to meet quantized weights."""
+
+
+@dataclass(frozen=True)
+class MatrixProduct:
+    transpose_first: bool
+    transpose_second: bool
+    asymmetric_inputs: bool
+
+
+@dataclass(frozen=True)
+class LocalResponse:
+    axis: int
+    radius: int
+    bias: float
+    alpha: float
+    beta: float
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    activation: int
+    """0 none, 1 RELU, 2 RELU1, 3 RELU6, 4 TANH or 6 LOGISTIC."""
+    time_major: bool
+    merge_outputs: bool
+    cell_clip: float
+    projection_clip: float
+    rank: int
+    asymmetric_inputs: bool
+
+
+@dataclass(frozen=True)
+class Detection:
+    max_detections: int
+    classes_per_detection: int
+    detections_per_class: int
+    class_count: int
+    per_class: bool
+    """Whether boxes suppress each other only within a class."""
+    score_threshold: float
+    overlap_threshold: float
+    scales: tuple[float, ...]
+    """Of y, x, height and width."""
+
+
+@dataclass(frozen=True)
+class Opaque:
+    """A .tflite file whose inputs and outputs are the node's."""
+
+    content: bytes = field(repr=False)

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from nndriver.errors import invalid, located, require
 from nndriver.model.structure import check_size
 from nndriver.model.subgraph import Operand, Operation, Subgraph
@@ -11,7 +13,6 @@ from nndriver.model.types import Array, Lifetime, OperandType, Shape, fits, shap
 from nndriver.operators.declaration import (
     Call,
     Data,
-    Inferred,
     Operator,
     Parameter,
     Signature,
@@ -30,8 +31,8 @@ def permuted(shape: Shape, order: tuple[int, ...]) -> Shape:
 class Resolved:
     """An operation once its shapes and parameters are known."""
 
-    shapes: tuple[Shape, ...]
-    """Of the outputs, in the model's layout."""
+    shapes: tuple[Shape, ...] | None
+    """Of the outputs, in the model's layout. None where they depend on the data."""
     attributes: object
     nchw: bool
     activation: int
@@ -65,33 +66,35 @@ class Binding:
             inputs[0] = replace(inputs[0], shape=permuted(inputs[0].shape or (), TO_NHWC))
         outputs = tuple(operands[index] for index in self.outputs)
         inferred = self.operator.infer(Call(tuple(inputs), outputs, parameters, self.extended))
-        if nchw:
-            inferred = replace(inferred, shapes=(permuted(inferred.shapes[0], TO_NCHW),))
-        self._check_outputs(inferred)
-        return Resolved(inferred.shapes, inferred.attributes, nchw, parameters.get("activation", 0))
+        results = inferred.shapes
+        if results is not None:
+            results = (permuted(results[0], TO_NCHW),) if nchw else results
+            self._check_outputs(results)
+        return Resolved(results, inferred.attributes, nchw, parameters.get("activation", 0))
 
     def check_declared(self) -> None:
         """Every check that needs no more than the model itself."""
         operands = self.subgraph.operands
-        count = self.operator.output_count
+        counts = self.operator.output_counts
         require(
-            len(self.outputs) == count or (count is None and self.outputs),
-            f"it has {len(self.outputs)} outputs, but needs {count or 'some'}",
+            len(self.outputs) in counts if counts else self.outputs,
+            f"it has {len(self.outputs)} outputs, but needs {' or '.join(map(str, counts or [1]))}",
         )
-        self._check_types()
+        inputs = tuple(operands[index] for _, index in self.data)
+        outputs = tuple(operands[index] for index in self.outputs)
+        call = Call(inputs, outputs, {}, self.extended)
+        self._check_types(call)
         for slot, index in self.data:
             omitted = operands[index].lifetime is Lifetime.NO_VALUE
             require(slot.optional or not omitted, f"its {slot.name} is omitted")
             if not omitted:
                 self._check_rank(slot, index, operands[index].shape)
         for parameter, index in self.parameters:
-            if operands[index].lifetime.is_constant:
+            if operands[index].lifetime.has_data:
                 self._read(parameter, index, operands[index].value())
             elif operands[index].lifetime is Lifetime.NO_VALUE:
                 self._read(parameter, index, None)
-        inputs = tuple(operands[index] for _, index in self.data)
-        outputs = tuple(operands[index] for index in self.outputs)
-        self.operator.check_quantization(Call(inputs, outputs, {}, self.extended))
+        self.operator.check_quantization(call)
 
     def _defaults(self) -> dict[str, Any]:
         return {
@@ -113,6 +116,9 @@ class Binding:
                 parameter.rank in (None, array.ndim),
                 f"it needs rank {parameter.rank}, but has shape {shape_text(array.shape)}",
             )
+            if array.dtype == np.uint8:  # A file, not a list of numbers.
+                return array.tobytes()
+            require(parameter.rank is not None or array.ndim <= 1, "it needs a rank of 0 or 1")
             value = array.tolist()
             if parameter.minimum is not None and value < parameter.minimum:
                 raise invalid(f"it must be at least {parameter.minimum}, not {value}")
@@ -133,12 +139,12 @@ class Binding:
                 require(shape, "the HAL has no tensors of rank 0")
                 require(len(shape) <= limit, f"rank {len(shape)} is above the HAL's {limit}")
 
-    def _check_outputs(self, inferred: Inferred) -> None:
+    def _check_outputs(self, shapes: tuple[Shape, ...]) -> None:
         require(
-            len(inferred.shapes) == len(self.outputs),
-            f"it has {len(self.outputs)} outputs, but computes {len(inferred.shapes)}",
+            len(shapes) == len(self.outputs),
+            f"it has {len(self.outputs)} outputs, but computes {len(shapes)}",
         )
-        for index, shape in zip(self.outputs, inferred.shapes, strict=True):
+        for index, shape in zip(self.outputs, shapes, strict=True):
             operand = self.subgraph.operands[index]
             with located(f"output {self.subgraph.describe_operand(index)}"):
                 check_size(shape, operand.type.dtype.itemsize)
@@ -148,28 +154,25 @@ class Binding:
                     f"but comes out as {shape_text(shape)}",
                 )
 
-    def _check_types(self) -> None:
-        operands = self.subgraph.operands
+    def _check_types(self, call: Call) -> None:
         slots = list(dict.fromkeys(slot for slot, _ in self.data))
         present = [
-            (slots.index(slot), operands[index].type)
-            for slot, index in self.data
-            if operands[index].lifetime is not Lifetime.NO_VALUE
+            (slots.index(slot), operand.type)
+            for (slot, _), operand in zip(self.data, call.inputs, strict=True)
+            if operand.lifetime is not Lifetime.NO_VALUE
         ]
-        results = [operands[index].type for index in self.outputs]
-        variadic = self.operator.output_count is None
-        columns = present + [
-            (len(slots) + (0 if variadic else position), kind)
-            for position, kind in enumerate(results)
-        ]
-        width = columns[-1][0] + 1
-        rows = self.operator.types + (self.operator.extended_types if self.extended else ())
-        if not any(
-            len(row) == width and all(row[column] is kind for column, kind in columns)
-            for row in rows
-        ):
-            given = ", ".join(kind.name for _, kind in present)
-            raise invalid(f"it does not take ({given}) -> {', '.join(k.name for k in results)}")
+        results = [(len(slots) + i, operand.type) for i, operand in enumerate(call.outputs)]
+        types = self.operator.types
+        if callable(types):
+            taken = types(call)
+        else:
+            taken = any(
+                all(row[min(column, len(row) - 1)] is kind for column, kind in present + results)
+                for row in types + (self.operator.extended_types if self.extended else ())
+            )
+        if not taken:
+            given, made = (", ".join(kind.name for _, kind in part) for part in (present, results))
+            raise invalid(f"it does not take ({given}) -> {made}")
 
 
 def bind(operator: Operator, operation: Operation, subgraph: Subgraph, extended: bool) -> Binding:
@@ -207,12 +210,12 @@ def bind(operator: Operator, operation: Operation, subgraph: Subgraph, extended:
 
 
 def _expand(signature: Signature, count: int) -> Signature:
-    copies = max(count - len(signature) + 1, 1)
-    return tuple(
-        each
-        for slot in signature
-        for each in [slot] * (copies if isinstance(slot, Data) and slot.repeated else 1)
-    )
+    def copies(slot: Slot) -> int:
+        if isinstance(slot, Data) and slot.repeated:
+            return max(count - len(signature) + 1, 0 if slot.optional else 1)
+        return 1
+
+    return tuple(each for slot in signature for each in [slot] * copies(slot))
 
 
 def _takes(slot: Slot, operand: Operand, first: Operand) -> bool:

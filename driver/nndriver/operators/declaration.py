@@ -22,7 +22,12 @@ PER_CHANNEL = OperandType.TENSOR_QUANT8_SYMM_PER_CHANNEL
 FLOATS = (F32, F16)
 QUANT8 = (QU8, QI8)
 FLOATS_AND_QUANT8 = (*FLOATS, *QUANT8)
-EVERY_TENSOR = tuple(kind for kind in OperandType if kind.is_tensor and kind is not PER_CHANNEL)
+EVERY_TENSOR = tuple(
+    kind
+    for kind in OperandType
+    if kind.is_tensor and not kind.is_opaque and kind is not PER_CHANNEL
+)
+PLAIN_INTEGERS = tuple(k for k in EVERY_TENSOR if k.dtype.kind in "iu" and not k.is_quantized)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Parameter:
 Slot = Data | Parameter
 Signature = tuple[Slot, ...]
 TypeRow = tuple[OperandType, ...]
-"""One legal combination: a type for each Data slot, then one for the outputs of each kind."""
+"""One legal combination: a type for each Data slot, then for the outputs; the last repeats."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Inferred:
-    shapes: tuple[Shape, ...]
+    shapes: tuple[Shape, ...] | None
+    """None where they depend on the data."""
     attributes: object = None
 
 
@@ -85,14 +91,18 @@ def _no_rule(call: Call) -> None:
 class Operator:
     name: str
     signatures: tuple[Signature, ...]
-    types: tuple[TypeRow, ...]
+    types: tuple[TypeRow, ...] | Callable[[Call], bool]
+    """The HAL's combinations, or a test where there are too many to list. () for an extension."""
     infer: Callable[[Call], Inferred]
     """The shape rule, which also turns parameters into the typed attributes of the node."""
     check_quantization: Callable[[Call], None] = _no_rule
     max_rank: int | None = None
     """The HAL's limit. Extended models have none."""
-    output_count: int | None = 1
+    output_counts: tuple[int, ...] | None = (1,)
     """None leaves the count to the shape rule."""
+    reads_only_shapes: bool = False
+    runs_alone: bool = False
+    """Its outputs' shapes are known only once it has run."""
     extended_signatures: tuple[Signature, ...] = ()
     extended_types: tuple[TypeRow, ...] = ()
     lowers_to: str | None = None
@@ -106,6 +116,11 @@ class Operator:
 # Lowering handles these two itself, so no shape rule and no backend deals with them.
 ACTIVATION = Parameter("activation", choices=(0, 1, 2, 3))
 NCHW = Parameter("nchw", (OperandType.BOOL,), default=False)
+
+
+def integer(name: str) -> tuple[Parameter, Parameter]:
+    """As the HAL passes one integer, and as .tflite does."""
+    return Parameter(name), index_tensor(name, rank=None)
 
 
 def index_tensor(name: str, rank: int | None = 1, default: Any = None) -> Parameter:
@@ -129,18 +144,39 @@ def uniform(kinds: Iterable[OperandType], count: int) -> tuple[TypeRow, ...]:
     return tuple((kind,) * count for kind in kinds)
 
 
+def flag(name: str) -> Parameter:
+    return Parameter(name, (OperandType.BOOL,), default=False)
+
+
+def listed(value: int | list[int]) -> list[int]:
+    """Converters write a single axis as a scalar or as a vector."""
+    return value if isinstance(value, list) else [value]
+
+
+def single(call: Call, name: str) -> int:
+    values = listed(call.parameters[name])
+    require(len(values) == 1, f"{name} must be one number, not {values}")
+    return values[0]
+
+
+def at_least_rank_one(call: Call, shape: Shape) -> Shape:
+    """The HAL has no tensors of rank 0."""
+    return shape if shape or call.extended else (1,)
+
+
 def same_shape(call: Call) -> Inferred:
     return Inferred((call.shape(),))
 
 
 def keeps_quantization(call: Call) -> None:
-    data = call.inputs[0]
-    for output in call.outputs if data.type.is_quantized else ():
-        # Converters round the two scales apart, and LiteRT lets that pass.
-        slack = 1e-6 if call.extended else 0.0
+    # Converters round the scales apart, and LiteRT lets that pass.
+    slack = 1e-6 if call.extended else 0.0
+    quantized = [each for each in call.inputs + call.outputs if each.type.is_quantized]
+    for other in quantized[1:]:
+        data = quantized[0]
         require(
-            abs(data.scale - output.scale) <= slack and data.zero_point == output.zero_point,
-            f"the output's scale and zero point ({output.scale:g}, {output.zero_point}) must be "
+            abs(data.scale - other.scale) <= slack and data.zero_point == other.zero_point,
+            f"the scale and zero point ({other.scale:g}, {other.zero_point}) must be "
             f"the input's ({data.scale:g}, {data.zero_point})",
         )
 
@@ -156,7 +192,9 @@ def fixed_output_range(scale: float, zero_point: int) -> Callable[[Call], None]:
     def check(call: Call) -> None:
         output = call.outputs[0]
         wanted = zero_point - 128 if output.type is QI8 else zero_point
-        if output.type.is_quantized and not call.extended:
+        if output.type is QI16:
+            require(output.scale == 2**-15, "the output needs scale 1/32768")
+        elif output.type.is_quantized and not call.extended:
             require(
                 (output.scale, output.zero_point) == (scale, wanted),
                 f"the output needs scale 1/{1 / scale:g} and zero point {wanted}",

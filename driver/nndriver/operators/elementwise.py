@@ -8,9 +8,11 @@ import numpy as np
 
 from nndriver.errors import invalid, require
 from nndriver.model.types import OperandType, shape_text
-from nndriver.operators.attributes import Clamp
+from nndriver.operators.attributes import Cast, Clamp, Coefficient
 from nndriver.operators.declaration import (
     ACTIVATION,
+    BOOL8,
+    EVERY_TENSOR,
     F16,
     F32,
     FLOATS,
@@ -18,15 +20,20 @@ from nndriver.operators.declaration import (
     I32,
     I64,
     PER_CHANNEL,
+    PLAIN_INTEGERS,
     QI16,
+    QU8,
     QUANT8,
     SYMM8,
     Call,
     Data,
     Inferred,
     Operator,
+    Parameter,
     Signature,
     fixed_output_range,
+    flag,
+    float_scalar,
     keeps_quantization_in_hal,
     same_shape,
     uniform,
@@ -36,6 +43,11 @@ FUSED_ACTIVATIONS = {1: Clamp(0.0, math.inf), 2: Clamp(-1.0, 1.0), 3: Clamp(0.0,
 
 ONE_INPUT: Signature = (Data("input"),)
 TWO_INPUTS: Signature = (Data("first"), Data("second"))
+COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
+
+_WIDER = (QI16, *PLAIN_INTEGERS)
+_CHOICE = (Data("condition"), Data("if_true"), Data("if_false"))
+_CASTABLE = (*FLOATS, I32, QU8)
 
 
 def broadcast(call: Call) -> Inferred:
@@ -55,12 +67,14 @@ def _infer_arithmetic(call: Call) -> Inferred:
     return broadcast(call)
 
 
-def _arithmetic(name: str, kinds: tuple[OperandType, ...]) -> Operator:
+def _arithmetic(
+    name: str, kinds: tuple[OperandType, ...], extended: tuple[OperandType, ...]
+) -> Operator:
     return Operator(
         name=name,
         signatures=((*TWO_INPUTS, ACTIVATION),),
         types=uniform((*kinds, I32), 3),
-        extended_types=uniform([I64], 3),
+        extended_types=uniform(extended, 3),
         max_rank=4,
         infer=_infer_arithmetic,
     )
@@ -90,12 +104,49 @@ def _unary(
     )
 
 
-def _relu(name: str, bounds: Clamp) -> Operator:
+def _comparison(name: str) -> Operator:
+    return Operator(
+        name=name,
+        signatures=(TWO_INPUTS,),
+        types=tuple((kind, kind, BOOL8) for kind in (*FLOATS_AND_QUANT8, I32, BOOL8)),
+        extended_types=tuple((kind, kind, BOOL8) for kind in PLAIN_INTEGERS),
+        infer=broadcast,
+    )
+
+
+def _with_coefficient(name: str, value: Parameter, kinds: tuple[OperandType, ...]) -> Operator:
+    return Operator(
+        name=name,
+        signatures=((*ONE_INPUT, value),),
+        types=uniform(kinds, 2),
+        extended_types=uniform(FLOATS_AND_QUANT8, 2),
+        infer=lambda call: Inferred((call.shape(),), Coefficient(call.parameters[value.name])),
+    )
+
+
+def _infer_select(call: Call) -> Inferred:
+    shapes = {call.shape(position) for position in range(3)}
+    require(len(shapes) == 1 or call.extended, "its three inputs must have one shape")
+    return broadcast(call)
+
+
+def _infer_select_rows(call: Call) -> Inferred:
+    condition, shape = call.shape(), call.shape(1)
+    single_elements = all(math.prod(call.shape(position)) == 1 for position in range(3))
+    require(
+        single_elements or (call.shape(2) == shape and condition in ((), shape[:1], shape)),
+        "the condition must be a scalar, or match the others' first dimension or whole shape",
+    )
+    return broadcast(call) if single_elements else Inferred((shape,))
+
+
+def _relu(name: str, bounds: Clamp, kinds: tuple[OperandType, ...] = FLOATS_AND_QUANT8) -> Operator:
     return Operator(
         name=name,
         lowers_to="CLAMP",
         signatures=(ONE_INPUT,),
-        types=uniform(FLOATS_AND_QUANT8, 2),
+        types=uniform(kinds, 2),
+        extended_types=uniform((*FLOATS_AND_QUANT8, QI16), 2),
         max_rank=4,
         check_quantization=keeps_quantization_in_hal,
         infer=lambda call: Inferred((call.shape(),), bounds),
@@ -107,6 +158,7 @@ def _squashing(name: str, output_range: Callable[[Call], None]) -> Operator:
         name=name,
         signatures=(ONE_INPUT,),
         types=uniform(FLOATS_AND_QUANT8, 2),
+        extended_types=((QI16, QI16),),
         max_rank=4,
         check_quantization=output_range,
         infer=same_shape,
@@ -114,21 +166,70 @@ def _squashing(name: str, output_range: Callable[[Call], None]) -> Operator:
 
 
 OPERATORS = (
-    _arithmetic("ADD", FLOATS_AND_QUANT8),
-    _arithmetic("SUB", FLOATS_AND_QUANT8),
-    _arithmetic("MUL", FLOATS_AND_QUANT8),
-    _arithmetic("DIV", FLOATS),
-    _binary("MAXIMUM", (*FLOATS_AND_QUANT8, I32), extended=(I64,)),
-    _binary("MINIMUM", (*FLOATS_AND_QUANT8, I32), extended=(I64,)),
+    _arithmetic("ADD", FLOATS_AND_QUANT8, _WIDER),
+    _arithmetic("SUB", FLOATS_AND_QUANT8, _WIDER),
+    _arithmetic("MUL", FLOATS_AND_QUANT8, _WIDER),
+    _arithmetic("DIV", FLOATS, QUANT8),
+    _binary("MAXIMUM", (*FLOATS_AND_QUANT8, I32), extended=_WIDER),
+    _binary("MINIMUM", (*FLOATS_AND_QUANT8, I32), extended=_WIDER),
     _binary("POW", FLOATS),
+    _binary("SQUARED_DIFFERENCE", (), extended=(*FLOATS_AND_QUANT8, I32)),
+    _binary("FLOOR_DIV", (), extended=(F32, I32, I64)),
+    _binary("FLOOR_MOD", (), extended=(F32, I32, I64)),
+    _binary("TRUNCATE_DIV", (), extended=(I32,)),
+    _binary("LOGICAL_AND", (BOOL8,)),
+    _binary("LOGICAL_OR", (BOOL8,)),
+    *map(_comparison, COMPARISONS),
     _binary("PRELU", FLOATS_AND_QUANT8),
     _unary("NEG", (*FLOATS, I32), extended=(I64,)),
     _unary("RSQRT", FLOATS_AND_QUANT8),
+    _unary("ABS", (*FLOATS, I32), extended=QUANT8),
+    *(_unary(name, FLOATS, extended=QUANT8) for name in ("EXP", "LOG", "SQRT", "SIN")),
+    _unary("COS", (), extended=FLOATS_AND_QUANT8),
+    _unary("FLOOR", FLOATS),
+    *(_unary(name, (), extended=FLOATS) for name in ("CEIL", "ROUND", "SQUARE")),
+    _unary("HARD_SWISH", FLOATS_AND_QUANT8),
+    _unary("LOGICAL_NOT", (BOOL8,)),
+    _with_coefficient("ELU", float_scalar("alpha"), FLOATS),
+    _with_coefficient("LEAKY_RELU", float_scalar("alpha"), ()),
+    _with_coefficient("GELU", flag("approximate"), ()),
+    _relu("RELU_0_TO_1", Clamp(0.0, 1.0), ()),
     _relu("RELU", FUSED_ACTIVATIONS[1]),
     _relu("RELU1", FUSED_ACTIVATIONS[2]),
     _relu("RELU6", FUSED_ACTIVATIONS[3]),
     _squashing("LOGISTIC", fixed_output_range(1 / 256, 0)),
     _squashing("TANH", fixed_output_range(1 / 128, 128)),
+    Operator(
+        name="SELECT",
+        signatures=(_CHOICE,),
+        types=tuple((BOOL8, kind) for kind in (*FLOATS_AND_QUANT8, I32)),
+        extended_types=tuple((BOOL8, kind) for kind in EVERY_TENSOR),
+        infer=_infer_select,
+    ),
+    Operator(
+        name="SELECT_ROWS",
+        signatures=(_CHOICE,),
+        types=(),
+        extended_types=tuple((BOOL8, kind) for kind in EVERY_TENSOR),
+        infer=_infer_select_rows,
+    ),
+    Operator(
+        name="ADD_N",
+        signatures=((Data("input", repeated=True),),),
+        types=(),
+        extended_types=uniform((*FLOATS, I32), 2),
+        infer=broadcast,
+    ),
+    Operator(
+        name="CAST",
+        signatures=(ONE_INPUT,),
+        types=(
+            *product(_CASTABLE, repeat=2),
+            *uniform((kind for kind in EVERY_TENSOR if not kind.is_extension), 2),
+        ),
+        extended_types=tuple(product(EVERY_TENSOR, repeat=2)),
+        infer=lambda call: Inferred((call.shape(),), Cast(wraps=call.extended)),
+    ),
     Operator(
         name="QUANTIZE",
         signatures=(ONE_INPUT,),

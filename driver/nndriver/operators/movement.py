@@ -1,33 +1,61 @@
-"""Operators that move elements without computing on them."""
+"""Operators that reshape, reorder, join and repeat elements without computing on them."""
 
 import math
-
-import numpy as np
+from collections.abc import Callable
+from dataclasses import replace
 
 from nndriver.errors import require
 from nndriver.model.types import OperandType, shape_text
-from nndriver.operators.attributes import Axis, Blocks, Pad, Transpose
+from nndriver.operators.attributes import Axis, Transpose
 from nndriver.operators.declaration import (
     EVERY_TENSOR,
+    F16,
+    F32,
     FLOATS_AND_QUANT8,
     I32,
-    NCHW,
+    I64,
     Call,
     Data,
     Inferred,
     Operator,
     Parameter,
+    Signature,
+    at_least_rank_one,
     index_tensor,
+    integer,
     keeps_quantization,
     keeps_quantization_in_hal,
     resolve_axis,
     same_shape,
+    single,
     uniform,
-    with_optional,
 )
 
-_TYPES = uniform(FLOATS_AND_QUANT8, 2)
-_EVERY_TYPE = uniform(EVERY_TENSOR, 2)
+INPUT = Data("input")
+WITH_INT32 = (*FLOATS_AND_QUANT8, I32)
+
+
+def mover(
+    name: str,
+    infer: Callable[[Call], Inferred],
+    *signatures: Signature,
+    extended: Signature | None = None,
+    kinds: tuple[OperandType, ...] = FLOATS_AND_QUANT8,
+    max_rank: int | None = None,
+    lowers_to: str | None = None,
+) -> Operator:
+    """An operator whose outputs hold its input's stored elements. Extended, it takes any type."""
+    return Operator(
+        name=name,
+        lowers_to=lowers_to,
+        signatures=signatures,
+        extended_signatures=(extended,) if extended else (),
+        types=uniform(kinds, 2),
+        extended_types=uniform(EVERY_TENSOR, 2),
+        max_rank=max_rank,
+        check_quantization=keeps_quantization_in_hal,
+        infer=infer,
+    )
 
 
 def _infer_reshape(call: Call) -> Inferred:
@@ -42,6 +70,21 @@ def _infer_reshape(call: Call) -> Inferred:
     return Inferred((shape,))
 
 
+def _infer_squeeze(call: Call) -> Inferred:
+    shape = call.shape()
+    ones = {axis for axis, extent in enumerate(shape) if extent == 1}
+    axes = {resolve_axis(axis, len(shape)) for axis in call.parameters["axes"]} or ones
+    require(axes <= ones, f"axes {sorted(axes)} of {shape_text(shape)} are not all of extent 1")
+    kept = tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
+    return Inferred((at_least_rank_one(call, kept),))
+
+
+def _infer_expand_dims(call: Call) -> Inferred:
+    shape = call.shape()
+    axis = resolve_axis(single(call, "axis"), len(shape) + 1)
+    return Inferred(((*shape[:axis], 1, *shape[axis:]),))
+
+
 def _infer_transpose(call: Call) -> Inferred:
     shape = call.shape()
     given = call.parameters["permutation"] or range(len(shape))[::-1]
@@ -54,9 +97,9 @@ def _infer_transpose(call: Call) -> Inferred:
 
 
 def _infer_concatenation(call: Call) -> Inferred:
-    first = call.shape()
+    first = call.shape() or (1,)  # LiteRT joins scalars into a vector.
     axis = resolve_axis(call.parameters["axis"], len(first))
-    shapes = [call.shape(position) for position in range(len(call.inputs))]
+    shapes = [call.shape(position) or (1,) for position in range(len(call.inputs))]
     for shape in shapes:
         require(
             len(shape) == len(first)
@@ -67,138 +110,95 @@ def _infer_concatenation(call: Call) -> Inferred:
     return Inferred(((*first[:axis], total, *first[axis + 1 :]),), Axis(axis))
 
 
-def margins(call: Call, name: str, count: int) -> list[list[int]]:
-    """A parameter that has a [before, after] pair for each of `count` axes."""
-    pairs: list[list[int]] = call.parameters[name]
+def _infer_pack(call: Call) -> Inferred:
+    shape = call.shape()
+    require(all(each.shape == shape for each in call.inputs), "its inputs must have one shape")
+    axis = resolve_axis(call.parameters["axis"], len(shape) + 1)
+    return Inferred(((*shape[:axis], len(call.inputs), *shape[axis:]),), Axis(axis))
+
+
+def _infer_tile(call: Call) -> Inferred:
+    shape, multiples = call.shape(), call.parameters["multiples"]
     require(
-        len(pairs) == count and all(len(pair) == 2 and min(pair) >= 0 for pair in pairs),
-        f"{name} must be {count} pairs of numbers that are not negative, not {pairs}",
+        len(multiples) == len(shape) and min(multiples, default=0) >= 0,
+        f"the multiples {multiples} do not fit a shape of {shape_text(shape)}",
     )
-    return pairs
+    return Inferred((tuple(n * times for n, times in zip(shape, multiples, strict=True)),))
 
 
-def _infer_pad(call: Call) -> Inferred:
-    shape, kind = call.shape(), call.inputs[0].type
-    pairs = margins(call, "paddings", len(shape))
-    value = call.parameters.get("value")
-    if value is not None and kind.is_quantized:
-        limits = np.iinfo(kind.dtype)
-        require(limits.min <= value <= limits.max, f"the pad value {value} is not a {kind.dtype}")
-    if len(call.inputs) > 1:
-        require(math.prod(call.shape(1)) == 1, "the pad value must be a single element")
-    result = tuple(extent + sum(pair) for extent, pair in zip(shape, pairs, strict=True))
-    return Inferred((result,), Pad(tuple(before for before, _ in pairs), value))
-
-
-def _infer_space_to_depth(call: Call) -> Inferred:
-    batch, height, width, depth = call.shape()
-    block = call.parameters["block_size"]
+def _infer_broadcast(call: Call) -> Inferred:
+    shape, wanted = call.shape(), tuple(call.parameters["shape"])
     require(
-        height % block == width % block == 0,
-        f"block size {block} does not divide the height {height} and the width {width}",
+        len(shape) <= len(wanted)
+        and min(wanted, default=0) >= 0
+        and all(n in (1, m) for n, m in zip(shape[::-1], wanted[::-1], strict=False)),
+        f"{shape_text(shape)} cannot be broadcast to {list(wanted)}",
     )
-    shape = (batch, height // block, width // block, depth * block * block)
-    return Inferred((shape,), Blocks((block, block)))
+    return Inferred((wanted,))
 
 
-def _infer_batch_to_space(call: Call) -> Inferred:
-    batch, *rest = call.shape()
-    block = call.parameters["block_shape"]
-    require(
-        len(block) == 2 or (call.extended and 0 < len(block) <= len(rest)),
-        f"the block shape {block} needs one size for each spatial axis",
-    )
-    require(
-        min(block) >= 1 and batch % math.prod(block) == 0,
-        f"the block shape {block} does not divide the batch of {batch}",
-    )
-    crops = (
-        margins(call, "crops", len(block)) if call.parameters["crops"] else [[0, 0]] * len(block)
-    )
-    space = [rest[axis] * size - sum(crops[axis]) for axis, size in enumerate(block)]
-    require(min(space) >= 0, f"the crops {crops} are larger than the image")
-    shape = (batch // math.prod(block), *space, *rest[len(block) :])
-    return Inferred((shape,), Blocks(tuple(block), tuple(before for before, _ in crops)))
-
-
-_PADDINGS = index_tensor("paddings", rank=2)
-_SCALARS = (OperandType.FLOAT32, OperandType.FLOAT16, OperandType.INT32)
-_BLOCK_SHAPE = index_tensor("block_shape")
+_AXIS, _AXIS_TENSOR = integer("axis")
+_PARTS = Data("input", repeated=True)
+_SCALAR_TO_TENSOR = (
+    (OperandType.FLOAT32, F32),
+    (OperandType.FLOAT16, F16),
+    (OperandType.INT32, I32),
+)
 
 OPERATORS = (
-    Operator(
-        name="RESHAPE",
-        signatures=((Data("input"), index_tensor("shape")),),
-        types=(*_TYPES, (I32, I32)),
-        extended_types=_EVERY_TYPE,
+    mover("RESHAPE", _infer_reshape, (INPUT, index_tensor("shape")), kinds=WITH_INT32, max_rank=4),
+    mover("IDENTITY", same_shape, (INPUT,), kinds=(), lowers_to="RESHAPE"),
+    mover(
+        "SQUEEZE",
+        _infer_squeeze,
+        (INPUT, index_tensor("axes", default=())),
         max_rank=4,
-        check_quantization=keeps_quantization_in_hal,
-        infer=_infer_reshape,
-    ),
-    Operator(
-        name="IDENTITY",
         lowers_to="RESHAPE",
-        signatures=((Data("input"),),),
-        types=(),
-        extended_types=_EVERY_TYPE,
-        infer=same_shape,
     ),
-    Operator(
-        name="TRANSPOSE",
-        signatures=((Data("input"), index_tensor("permutation", default=())),),
-        types=_TYPES,
-        extended_types=_EVERY_TYPE,
-        max_rank=4,
-        check_quantization=keeps_quantization_in_hal,
-        infer=_infer_transpose,
+    mover(
+        "EXPAND_DIMS",
+        _infer_expand_dims,
+        (INPUT, _AXIS),
+        extended=(INPUT, _AXIS_TENSOR),
+        kinds=WITH_INT32,
+        lowers_to="RESHAPE",
+    ),
+    mover(
+        "TRANSPOSE", _infer_transpose, (INPUT, index_tensor("permutation", default=())), max_rank=4
+    ),
+    mover("TILE", _infer_tile, (INPUT, index_tensor("multiples")), kinds=WITH_INT32),
+    mover("BROADCAST_TO", _infer_broadcast, (INPUT, index_tensor("shape")), kinds=()),
+    replace(
+        mover("FILL", _infer_broadcast, (index_tensor("shape"), Data("value", rank=0))),
+        lowers_to="BROADCAST_TO",
+        types=_SCALAR_TO_TENSOR,
+    ),
+    replace(
+        mover("PACK", _infer_pack, (_AXIS, _PARTS), kinds=WITH_INT32),
+        check_quantization=keeps_quantization,
     ),
     Operator(
         name="CONCATENATION",
-        signatures=((Data("input", repeated=True), Parameter("axis")),),
-        types=_TYPES,
-        extended_types=_EVERY_TYPE,
+        signatures=((_PARTS, Parameter("axis")),),
+        types=uniform(FLOATS_AND_QUANT8, 2),
+        extended_types=uniform(EVERY_TENSOR, 2),
         max_rank=4,
         infer=_infer_concatenation,
     ),
     Operator(
-        name="PAD",
-        signatures=((Data("input"), _PADDINGS),),
-        types=_TYPES,
-        extended_types=_EVERY_TYPE,
-        max_rank=4,
-        check_quantization=keeps_quantization,
-        infer=_infer_pad,
+        name="SHAPE",
+        signatures=((INPUT,),),
+        types=(),
+        extended_types=tuple((kind, index) for kind in EVERY_TENSOR for index in (I32, I64)),
+        reads_only_shapes=True,
+        infer=lambda call: Inferred(((len(call.shape()),),)),
     ),
     Operator(
-        name="PAD_V2",
-        lowers_to="PAD",
-        signatures=((Data("input"), _PADDINGS, Parameter("value", _SCALARS)),),
-        extended_signatures=((Data("input"), _PADDINGS, Data("value")),),
-        types=_TYPES,
-        extended_types=uniform(EVERY_TENSOR, 3),
-        max_rank=4,
-        check_quantization=keeps_quantization,
-        infer=_infer_pad,
-    ),
-    Operator(
-        name="SPACE_TO_DEPTH",
-        signatures=with_optional(
-            (Data("input", rank=4), Parameter("block_size", minimum=1)), (NCHW,)
-        ),
-        types=_TYPES,
-        extended_types=_EVERY_TYPE,
-        check_quantization=keeps_quantization_in_hal,
-        infer=_infer_space_to_depth,
-    ),
-    Operator(
-        name="BATCH_TO_SPACE_ND",
-        signatures=with_optional((Data("input", rank=4), _BLOCK_SHAPE), (NCHW,)),
-        extended_signatures=(
-            (Data("input"), _BLOCK_SHAPE, NCHW, index_tensor("crops", rank=2, default=())),
-        ),
-        types=_TYPES,
-        extended_types=_EVERY_TYPE,
-        check_quantization=keeps_quantization_in_hal,
-        infer=_infer_batch_to_space,
+        name="RANK",
+        signatures=((INPUT,),),
+        types=tuple((kind, OperandType.INT32) for kind in EVERY_TENSOR),
+        extended_types=tuple((kind, I32) for kind in EVERY_TENSOR),
+        reads_only_shapes=True,
+        infer=lambda call: Inferred(((),)),
     ),
 )

@@ -1,31 +1,44 @@
-"""Operators that combine many elements: pools, means and softmax."""
+"""Operators that combine many elements: pools, reductions and normalizations."""
 
 import math
 
 from nndriver.errors import require
-from nndriver.model.types import OperandType
-from nndriver.operators.attributes import Reduce, Softmax
+from nndriver.model.types import OperandType, Shape
+from nndriver.operators.attributes import LocalResponse, Reduce, Softmax
 from nndriver.operators.declaration import (
     ACTIVATION,
+    BOOL8,
     FLOATS,
     FLOATS_AND_QUANT8,
+    I32,
+    I64,
     NCHW,
+    PLAIN_INTEGERS,
+    QI16,
+    QUANT8,
     Call,
     Data,
     Inferred,
     Operator,
     Parameter,
+    at_least_rank_one,
     fixed_output_range,
+    flag,
     float_scalar,
     index_tensor,
+    integer,
     keeps_quantization,
     keeps_quantization_in_hal,
+    listed,
     resolve_axis,
+    single,
     uniform,
     with_optional,
 )
 from nndriver.operators.windows import PADDINGS, STRIDES, slide
 
+_LAST_AXIS = Parameter("axis", default=-1)
+_ORDERED = (*FLOATS_AND_QUANT8, QI16, BOOL8, *(k for k in PLAIN_INTEGERS if k is not I64))
 _FILTER_SIZE = (Parameter("filter_width", minimum=1), Parameter("filter_height", minimum=1))
 
 
@@ -54,27 +67,82 @@ def _pool(name: str, kinds: tuple[OperandType, ...]) -> Operator:
             )
         ),
         types=uniform(kinds, 2),
+        extended_types=((QI16, QI16),) if kinds != FLOATS else (),
         check_quantization=keeps_quantization,
         infer=_infer_pool,
     )
 
 
+def _reduced(call: Call, axes: set[int], keep: bool) -> Shape:
+    kept = [1 if a in axes else n for a, n in enumerate(call.shape()) if keep or a not in axes]
+    return at_least_rank_one(call, tuple(kept))
+
+
 def _infer_reduction(call: Call) -> Inferred:
-    shape, listed = call.shape(), call.parameters["axes"]
-    axes = {resolve_axis(a, len(shape)) for a in (listed if isinstance(listed, list) else [listed])}
-    if call.parameters["keep_dimensions"] > 0:
-        result = tuple(1 if axis in axes else extent for axis, extent in enumerate(shape))
-    else:
-        result = tuple(extent for axis, extent in enumerate(shape) if axis not in axes)
-    if not result and not call.extended:  # The HAL has no tensors of rank 0.
-        result = (1,)
-    return Inferred((result,), Reduce(tuple(sorted(axes))))
+    axes = {resolve_axis(axis, len(call.shape())) for axis in listed(call.parameters["axes"])}
+    shape = _reduced(call, axes, call.parameters["keep_dimensions"] > 0)
+    return Inferred((shape,), Reduce(tuple(sorted(axes))))
 
 
 def _infer_mean(call: Call) -> Inferred:
     inferred = _infer_reduction(call)
-    require(0 not in call.shape() or 0 in inferred.shapes[0], "the mean of nothing is undefined")
+    empty_result = inferred.shapes and 0 in inferred.shapes[0]
+    require(0 not in call.shape() or empty_result, "the mean of nothing is undefined")
     return inferred
+
+
+def _reduction(
+    name: str, kinds: tuple[OperandType, ...], extended: tuple[OperandType, ...]
+) -> Operator:
+    return Operator(
+        name=name,
+        signatures=((Data("input"), index_tensor("axes"), flag("keep_dimensions")),),
+        extended_signatures=(
+            (Data("input"), index_tensor("axes", rank=0), flag("keep_dimensions")),
+        ),
+        types=uniform(kinds, 2),
+        extended_types=uniform(extended, 2),
+        max_rank=4,
+        check_quantization=keeps_quantization_in_hal
+        if name == "REDUCE_SUM"
+        else keeps_quantization,
+        infer=_infer_reduction,
+    )
+
+
+def _infer_position(call: Call) -> Inferred:
+    axis = resolve_axis(single(call, "axis"), len(call.shape()))
+    require(call.shape()[axis] > 0, f"axis {axis} is empty")
+    return Inferred((_reduced(call, {axis}, keep=False),), Reduce((axis,)))
+
+
+def _position_of_extreme(name: str) -> Operator:
+    scalar, tensor = integer("axis")
+    return Operator(
+        name=name,
+        signatures=((Data("input"), scalar),),
+        extended_signatures=((Data("input"), tensor),),
+        types=tuple((kind, I32) for kind in (*FLOATS_AND_QUANT8, I32)),
+        extended_types=tuple((kind, index) for kind in _ORDERED for index in (I32, I64)),
+        infer=_infer_position,
+    )
+
+
+def _infer_top(call: Call) -> Inferred:
+    shape, count = call.shape(), single(call, "k")
+    require(shape and 0 <= count <= shape[-1], f"k is {count}, which the last dimension lacks")
+    return Inferred(((*shape[:-1], count),) * 2)
+
+
+def _infer_l2_normalization(call: Call) -> Inferred:
+    shape = call.shape()
+    return Inferred((shape,), Reduce((resolve_axis(call.parameters["axis"], len(shape)),)))
+
+
+def _infer_local_response(call: Call) -> Inferred:
+    axis = resolve_axis(call.parameters["axis"], len(call.shape()))
+    numbers = (call.parameters[name] for name in ("radius", "bias", "alpha", "beta"))
+    return Inferred((call.shape(),), LocalResponse(axis, *numbers))
 
 
 def _infer_softmax(call: Call) -> Inferred:
@@ -94,18 +162,64 @@ OPERATORS = (
             (Data("input"), index_tensor("axes", rank=0), Parameter("keep_dimensions")),
         ),
         types=uniform(FLOATS_AND_QUANT8, 2),
+        extended_types=((QI16, QI16),),
         max_rank=4,
         check_quantization=keeps_quantization_in_hal,
         infer=_infer_mean,
     ),
     Operator(
         name="SOFTMAX",
-        signatures=with_optional(
-            (Data("input"), float_scalar("beta")), (Parameter("axis", default=-1),)
-        ),
+        signatures=with_optional((Data("input"), float_scalar("beta")), (_LAST_AXIS,)),
         types=uniform(FLOATS_AND_QUANT8, 2),
+        extended_types=((QI16, QI16),),
         max_rank=4,
         check_quantization=fixed_output_range(1 / 256, 0),
         infer=_infer_softmax,
+    ),
+    _reduction("REDUCE_SUM", FLOATS, (*QUANT8, QI16, I32, I64)),
+    _reduction("REDUCE_PROD", FLOATS, (I32, I64)),
+    _reduction("REDUCE_MAX", FLOATS_AND_QUANT8, (QI16, *PLAIN_INTEGERS)),
+    _reduction("REDUCE_MIN", FLOATS_AND_QUANT8, (QI16, *PLAIN_INTEGERS)),
+    _reduction("REDUCE_ANY", (BOOL8,), ()),
+    _reduction("REDUCE_ALL", (BOOL8,), ()),
+    _position_of_extreme("ARGMAX"),
+    _position_of_extreme("ARGMIN"),
+    Operator(
+        name="TOPK_V2",
+        signatures=((Data("input"), integer("k")[0]),),
+        extended_signatures=((Data("input"), integer("k")[1]),),
+        types=tuple((kind, kind, I32) for kind in (*FLOATS_AND_QUANT8, I32)),
+        extended_types=tuple((kind, kind, I32) for kind in (*_ORDERED, I64)),
+        output_counts=(2,),
+        check_quantization=keeps_quantization_in_hal,
+        infer=_infer_top,
+    ),
+    Operator(
+        name="LOG_SOFTMAX",
+        signatures=((Data("input"), float_scalar("beta"), Parameter("axis")),),
+        types=uniform(FLOATS, 2),
+        infer=_infer_softmax,
+    ),
+    Operator(
+        name="L2_NORMALIZATION",
+        signatures=with_optional((Data("input"),), (_LAST_AXIS,)),
+        types=uniform(FLOATS_AND_QUANT8, 2),
+        max_rank=4,
+        check_quantization=fixed_output_range(1 / 128, 128),
+        infer=_infer_l2_normalization,
+    ),
+    Operator(
+        name="LOCAL_RESPONSE_NORMALIZATION",
+        signatures=with_optional(
+            (
+                Data("input"),
+                Parameter("radius", minimum=0),
+                *map(float_scalar, ("bias", "alpha", "beta")),
+            ),
+            (_LAST_AXIS,),
+        ),
+        types=uniform(FLOATS, 2),
+        max_rank=4,
+        infer=_infer_local_response,
     ),
 )

@@ -4,12 +4,12 @@ from nndriver.errors import require
 from nndriver.operators.attributes import Pair, Window
 from nndriver.operators.declaration import Call, Parameter, Signature
 
-_SAME, _VALID = 1, 2
+SAME, VALID = 1, 2
 
 _EXPLICIT = tuple(
     Parameter(f"pad_{side}", minimum=0) for side in ("left", "right", "top", "bottom")
 )
-_IMPLICIT = (Parameter("padding_scheme", choices=(0, _SAME, _VALID)),)
+_IMPLICIT = (Parameter("padding_scheme", choices=(0, SAME, VALID)),)
 PADDINGS: tuple[Signature, ...] = (_EXPLICIT, _IMPLICIT)
 STRIDES = (Parameter("stride_width", minimum=1), Parameter("stride_height", minimum=1))
 DILATIONS = (
@@ -33,7 +33,7 @@ def slide(call: Call, size: Pair) -> tuple[Window, Pair]:
         reach = (size[axis] - 1) * dilation[axis] + 1
         if "padding_scheme" not in parameters:
             head, tail = (parameters[f"pad_{side}"] for side in sides)
-        elif parameters["padding_scheme"] == _SAME:
+        elif parameters["padding_scheme"] == SAME:
             missing = max((extent - 1) // stride[axis] * stride[axis] + reach - extent, 0)
             head, tail = missing // 2, missing - missing // 2
         else:

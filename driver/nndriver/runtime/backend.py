@@ -7,8 +7,17 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
 
+from nndriver.errors import DriverError, invalid
 from nndriver.graph.ir import Graph, Node
 from nndriver.model.types import Array
+
+INDEX_OUT_OF_RANGE = "an index is out of range"
+DIVISION_BY_ZERO = "an integer is divided by zero"
+
+
+def illegal_value(node: Node, cause: str) -> DriverError:
+    """What a run raises when the data makes a node impossible."""
+    return invalid(f"operation {node.origin} ({node.op}): {cause}")
 
 
 class DeviceType(IntEnum):
@@ -52,6 +61,10 @@ class Backend(ABC):
 
     preference: ClassVar[int] = 50
     """The place in the default `compute` list: lower comes first."""
+    exact_integers: ClassVar[bool] = False
+    """Whether integer results equal the reference's bit for bit, and not only within a step."""
+    runs_tflite: ClassVar[bool] = False
+    """Whether it is offered OPAQUE nodes, each as a graph of its own."""
 
     device: str
     """The hardware, in words."""

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from nndriver.errors import DriverError, invalid
 from nndriver.model.structure import check_size
-from nndriver.model.subgraph import Operand, Subgraph
+from nndriver.model.subgraph import Operand
 from nndriver.model.types import Array, fits, shape_text
 from nndriver.runtime.interface import Inputs
 
@@ -22,7 +22,11 @@ def check_count(given: Inputs, count: int) -> None:
 
 def as_array(value: ArrayLike, dtype: np.dtype[Any]) -> Array:
     """Converts only what cannot change a value: a wrong type is usually a missed preprocessing."""
+    if dtype.kind == "O":
+        return _as_strings(value)
     if isinstance(value, np.ndarray) and value.dtype == dtype:
+        if dtype.kind == "b":  # An array made from bytes may hold true as 2, which kernels misread.
+            return np.asarray(value.view(np.uint8) != 0)
         return np.asarray(value)
     if isinstance(value, bool | int | float) and np.result_type(dtype, value) == dtype:
         try:
@@ -39,18 +43,25 @@ def as_array(value: ArrayLike, dtype: np.dtype[Any]) -> Array:
     raise invalid(f"it must be {dtype}, not {array.dtype}")
 
 
+def _as_strings(value: ArrayLike) -> Array:
+    strings = np.array(value, object)
+    for position, each in np.ndenumerate(strings):
+        if not isinstance(each, str | bytes):
+            raise invalid(f"it must hold strings, not {type(each).__name__}")
+        strings[position] = each.encode() if isinstance(each, str) else bytes(each)
+    return strings
+
+
 def at_input(error: DriverError, position: int, name: str) -> DriverError:
     return invalid(f"input {position}{f' ({name!r})' if name else ''}: {error}")
 
 
-def checked_inputs(subgraph: Subgraph, given: Inputs) -> dict[int, Array | None]:
-    """The arrays by operand index."""
-    check_count(given, len(subgraph.inputs))
-    arrays: dict[int, Array | None] = {}
-    for position, (index, value) in enumerate(zip(subgraph.inputs, given, strict=True)):
-        operand = subgraph.operands[index]
+def checked_inputs(operands: Sequence[Operand], given: Inputs) -> list[Array | None]:
+    check_count(given, len(operands))
+    arrays = []
+    for position, (operand, value) in enumerate(zip(operands, given, strict=True)):
         try:
-            arrays[index] = None if value is None else _checked(value, operand)
+            arrays.append(None if value is None else _checked(value, operand))
         except DriverError as error:
             raise at_input(error, position, operand.name) from None
     return arrays

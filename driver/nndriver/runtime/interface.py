@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nndriver.model.model import Model
+from nndriver.formats.model import Model
 from nndriver.model.types import Array, Shape
 from nndriver.runtime.backend import DeviceType, KernelTime
 
@@ -38,7 +38,7 @@ class OperationSupport:
     backend: str | None
     """The first backend that takes the operation."""
     refusals: dict[str, str]
-    """The reason of each backend that does not."""
+    """The reason of each backend that was asked before it."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,26 @@ class Timing:
     kernels: tuple[KernelTime, ...] = ()
 
 
+class Stream(ABC):
+    """Runs that follow one another, each from the variables that the last one left."""
+
+    @abstractmethod
+    def execute(self, inputs: Inputs) -> list[Array]: ...
+
+    @abstractmethod
+    def reset(self, *, keep_resources: bool = False) -> None:
+        """Back to the initial values. `keep_resources` resets only variable tensors."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
 class PreparedModel(ABC):
     """A compiled model. Every method is safe from many threads."""
 
@@ -70,7 +90,14 @@ class PreparedModel(ABC):
 
     @abstractmethod
     def execute(self, inputs: Inputs) -> list[Array]:
-        """Runs on one array for each input, in the model's order. None omits an optional one."""
+        """Runs on one array for each input, in the model's order. None omits an optional one.
+
+        A model with variables starts from their initial values every time.
+        """
+
+    @abstractmethod
+    def stream(self, sharing: Stream | None = None) -> Stream:
+        """With variables of its own, or those of a stream of another signature of the file."""
 
     @abstractmethod
     def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:

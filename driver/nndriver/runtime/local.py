@@ -1,17 +1,17 @@
 """The driver in this process. The service is this behind gRPC."""
 
-import threading
 import time
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 
-from nndriver.errors import DriverError, ErrorStatus, as_driver_error, invalid
-from nndriver.graph.validation import ValidSubgraph, validate
-from nndriver.model.model import Model
+from nndriver.errors import DriverError, ErrorStatus, as_driver_error, invalid, only_driver_errors
+from nndriver.formats.model import Model
+from nndriver.graph.validation import Facts, ValidSubgraph, validate, validate_subgraphs
 from nndriver.model.types import Array
-from nndriver.runtime import support
 from nndriver.runtime.discovery import Backends, start_backends
 from nndriver.runtime.inputs import checked_inputs
 from nndriver.runtime.interface import (
@@ -22,86 +22,162 @@ from nndriver.runtime.interface import (
     Inputs,
     OperationSupport,
     PreparedModel,
+    Stream,
     TensorInfo,
     Timing,
 )
-from nndriver.runtime.plans import CompileFailure, Stopwatch
-from nndriver.runtime.program import Program
+from nndriver.runtime.plans import Stopwatch
+from nndriver.runtime.runner import Runner
+from nndriver.runtime.state import VariableStore
+from nndriver.runtime.support import ask_backends
+
+
+def _warn(log: list[str], message: str) -> None:
+    log.append(message)
+    warnings.warn(message, FallbackWarning, stacklevel=2)
+
+
+def _whole_file(model: Model, backends: Backends) -> tuple[ValidSubgraph, Backends] | None:
+    """Where the first choice can run the file as it is, nothing is gained by taking it apart."""
+    name, backend = next(iter(backends.items()))
+    if model.whole_file is None or not backend.runs_tflite:
+        return None
+    whole = validate_subgraphs(model.whole_file, (), extended=True), {name: backend}
+    return whole if ask_backends(*whole)[0].backend else None
+
+
+def initial_variables(
+    model: Model, backends: Backends, warn: Callable[[str], None]
+) -> dict[str, Array]:
+    if model.variables.initializer is None:
+        return {}
+    initializer = validate_subgraphs(model.variables.initializer, (), extended=True)
+    values = Runner(initializer, backends, warn).run([], None)
+    return dict(zip(model.variables.initialized, values, strict=True))
+
+
+def variable_inputs(model: Model, *sources: dict[str, Array]) -> list[Array]:
+    """The value of each variable that the model reads, from the first source that has it."""
+    arrays = []
+    for name in model.variables.read:
+        value = next((source[name] for source in sources if name in source), None)
+        if value is None:
+            raise invalid(f"the variable {name} is read before anything has given it a value")
+        arrays.append(value)
+    return arrays
+
+
+def describe_model(
+    model: Model, facts: Facts | None = None
+) -> tuple[list[TensorInfo], list[TensorInfo]]:
+    """Its inputs and outputs."""
+    if facts is None:
+        valid = validate(model)
+        valid.propagate(facts := valid.constants())
+
+    def describe(index: int) -> TensorInfo:
+        operand = model.main.operands[index]
+        scale = operand.scale if operand.type.is_quantized else 0.0
+        shape = facts.shapes.get(index, operand.shape)
+        return TensorInfo(operand.name, operand.type.dtype, shape, scale, operand.zero_point)
+
+    return [*map(describe, model.inputs)], [*map(describe, model.outputs)]
 
 
 class LocalPreparedModel(PreparedModel):
-    def __init__(self, valid: ValidSubgraph, backends: Backends) -> None:
+    def __init__(self, model: Model, backends: Backends) -> None:
+        valid = validate(model)
         self.warnings: list[str] = []
-        self._valid = valid
-        self._backends = backends
-        self._refusals = support.ask_backends(valid, backends)
-        self._lock = threading.Lock()
-        self.placement = support.place(valid, backends, self._refusals)
-        program = self._build()
-        self._program: Program | None = program
-        self.inputs = [self._describe(index, program) for index in valid.subgraph.inputs]
-        self.outputs = [self._describe(index, program) for index in valid.subgraph.outputs]
+        self._model = model
+        self._operands = [model.main.operands[index] for index in model.inputs]
+        warn = partial(_warn, self.warnings)
+        runner, facts = None, valid.constants()
+        if whole := _whole_file(model, backends):
+            with suppress(DriverError):  # Taken apart, the model may still run, or say why not.
+                runner = Runner(*whole, warn)
+        self._runs_whole = runner is not None
+        if runner is None:
+            runner = Runner(valid, backends, warn)
+            facts = runner.static.copy()
+        valid.propagate(facts)
+        self._runner: Runner | None = runner
+        self._initial = initial_variables(model, backends, warn)
+        self._note_placement(runner)
+        self.inputs, self.outputs = describe_model(model, facts)
 
     def execute(self, inputs: Inputs) -> list[Array]:
-        return self._run(inputs, None)
+        return self.run(inputs, None, None)
 
-    def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:
+    def execute_timed(
+        self, inputs: Inputs, *, kernels: bool = False, store: VariableStore | None = None
+    ) -> tuple[list[Array], Timing]:
         stopwatch, start = Stopwatch(kernels), time.perf_counter_ns()
-        outputs = self._run(inputs, stopwatch)
+        outputs = self.run(inputs, store, stopwatch)
         elapsed = time.perf_counter_ns() - start
         return outputs, Timing(stopwatch.device_ns, elapsed, tuple(stopwatch.kernels))
 
+    def stream(self, sharing: Stream | None = None) -> Stream:
+        if sharing is not None and not isinstance(sharing, LocalStream):
+            raise invalid("streams can share variables only within one device")
+        return LocalStream(self, VariableStore() if sharing is None else sharing.open_store())
+
     def release(self) -> None:
-        with self._lock:
-            self._program = None
+        self._runner = None
 
-    def _run(self, inputs: Inputs, stopwatch: Stopwatch | None) -> list[Array]:
-        values = checked_inputs(self._valid.subgraph, inputs)
-        while (program := self._program) is not None:
-            try:
-                return program.run(values, stopwatch)
-            except CompileFailure as failure:
-                with self._lock:
-                    if self._program is program:
-                        self._fall_back(failure)
-                        self._program = self._build()
-            except DriverError:
-                raise
-            except Exception as error:
-                raise as_driver_error(error) from error
-        raise invalid("the prepared model has been released")
+    def run(
+        self, inputs: Inputs, store: VariableStore | None, stopwatch: Stopwatch | None
+    ) -> list[Array]:
+        """A run that fails leaves the store as it was."""
+        arrays, model = checked_inputs(self._operands, inputs), self._model
+        if not (model.variables.read or model.variables.written):
+            return self._run_subgraph(arrays, stopwatch)
+        store = store or VariableStore()
+        with store.lock:
+            state = variable_inputs(model, store.values, self._initial)
+            results = self._run_subgraph([*arrays, *state], stopwatch)
+            store.values.update(
+                zip(model.variables.written, results[len(self.outputs) :], strict=True)
+            )
+        return results[: len(self.outputs)]
 
-    def _build(self) -> Program:
-        while True:  # Each failure strikes a backend from an operation, so this ends.
-            try:
-                program = Program(self._valid, self._backends, self.placement)
-                program.compile_expected()
-                return program
-            except CompileFailure as failure:
-                self._fall_back(failure)
-
-    def _fall_back(self, failure: CompileFailure) -> None:
-        refusals = [dict(each) for each in self._refusals]
-        for position in failure.operations:
-            refusals[position][failure.backend] = f"failed to compile: {failure.cause}"
+    def _run_subgraph(self, arrays: list[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
+        runner = self._runner
+        if runner is None:
+            raise invalid("the prepared model has been released")
         try:
-            self.placement = support.place(self._valid, self._backends, refusals)
-        except DriverError as error:
-            raise DriverError(failure.cause.status, error.message) from failure
-        self._refusals = refusals
-        takers = ", ".join(dict.fromkeys(self.placement[p] for p in failure.operations))
-        message = (
-            f"{failure.backend} failed to compile {len(failure.operations)} operation(s), "
-            f"which now run on {takers}: {failure.cause}"
-        )
-        self.warnings.append(message)
-        warnings.warn(message, FallbackWarning, stacklevel=4)
+            return runner.run(arrays, stopwatch)
+        except DriverError:
+            raise
+        except Exception as error:
+            raise as_driver_error(error) from error
+        finally:
+            if self.warnings:
+                self._note_placement(runner)
 
-    def _describe(self, index: int, program: Program) -> TensorInfo:
-        operand = self._valid.subgraph.operands[index]
-        shape = program.static.shapes.get(index, operand.shape)
-        scale = operand.scale if operand.type.is_quantized else 0.0
-        return TensorInfo(operand.name, operand.type.dtype, shape, scale, operand.zero_point)
+    def _note_placement(self, runner: Runner) -> None:
+        self.placement = runner.placement * (
+            len(self._model.main.operations) if self._runs_whole else 1
+        )
+
+
+class LocalStream(Stream):
+    def __init__(self, prepared: LocalPreparedModel, store: VariableStore) -> None:
+        self._prepared = prepared
+        self._store: VariableStore | None = store
+
+    def execute(self, inputs: Inputs) -> list[Array]:
+        return self._prepared.run(inputs, self.open_store(), None)
+
+    def reset(self, *, keep_resources: bool = False) -> None:
+        self.open_store().reset(keep_resources)
+
+    def close(self) -> None:
+        self._store = None
+
+    def open_store(self) -> VariableStore:
+        if self._store is None:
+            raise invalid("the stream has been closed")
+        return self._store
 
 
 class LocalDevice(Device):
@@ -117,16 +193,16 @@ class LocalDevice(Device):
         return Capabilities(version("nndriver"), tuple(backends))
 
     def explain_support(self, model: Model) -> list[OperationSupport]:
-        backends, valid = self._open_backends(), validate(model)
-        return support.choose(valid, backends, support.ask_backends(valid, backends))
+        with only_driver_errors():
+            backends, valid = self._open_backends(), validate(model)
+            if whole := _whole_file(model, backends):
+                (name,) = whole[1]
+                return [OperationSupport(each.type, name, {}) for each in model.main.operations]
+            return ask_backends(valid, backends)
 
     def prepare(self, model: Model) -> LocalPreparedModel:
-        try:
-            prepared = LocalPreparedModel(validate(model), self._open_backends())
-        except DriverError:
-            raise
-        except Exception as error:
-            raise as_driver_error(error) from error
+        with only_driver_errors():
+            prepared = LocalPreparedModel(model, self._open_backends())
         self._prepared.add(prepared)
         return prepared
 

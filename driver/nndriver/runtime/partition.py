@@ -75,18 +75,27 @@ def _group(
             writer.get(index) in members for _, index in parameters
         )
 
+    def runs_alone(position: int) -> bool:
+        binding = valid.bindings[position]
+        return binding is not None and binding.operator.runs_alone
+
     ready = sorted(position for position, sources in waiting.items() if not sources)
     groups = []
     while ready:
         backend = placement[ready[0]]
         members: set[int] = set()
-        postponed = []
+        postponed, closed = [], False
         while ready:
             position = heapq.heappop(ready)
-            if not joins(position, backend, members):
+            if (
+                closed
+                or not joins(position, backend, members)
+                or (members and runs_alone(position))
+            ):
                 postponed.append(position)
                 continue
             members.add(position)
+            closed = runs_alone(position)
             for follower in followers[position]:
                 waiting[follower].remove(position)
                 if not waiting[follower]:

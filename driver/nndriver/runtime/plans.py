@@ -24,6 +24,14 @@ Values = dict[int, Array | None]
 """Arrays by operand index. None is an omitted operand."""
 
 
+class _Tally(threading.local):
+    count = 0
+
+
+compilations = _Tally()
+"""How many plans this thread has compiled."""
+
+
 class CompileFailure(Exception):
     """The backend cannot run these operations after all, though another might."""
 
@@ -48,6 +56,14 @@ class Stopwatch:
         self.device_ns += time.perf_counter_ns() - start
         self.kernels += kernels
         return outputs
+
+    def absorb(self, inner: "Stopwatch", name: str, position: int) -> None:
+        """Counts a subgraph's kernels as one, since their number varies from run to run."""
+        self.device_ns += inner.device_ns
+        if self.per_kernel:
+            self.kernels.append(
+                KernelTime(name, (position,), sum(k.duration_ns for k in inner.kernels))
+            )
 
 
 @dataclass
@@ -108,6 +124,7 @@ class PlanCache:
         return plan
 
     def _compile(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
+        compilations.count += 1
         facts = self._constants.copy()
         facts.shapes.update(shapes)
         facts.learn({i: None if each is None else each.copy() for i, each in parameters.items()})

@@ -1,76 +1,104 @@
-"""A model with each operation on a backend: constants folded, the rest cut into parts."""
+"""A subgraph with each operation on a backend: constants folded, the rest cut into parts."""
 
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 
-from nndriver.errors import DriverError
-from nndriver.graph.validation import Facts, ValidSubgraph
-from nndriver.model.types import Array, is_known
+from nndriver.graph.validation import ValidSubgraph
+from nndriver.model.types import Array, Shape, is_known
+from nndriver.runtime.control_flow import Callee, ControlStep
 from nndriver.runtime.discovery import Backends
 from nndriver.runtime.partition import partition
 from nndriver.runtime.plans import PlanCache, Stopwatch, Values
 
 
 class Program:
-    def __init__(self, valid: ValidSubgraph, backends: Backends, placement: list[str]) -> None:
-        self.placement = placement
+    def __init__(
+        self,
+        valid: ValidSubgraph,
+        backends: Backends,
+        placement: list[str],
+        callees: Mapping[int, Sequence[Callee]],
+        input_shapes: Mapping[int, Shape | None],
+    ) -> None:
+        """`input_shapes` are those that every run of this program will have."""
         self._valid = valid
         self._backends = backends
+        self._placement = placement
+        self._callees = callees
         self._constants = valid.constants()
-        folded = self._fold_constants()
-        self._parts = self._cut(set(range(len(placement))) - folded)
+        self.static = self._constants.copy()
+        """What holds for every run."""
+        for index in valid.subgraph.inputs:
+            if is_known(shape := valid.subgraph.operands[index].shape):
+                self.static.shapes[index] = shape
+        self.static.shapes.update(input_shapes)
+        self._steps = self._cut(set(range(len(placement))) - self._fold_constants())
         self._constant_outputs = {
             index: self._constants.values[index]
             for index in valid.subgraph.outputs
             if index in self._constants.values
         }
-        self.static = self._constants.copy()
-        """What holds for every run."""
-        valid.propagate(self.static)
 
     def compile_expected(self) -> None:
         """Compiles now for the shapes that are fixed or likely, so that the first run is quick."""
-        facts = self._likely_facts()
-        for cache in self._parts:
-            part = cache.part
-            if not part.parameters and all(index in facts.shapes for index in part.data):
-                cache.plan({index: facts.shapes[index] for index in part.data}, {})
+        facts, _ = self._valid.likely(self.static)
+        for step in self._steps:
+            part = step.part
+            if (
+                isinstance(step, PlanCache)
+                and not part.parameters
+                and facts.shapes.keys() >= {*part.data}
+            ):
+                step.plan({index: facts.shapes[index] for index in part.data}, {})
 
-    def run(self, inputs: Values, stopwatch: Stopwatch | None) -> list[Array]:
-        values = dict(inputs)
-        for cache in self._parts:
-            cache.run(values, stopwatch)
-        values.update((index, array.copy()) for index, array in self._constant_outputs.items())
-        return [a for index in self._valid.subgraph.outputs if (a := values[index]) is not None]
+    def run(self, inputs: Sequence[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
+        subgraph = self._valid.subgraph
+        values = dict(zip(subgraph.inputs, inputs, strict=True))
+        for step in self._steps:
+            step.run(values, stopwatch)
+        for index, constant in self._constant_outputs.items():
+            values[index] = constant.copy()
+        return [array for index in subgraph.outputs if (array := values[index]) is not None]
 
-    def _cut(self, positions: set[int]) -> list[PlanCache]:
-        parts = partition(self._valid, self.placement, positions, self._constants.shapes)
+    def _cut(self, positions: set[int]) -> list[PlanCache | ControlStep]:
         return [
-            PlanCache(part, self._valid, self._constants, self._backends[part.backend])
-            for part in parts
+            ControlStep(part, self._valid, callees, dict(self._constants.values))
+            if (callees := self._callees.get(part.operations[0]))
+            else PlanCache(part, self._valid, self._constants, self._backends[part.backend])
+            for part in partition(self._valid, self._placement, positions, self._constants.shapes)
             if part.outputs
         ]
 
     def _fold_constants(self) -> set[int]:
-        """Runs once, on their own backends, the operations that no input reaches."""
+        """Runs once, on their own backends, the operations that no input's values reach."""
         constant = set(self._constants.shapes)
-        folded = set()
-        for position, operation in enumerate(self._valid.subgraph.operations):
-            if constant.issuperset(operation.inputs):
-                constant.update(operation.outputs)
-                folded.add(position)
-        values: Values = {}
-        for cache in self._cut(folded):
-            cache.run(values)
-        self._constants.learn(values)
+        folded: set[int] = set()
+        pending: set[int] = set()
+        for position, binding in enumerate(self._valid.bindings):
+            assert binding is not None
+            parameters = {index for _, index in binding.parameters}
+            if (parameters & constant) - self._constants.shapes.keys():
+                self._evaluate(pending)
+            resolved = self._valid.resolve(position, self.static)
+            if resolved is None or binding.operator.runs_alone or not parameters <= constant:
+                continue
+            if binding.operator.reads_only_shapes:
+                self._constants.learn(
+                    {binding.outputs[0]: self._valid.shape_value(position, self.static)}
+                )
+                self.static.learn({binding.outputs[0]: self._constants.values[binding.outputs[0]]})
+            elif constant.issuperset(index for _, index in binding.data):
+                pending.add(position)
+            else:
+                continue
+            constant.update(binding.outputs)
+            folded.add(position)
+        self._evaluate(pending)
         return folded
 
-    def _likely_facts(self) -> Facts:
-        facts, subgraph = self._constants.copy(), self._valid.subgraph
-        for index in subgraph.inputs:
-            if is_known(shape := subgraph.operands[index].default_shape):
-                facts.shapes[index] = shape
-        # A file with free image sizes may state a 1x1 placeholder that its filters don't fit.
-        with suppress(DriverError):
-            self._valid.propagate(facts)
-            return facts
-        return self.static
+    def _evaluate(self, positions: set[int]) -> None:
+        values: Values = {}
+        for step in self._cut(positions) if positions else ():
+            step.run(values)
+        self._constants.learn(values)
+        self.static.learn(values)
+        positions.clear()

@@ -1,6 +1,7 @@
 """Asks the backends which operations they take."""
 
 from collections.abc import Iterable
+from functools import cache
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.graph.ir import Node
@@ -10,7 +11,8 @@ from nndriver.runtime.backend import Backend
 from nndriver.runtime.discovery import Backends
 from nndriver.runtime.interface import OperationSupport
 
-_UNDECLARED = "nndriver does not implement this operator"
+Failures = dict[tuple[int, str], str]
+"""Reasons by operation and backend, found only when compiling."""
 
 
 def first_refusal(backend: Backend, nodes: Iterable[Node]) -> tuple[Node, str] | None:
@@ -20,35 +22,58 @@ def first_refusal(backend: Backend, nodes: Iterable[Node]) -> tuple[Node, str] |
     return None
 
 
-def ask_backends(valid: ValidSubgraph, backends: Backends) -> list[dict[str, str]]:
-    """For each operation, the reason of each backend that refuses it."""
-    facts = valid.constants()
-    resolutions = valid.propagate(facts)
+def ask_backends(
+    valid: ValidSubgraph, backends: Backends, failures: Failures | None = None
+) -> list[OperationSupport]:
+    """For each operation, asks in order of preference until a backend takes it."""
+    facts, resolutions = valid.likely()
     lowering = Lowering(valid, facts)
+    nodes = cache(lambda position: lowering.nodes(position, resolutions[position]))
+
+    def refusal(position: int, name: str) -> str | None:
+        binding = valid.bindings[position]
+        if binding is None:
+            return "nndriver does not implement this operator"
+        if binding.operator.name == "OPAQUE" and not backends[name].runs_tflite:
+            why = valid.subgraph.operands[binding.parameters[0][1]].name
+            return f"it needs the litert backend: {why}"
+        if failures and (position, name) in failures:
+            return failures[position, name]
+        refused = first_refusal(backends[name], nodes(position))
+        return refused and refused[1]
+
     answers = []
-    for position, resolved in enumerate(resolutions):
-        if valid.bindings[position] is None:
-            answers.append(dict.fromkeys(backends, _UNDECLARED))
+    for position, operation in enumerate(valid.subgraph.operations):
+        if position in valid.callees:
+            answers.append(_ask_about_callees(operation.type, valid.callees[position], backends))
             continue
-        nodes = lowering.nodes(position, resolved)
-        refused = {name: first_refusal(backend, nodes) for name, backend in backends.items()}
-        answers.append({name: found[1] for name, found in refused.items() if found})
+        taker, refusals = None, {}
+        for name in backends:
+            if (reason := refusal(position, name)) is None:
+                taker = name
+                break
+            refusals[name] = reason
+        answers.append(OperationSupport(operation.type, taker, refusals))
     return answers
 
 
-def choose(
-    valid: ValidSubgraph, backends: Backends, refusals: list[dict[str, str]]
-) -> list[OperationSupport]:
-    return [
-        OperationSupport(operation.type, next((n for n in backends if n not in no), None), dict(no))
-        for operation, no in zip(valid.subgraph.operations, refusals, strict=True)
-    ]
+def _ask_about_callees(
+    kind: str, callees: Iterable[ValidSubgraph], backends: Backends
+) -> OperationSupport:
+    """The runtime runs IF and WHILE. They count as the last backend that their bodies need."""
+    inner = [answer for callee in callees for answer in ask_backends(callee, backends)]
+    refusals = {name: f"its {a.type}: {why}" for a in inner for name, why in a.refusals.items()}
+    takers = {answer.backend for answer in inner}
+    last = None if None in takers else [name for name in backends if name in takers][-1]
+    return OperationSupport(
+        kind, last, {name: why for name, why in refusals.items() if name != last}
+    )
 
 
-def place(valid: ValidSubgraph, backends: Backends, refusals: list[dict[str, str]]) -> list[str]:
+def place(valid: ValidSubgraph, backends: Backends, failures: Failures) -> list[str]:
     """The backend of each operation, or an error that names one that nobody takes."""
     placement = []
-    for position, support in enumerate(choose(valid, backends, refusals)):
+    for position, support in enumerate(ask_backends(valid, backends, failures)):
         if support.backend is None:
             reasons = "; ".join(f"{name}: {why}" for name, why in support.refusals.items())
             raise DriverError(

@@ -1,16 +1,9 @@
 """The driver behind a socket, with the interface that it has in process."""
 
-import threading
 import warnings
-import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any, cast
 
-import grpc
-
-from nndriver.errors import DriverError, ErrorStatus, invalid
-from nndriver.model.model import Model
+from nndriver.errors import DriverError, invalid
+from nndriver.formats.model import Model
 from nndriver.model.types import Array
 from nndriver.runtime.inputs import as_array, at_input, check_count
 from nndriver.runtime.interface import (
@@ -20,124 +13,50 @@ from nndriver.runtime.interface import (
     Inputs,
     OperationSupport,
     PreparedModel,
+    Stream,
     Timing,
 )
 from nndriver.service import wire
 from nndriver.service.address import DEFAULT_ADDRESS, Address
+from nndriver.service.connection import Connection, Handle
 from nndriver.v1 import driver_pb2 as pb
-from nndriver.v1.driver_pb2_grpc import DriverStub
-
-_OPTIONS = [
-    *wire.MESSAGE_OPTIONS,
-    # gRPC's defaults wait from one second to two minutes between attempts.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 500),
-    ("grpc.use_local_subchannel_pool", 1),
-]
-_RELEASE_SECONDS = 10
-_STATUSES = {code: status for status, code in reversed(wire.GRPC_CODES.items())}
-
-
-class _Connection:
-    """A channel and its session, shared by a device and the models prepared on it."""
-
-    def __init__(self, address: Address, timeout: float | None) -> None:
-        self.address = address
-        self.closed = False
-        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
-        self._channel = grpc.insecure_channel(str(address), options)
-        self.stub = DriverStub(self._channel)
-        self._session_lock = threading.Lock()
-        self._session: tuple[str, Any] | None = None
-        self._releases: set[object] = set()
-        try:
-            with self.calling():
-                request = pb.GetCapabilitiesRequest()
-                self.stub.GetCapabilities(request, timeout=timeout, wait_for_ready=True)
-        except DriverError as error:
-            self.close()
-            if error.status is not ErrorStatus.MISSED_DEADLINE_TRANSIENT:
-                raise
-            raise DriverError(
-                ErrorStatus.DEVICE_UNAVAILABLE,
-                f"no service answered at {address} within {timeout:g} s; "
-                f"start one with: nndriver serve --listen {address}",
-            ) from None
-
-    def session(self) -> str:
-        """Opened anew once it has ended, so that a device outlives a restart of the service."""
-        with self._session_lock:
-            if self._session is None or self._session[1].done():
-                call = self.stub.OpenSession(pb.OpenSessionRequest())
-                opened = next(call, None)
-                if opened is None:
-                    raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
-                self._session = opened.session, call
-            return self._session[0]
-
-    def release_soon(self, handle: str) -> None:
-        """Never waits or fails: it runs in the garbage collector, and a lost model is freed."""
-        with suppress(ValueError):  # The channel is closed.
-            request = pb.ReleaseRequest(handle=handle)
-            call = self.stub.Release.future(request, timeout=_RELEASE_SECONDS)
-            self._releases.add(call)  # gRPC cancels a call that nothing refers to.
-            call.add_done_callback(self._releases.discard)
-
-    def close(self) -> None:
-        self.closed = True
-        self._channel.close()
-
-    @contextmanager
-    def calling(self) -> Iterator[None]:
-        try:
-            yield
-        except (grpc.RpcError, ValueError) as error:
-            if self.closed:
-                raise DriverError(
-                    ErrorStatus.DEVICE_UNAVAILABLE, "the device has been closed"
-                ) from None
-            if isinstance(error, ValueError):
-                raise
-            raise self._translate(cast(grpc.Call, error)) from None
-
-    def _translate(self, call: grpc.Call) -> DriverError:
-        for key, value in cast(Sequence[tuple[str, str]], call.trailing_metadata() or ()):
-            if key == wire.STATUS_KEY:
-                return DriverError(ErrorStatus[value], call.details())
-        status = _STATUSES.get(call.code(), ErrorStatus.GENERAL_FAILURE)
-        if call.code() is grpc.StatusCode.CANCELLED:
-            status = ErrorStatus.DEVICE_UNAVAILABLE
-        return DriverError(status, f"the call to {self.address} failed: {call.details()}")
 
 
 class RemotePreparedModel(PreparedModel):
-    def __init__(self, connection: _Connection, response: pb.PrepareResponse) -> None:
+    def __init__(self, connection: Connection, response: pb.PrepareResponse) -> None:
         self._connection = connection
-        self._handle = response.handle
+        self._handle = Handle(connection, response.handle)
         self._warnings_shown = 0
         self.inputs = [wire.decode_tensor_info(each) for each in response.inputs]
         self.outputs = [wire.decode_tensor_info(each) for each in response.outputs]
-        self._release = weakref.finalize(self, connection.release_soon, response.handle)
-        self._release.atexit = False
         self._note_placement(response)
 
     def execute(self, inputs: Inputs) -> list[Array]:
-        return self._execute(inputs, pb.ExecuteRequest())[0]
+        return self.call(inputs, pb.ExecuteRequest())[0]
 
     def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:
         request = pb.ExecuteRequest(measure_timing=True, measure_kernels=kernels)
-        outputs, timing = self._execute(inputs, request)
+        outputs, timing = self.call(inputs, request)
         return outputs, wire.decode_timing(timing)
 
     def release(self) -> None:
-        if self._release.detach():
-            # Whatever went wrong, the model is gone with its session.
-            with suppress(DriverError), self._connection.calling():
-                request = pb.ReleaseRequest(handle=self._handle)
-                self._connection.stub.Release(request, timeout=_RELEASE_SECONDS)
+        self._handle.release()
 
-    def _execute(self, inputs: Inputs, request: pb.ExecuteRequest) -> tuple[list[Array], pb.Timing]:
-        if not self._release.alive:
+    def stream(self, sharing: Stream | None = None) -> Stream:
+        if sharing is None:
+            with self._connection.calling():
+                request = pb.OpenStreamRequest(session=self._connection.session())
+                opened = self._connection.stub.OpenStream(request)
+            return RemoteStream(self, Handle(self._connection, opened.handle))
+        if (
+            not isinstance(sharing, RemoteStream)
+            or sharing.open_handle().connection is not self._connection
+        ):
+            raise invalid("streams can share variables only within one device")
+        return RemoteStream(self, sharing.open_handle())
+
+    def call(self, inputs: Inputs, request: pb.ExecuteRequest) -> tuple[list[Array], pb.Timing]:
+        if not self._handle.is_held:
             raise invalid("the prepared model has been released")
         check_count(inputs, len(self.inputs))
         arrays = []
@@ -147,7 +66,7 @@ class RemotePreparedModel(PreparedModel):
             except DriverError as error:
                 raise at_input(error, position, info.name) from None
         wire.check_fits_message(arrays)
-        request.handle = self._handle
+        request.handle = self._handle.name
         for array in arrays:
             wire.fill_tensor(request.inputs.add(), array)
         with self._connection.calling():
@@ -166,8 +85,31 @@ class RemotePreparedModel(PreparedModel):
             warnings.warn(message, FallbackWarning, stacklevel=4)
 
 
+class RemoteStream(Stream):
+    def __init__(self, prepared: RemotePreparedModel, handle: Handle) -> None:
+        self._prepared = prepared
+        self._handle: Handle | None = handle
+
+    def execute(self, inputs: Inputs) -> list[Array]:
+        return self._prepared.call(inputs, pb.ExecuteRequest(stream=self.open_handle().name))[0]
+
+    def reset(self, *, keep_resources: bool = False) -> None:
+        handle = self.open_handle()
+        with handle.connection.calling():
+            request = pb.ResetStreamRequest(handle=handle.name, keep_resources=keep_resources)
+            handle.connection.stub.ResetStream(request)
+
+    def close(self) -> None:
+        self._handle = None  # It is released once no stream shares it.
+
+    def open_handle(self) -> Handle:
+        if self._handle is None:
+            raise invalid("the stream has been closed")
+        return self._handle
+
+
 class RemoteDevice(Device):
-    def __init__(self, connection: _Connection) -> None:
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
 
     def get_capabilities(self) -> Capabilities:
@@ -194,4 +136,4 @@ class RemoteDevice(Device):
 
 def connect(address: str = DEFAULT_ADDRESS, timeout: float | None = 10) -> Device:
     """Connects to "unix:PATH" or "HOST:PORT", waiting up to `timeout` seconds for the service."""
-    return RemoteDevice(_Connection(Address.parse(address), timeout))
+    return RemoteDevice(Connection(Address.parse(address), timeout))

@@ -9,7 +9,8 @@ import grpc
 
 from nndriver.errors import DriverError, as_driver_error, located
 from nndriver.model.types import Array
-from nndriver.runtime.local import LocalDevice
+from nndriver.runtime.local import LocalDevice, LocalPreparedModel
+from nndriver.runtime.state import VariableStore
 from nndriver.service import wire
 from nndriver.service.sessions import Sessions
 from nndriver.v1 import driver_pb2 as pb
@@ -94,17 +95,20 @@ class Servicer(DriverServicer):
         self, request: pb.ExecuteRequest, context: grpc.ServicerContext
     ) -> pb.ExecuteResponse:
         with _reported(context):
-            prepared = self._sessions.find(request.handle)
+            prepared = self._sessions.find(request.handle, LocalPreparedModel)
+            store = self._sessions.find(request.stream, VariableStore) if request.stream else None
             inputs: list[Array | None] = []
             for position, tensor in enumerate(request.inputs):
                 with located(f"input {position}"):
                     inputs.append(None if tensor.omitted else wire.decode_tensor(tensor))
             response = pb.ExecuteResponse()
             if request.measure_timing or request.measure_kernels:
-                outputs, timing = prepared.execute_timed(inputs, kernels=request.measure_kernels)
+                outputs, timing = prepared.execute_timed(
+                    inputs, kernels=request.measure_kernels, store=store
+                )
                 response.timing.CopyFrom(wire.encode_timing(timing))
             else:
-                outputs = prepared.execute(inputs)
+                outputs = prepared.run(inputs, store, None)
             wire.check_fits_message([*outputs])
             for output in outputs:
                 wire.fill_tensor(response.outputs.add(), output)
@@ -112,6 +116,21 @@ class Servicer(DriverServicer):
                 response.placement.extend(prepared.placement)
                 response.warnings.extend(prepared.warnings)
             return response
+
+    def OpenStream(
+        self, request: pb.OpenStreamRequest, context: grpc.ServicerContext
+    ) -> pb.OpenStreamResponse:
+        with _reported(context):
+            return pb.OpenStreamResponse(
+                handle=self._sessions.add(request.session, VariableStore())
+            )
+
+    def ResetStream(
+        self, request: pb.ResetStreamRequest, context: grpc.ServicerContext
+    ) -> pb.ResetStreamResponse:
+        with _reported(context):
+            self._sessions.find(request.handle, VariableStore).reset(request.keep_resources)
+            return pb.ResetStreamResponse()
 
     def Release(
         self, request: pb.ReleaseRequest, context: grpc.ServicerContext

@@ -1,12 +1,14 @@
-"""Which client owns which prepared model."""
+"""Which client owns which prepared models and streams."""
 
 import secrets
 import threading
+from typing import TypeVar
 
 from nndriver.errors import DriverError, ErrorStatus, invalid
-from nndriver.runtime.local import LocalPreparedModel
 
 MAX_SESSIONS = 1024
+
+_Owned = TypeVar("_Owned")
 
 
 class Sessions:
@@ -15,7 +17,7 @@ class Sessions:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._handles: dict[str, set[str]] = {}
-        self._models: dict[str, tuple[str, LocalPreparedModel]] = {}
+        self._owned: dict[str, tuple[str, object]] = {}
 
     def open(self) -> str:
         with self._lock:
@@ -30,35 +32,38 @@ class Sessions:
 
     def close(self, session: str) -> None:
         with self._lock:
-            models = [self._models.pop(handle) for handle in self._handles.pop(session)]
-        del models  # Outside the lock: freeing device memory can be slow.
+            owned = [self._owned.pop(handle) for handle in self._handles.pop(session)]
+        del owned  # Outside the lock: freeing device memory can be slow.
 
     def check_open(self, session: str) -> None:
         if session not in self._handles:
             raise invalid("unknown session: it was never opened, or its OpenSession call has ended")
 
-    def add(self, session: str, prepared: LocalPreparedModel) -> str:
+    def add(self, session: str, owned: object) -> str:
         with self._lock:
             self.check_open(session)
             handle = secrets.token_hex(16)
             self._handles[session].add(handle)
-            self._models[handle] = session, prepared
+            self._owned[handle] = session, owned
             return handle
 
-    def find(self, handle: str) -> LocalPreparedModel:
-        return self._entry(handle)[1]
+    def find(self, handle: str, kind: type[_Owned]) -> _Owned:
+        owned = self._entry(handle)[1]
+        if not isinstance(owned, kind):
+            raise invalid("a model's handle and a stream's are mixed up")
+        return owned
 
     def release(self, handle: str) -> None:
         with self._lock:
             session, _kept_until_unlocked = self._entry(handle)
             self._handles[session].remove(handle)
-            del self._models[handle]
+            del self._owned[handle]
 
-    def _entry(self, handle: str) -> tuple[str, LocalPreparedModel]:
+    def _entry(self, handle: str) -> tuple[str, object]:
         try:
-            return self._models[handle]
+            return self._owned[handle]
         except KeyError:
             raise invalid(
-                f"unknown handle {handle[:40]!r}: the model was released, "
+                f"unknown handle {handle[:40]!r}: it was released, "
                 "its session has ended, or the service has restarted"
             ) from None

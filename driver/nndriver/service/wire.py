@@ -6,7 +6,7 @@ import grpc
 import numpy as np
 
 from nndriver.errors import DriverError, ErrorStatus, invalid, require
-from nndriver.model.model import Model
+from nndriver.formats.model import Model, TfliteSource
 from nndriver.model.subgraph import array_from_bytes
 from nndriver.model.types import Array, OperandType
 from nndriver.runtime.backend import DeviceType, KernelTime
@@ -38,20 +38,26 @@ GRPC_CODES = {
     ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT: grpc.StatusCode.RESOURCE_EXHAUSTED,
 }
 
-_DTYPES = {kind.dtype.name: kind.dtype for kind in OperandType}
+_DTYPES = {kind.dtype.name.replace("object", "string"): kind.dtype for kind in OperandType}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def encode_model(model: Model) -> pb.Model:
     require(isinstance(model, Model), f"expected a nndriver.Model, not {type(model).__name__}")
-    if isinstance(model.source, bytes):
-        return pb.Model(tflite=model.source)
-    return pb.Model(operation_list=model.source)
+    source = model.source
+    if not isinstance(source, TfliteSource):
+        return pb.Model(operation_list=source)
+    shapes = [model_pb2.Shape(extents=shape) for shape in source.input_shapes or ()]
+    return pb.Model(tflite=source.content, signature=source.signature, input_shapes=shapes)
 
 
 def decode_model(message: pb.Model) -> Model:
     if message.HasField("tflite"):
-        return Model.from_tflite(message.tflite)
+        return Model.from_tflite(
+            message.tflite,
+            signature=message.signature if message.HasField("signature") else None,
+            input_shapes=[shape.extents for shape in message.input_shapes] or None,
+        )
     require(message.HasField("operation_list"), "the request has no model")
     return Model.from_operation_list(message.operation_list)
 
@@ -72,7 +78,10 @@ def fill_tensor(message: pb.Tensor, array: Array | None) -> None:
         return
     message.dtype = _DTYPE_NAMES[array.dtype]
     message.shape.extend(array.shape)
-    message.data = array.tobytes()
+    if array.dtype.kind == "O":
+        message.strings.extend(array.flat)
+    else:
+        message.data = array.tobytes()
 
 
 def decode_tensor(message: pb.Tensor) -> Array:
@@ -80,6 +89,9 @@ def decode_tensor(message: pb.Tensor) -> Array:
     if message.dtype not in _DTYPES:
         raise invalid(f"unknown dtype {message.dtype!r}")
     dtype, shape, data = _DTYPES[message.dtype], tuple(message.shape), message.data
+    if dtype.kind == "O":
+        require(len(message.strings) == math.prod(shape), f"its strings do not fill {list(shape)}")
+        return np.array(list(message.strings), object).reshape(shape)
     if len(data) != math.prod(shape) * dtype.itemsize:
         raise invalid(f"{len(data)} bytes are not a {dtype} tensor of shape {list(shape)}")
     try:
@@ -91,7 +103,7 @@ def decode_tensor(message: pb.Tensor) -> Array:
 def encode_tensor_info(info: TensorInfo) -> pb.TensorInfo:
     return pb.TensorInfo(
         name=info.name,
-        dtype=info.dtype.name,
+        dtype=_DTYPE_NAMES[info.dtype],
         shape=None if info.shape is None else model_pb2.Shape(extents=info.shape),
         scale=info.scale,
         zero_point=info.zero_point,
@@ -100,7 +112,7 @@ def encode_tensor_info(info: TensorInfo) -> pb.TensorInfo:
 
 def decode_tensor_info(message: pb.TensorInfo) -> TensorInfo:
     shape = tuple(message.shape.extents) if message.HasField("shape") else None
-    dtype = np.dtype(message.dtype)
+    dtype = _DTYPES[message.dtype]
     return TensorInfo(message.name, dtype, shape, message.scale, message.zero_point)
 
 

@@ -30,22 +30,37 @@ class Model(_message.Message):
 
     OPERATION_LIST_FIELD_NUMBER: _builtins.int
     TFLITE_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    INPUT_SHAPES_FIELD_NUMBER: _builtins.int
     tflite: _builtins.bytes
     """The bytes of a .tflite file."""
+    signature: _builtins.str
+    """For a .tflite: the signature to run. Unset means the first subgraph."""
     @_builtins.property
     def operation_list(self) -> _model_pb2.OperationList: ...
+    @_builtins.property
+    def input_shapes(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Shape]:
+        """For a .tflite: one shape for each input, in place of the file's own. Optional."""
+
     def __init__(
         self,
         *,
         operation_list: _model_pb2.OperationList | None = ...,
         tflite: _builtins.bytes = ...,
+        signature: _builtins.str | None = ...,
+        input_shapes: _abc.Iterable[_model_pb2.Shape] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "operation_list", b"operation_list", "tflite", b"tflite"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "format", b"format", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["format", b"format", "operation_list", b"operation_list", "tflite", b"tflite"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "format", b"format", "input_shapes", b"input_shapes", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__signature: _TypeAlias = _typing.Literal["signature"]  # noqa: Y015
+    _WhichOneofArgType__signature: _TypeAlias = _typing.Literal["_signature", b"_signature"]  # noqa: Y015
     _WhichOneofReturnType_format: _TypeAlias = _typing.Literal["operation_list", "tflite"]  # noqa: Y015
     _WhichOneofArgType_format: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__signature) -> _WhichOneofReturnType__signature | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType_format) -> _WhichOneofReturnType_format | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
@@ -58,8 +73,9 @@ class Tensor(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     OMITTED_FIELD_NUMBER: _builtins.int
+    STRINGS_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
-    """"float32", "float16", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64" or "bool".
+    """NumPy's name, such as "float32", "uint8", "int64" or "bool"; or "string".
     Quantized tensors travel as their stored integers.
     """
     data: _builtins.bytes
@@ -70,6 +86,10 @@ class Tensor(_message.Message):
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The real extents. A scalar has none."""
 
+    @_builtins.property
+    def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The elements of a "string" tensor, in place of data."""
+
     def __init__(
         self,
         *,
@@ -77,10 +97,11 @@ class Tensor(_message.Message):
         shape: _abc.Iterable[_builtins.int] | None = ...,
         data: _builtins.bytes = ...,
         omitted: _builtins.bool = ...,
+        strings: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "omitted", b"omitted", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "omitted", b"omitted", "shape", b"shape", "strings", b"strings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -248,7 +269,7 @@ class OperationSupport(_message.Message):
     """The first backend that takes it. Empty if none does."""
     @_builtins.property
     def refusals(self) -> _containers.RepeatedCompositeFieldContainer[Global___Refusal]:
-        """The backends that refuse it, in order of preference."""
+        """The backends that were asked before it, in order of preference."""
 
     def __init__(
         self,
@@ -394,11 +415,14 @@ class ExecuteRequest(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     MEASURE_TIMING_FIELD_NUMBER: _builtins.int
     MEASURE_KERNELS_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     measure_timing: _builtins.bool
     """Asks for ExecuteResponse.timing."""
     measure_kernels: _builtins.bool
     """Asks for Timing.kernels as well. This slows the execution."""
+    stream: _builtins.str
+    """From OpenStream. Without one, the model's variables start from their initial values."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """One for each input of the model, in its order."""
@@ -410,10 +434,11 @@ class ExecuteRequest(_message.Message):
         inputs: _abc.Iterable[Global___Tensor] | None = ...,
         measure_timing: _builtins.bool = ...,
         measure_kernels: _builtins.bool = ...,
+        stream: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "inputs", b"inputs", "measure_kernels", b"measure_kernels", "measure_timing", b"measure_timing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "inputs", b"inputs", "measure_kernels", b"measure_kernels", "measure_timing", b"measure_timing", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -510,6 +535,83 @@ class KernelTime(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___KernelTime: _TypeAlias = KernelTime  # noqa: Y015
+
+@_typing.final
+class OpenStreamRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenStreamRequest: _TypeAlias = OpenStreamRequest  # noqa: Y015
+
+@_typing.final
+class OpenStreamResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    handle: _builtins.str
+    """Signatures of one file that are executed with the same stream share their resource variables."""
+    def __init__(
+        self,
+        *,
+        handle: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OpenStreamResponse: _TypeAlias = OpenStreamResponse  # noqa: Y015
+
+@_typing.final
+class ResetStreamRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    KEEP_RESOURCES_FIELD_NUMBER: _builtins.int
+    handle: _builtins.str
+    keep_resources: _builtins.bool
+    """Resets only variable tensors, and not resource variables."""
+    def __init__(
+        self,
+        *,
+        handle: _builtins.str = ...,
+        keep_resources: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "keep_resources", b"keep_resources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetStreamRequest: _TypeAlias = ResetStreamRequest  # noqa: Y015
+
+@_typing.final
+class ResetStreamResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetStreamResponse: _TypeAlias = ResetStreamResponse  # noqa: Y015
 
 @_typing.final
 class ReleaseRequest(_message.Message):

@@ -59,6 +59,16 @@ class DriverStub:
                 request_serializer=nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.SerializeToString,
                 response_deserializer=nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.FromString,
                 _registered_method=True)
+        self.OpenStream = channel.unary_unary(
+                '/nndriver.v1.Driver/OpenStream',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.OpenStreamRequest.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.OpenStreamResponse.FromString,
+                _registered_method=True)
+        self.ResetStream = channel.unary_unary(
+                '/nndriver.v1.Driver/ResetStream',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.ResetStreamRequest.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.ResetStreamResponse.FromString,
+                _registered_method=True)
         self.Release = channel.unary_unary(
                 '/nndriver.v1.Driver/Release',
                 request_serializer=nndriver_dot_v1_dot_driver__pb2.ReleaseRequest.SerializeToString,
@@ -85,7 +95,7 @@ class DriverServicer:
 
     def OpenSession(self, request, context):
         """Sends one message, then stays open. When the call ends for any reason, the session's models
-        are freed, so keep it open for as long as you need them.
+        and streams are freed, so keep it open for as long as you need them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -105,8 +115,22 @@ class DriverServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenStream(self, request, context):
+        """Makes a place for a model's variables, which executions that name it carry forward.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetStream(self, request, context):
+        """Sets a stream's variables back to their initial values.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Release(self, request, context):
-        """Frees a prepared model. Executions that have begun still finish.
+        """Frees a prepared model or a stream. Executions that have begun still finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -139,6 +163,16 @@ def add_DriverServicer_to_server(servicer, server):
                     servicer.Execute,
                     request_deserializer=nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.FromString,
                     response_serializer=nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.SerializeToString,
+            ),
+            'OpenStream': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenStream,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.OpenStreamRequest.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.OpenStreamResponse.SerializeToString,
+            ),
+            'ResetStream': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetStream,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.ResetStreamRequest.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.ResetStreamResponse.SerializeToString,
             ),
             'Release': grpc.unary_unary_rpc_method_handler(
                     servicer.Release,
@@ -281,6 +315,60 @@ class Driver:
             '/nndriver.v1.Driver/Execute',
             nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.SerializeToString,
             nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nndriver.v1.Driver/OpenStream',
+            nndriver_dot_v1_dot_driver__pb2.OpenStreamRequest.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.OpenStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nndriver.v1.Driver/ResetStream',
+            nndriver_dot_v1_dot_driver__pb2.ResetStreamRequest.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.ResetStreamResponse.FromString,
             options,
             channel_credentials,
             insecure,

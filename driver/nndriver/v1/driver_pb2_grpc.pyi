@@ -42,14 +42,18 @@ class DriverStub:
     """Validates a model and says which of its operations can run."""
     OpenSession: _grpc.UnaryStreamMultiCallable[_driver_pb2.OpenSessionRequest, _driver_pb2.OpenSessionResponse]
     """Sends one message, then stays open. When the call ends for any reason, the session's models
-    are freed, so keep it open for as long as you need them.
+    and streams are freed, so keep it open for as long as you need them.
     """
     Prepare: _grpc.UnaryUnaryMultiCallable[_driver_pb2.PrepareRequest, _driver_pb2.PrepareResponse]
     """Validates and compiles a model."""
     Execute: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]
     """Runs a prepared model. Calls on one model may overlap."""
+    OpenStream: _grpc.UnaryUnaryMultiCallable[_driver_pb2.OpenStreamRequest, _driver_pb2.OpenStreamResponse]
+    """Makes a place for a model's variables, which executions that name it carry forward."""
+    ResetStream: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ResetStreamRequest, _driver_pb2.ResetStreamResponse]
+    """Sets a stream's variables back to their initial values."""
     Release: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ReleaseRequest, _driver_pb2.ReleaseResponse]
-    """Frees a prepared model. Executions that have begun still finish."""
+    """Frees a prepared model or a stream. Executions that have begun still finish."""
 
 @_typing.type_check_only
 class DriverAsyncStub(DriverStub):
@@ -60,14 +64,18 @@ class DriverAsyncStub(DriverStub):
     """Validates a model and says which of its operations can run."""
     OpenSession: _aio.UnaryStreamMultiCallable[_driver_pb2.OpenSessionRequest, _driver_pb2.OpenSessionResponse]  # type: ignore[assignment]
     """Sends one message, then stays open. When the call ends for any reason, the session's models
-    are freed, so keep it open for as long as you need them.
+    and streams are freed, so keep it open for as long as you need them.
     """
     Prepare: _aio.UnaryUnaryMultiCallable[_driver_pb2.PrepareRequest, _driver_pb2.PrepareResponse]  # type: ignore[assignment]
     """Validates and compiles a model."""
     Execute: _aio.UnaryUnaryMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]  # type: ignore[assignment]
     """Runs a prepared model. Calls on one model may overlap."""
+    OpenStream: _aio.UnaryUnaryMultiCallable[_driver_pb2.OpenStreamRequest, _driver_pb2.OpenStreamResponse]  # type: ignore[assignment]
+    """Makes a place for a model's variables, which executions that name it carry forward."""
+    ResetStream: _aio.UnaryUnaryMultiCallable[_driver_pb2.ResetStreamRequest, _driver_pb2.ResetStreamResponse]  # type: ignore[assignment]
+    """Sets a stream's variables back to their initial values."""
     Release: _aio.UnaryUnaryMultiCallable[_driver_pb2.ReleaseRequest, _driver_pb2.ReleaseResponse]  # type: ignore[assignment]
-    """Frees a prepared model. Executions that have begun still finish."""
+    """Frees a prepared model or a stream. Executions that have begun still finish."""
 
 class DriverServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -93,7 +101,7 @@ class DriverServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_driver_pb2.OpenSessionResponse], _abc.AsyncIterator[_driver_pb2.OpenSessionResponse]]:
         """Sends one message, then stays open. When the call ends for any reason, the session's models
-        are freed, so keep it open for as long as you need them.
+        and streams are freed, so keep it open for as long as you need them.
         """
 
     @_abc_1.abstractmethod
@@ -113,11 +121,27 @@ class DriverServicer(metaclass=_abc_1.ABCMeta):
         """Runs a prepared model. Calls on one model may overlap."""
 
     @_abc_1.abstractmethod
+    def OpenStream(
+        self,
+        request: _driver_pb2.OpenStreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_driver_pb2.OpenStreamResponse, _abc.Awaitable[_driver_pb2.OpenStreamResponse]]:
+        """Makes a place for a model's variables, which executions that name it carry forward."""
+
+    @_abc_1.abstractmethod
+    def ResetStream(
+        self,
+        request: _driver_pb2.ResetStreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_driver_pb2.ResetStreamResponse, _abc.Awaitable[_driver_pb2.ResetStreamResponse]]:
+        """Sets a stream's variables back to their initial values."""
+
+    @_abc_1.abstractmethod
     def Release(
         self,
         request: _driver_pb2.ReleaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_driver_pb2.ReleaseResponse, _abc.Awaitable[_driver_pb2.ReleaseResponse]]:
-        """Frees a prepared model. Executions that have begun still finish."""
+        """Frees a prepared model or a stream. Executions that have begun still finish."""
 
 def add_DriverServicer_to_server(servicer: DriverServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

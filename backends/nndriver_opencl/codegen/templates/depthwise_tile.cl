@@ -1,6 +1,6 @@
 {# Unsigned coordinates wrap, so one comparison finds the padding on both sides. #}
 {% set _, height, row_length, depth = image_shape %}
-{{ kind }} sums[{{ columns }}] = { {{ (["(" ~ kind ~ ")0"] * columns) | join(", ") }} };
+{{ sum_type }} sums[{{ columns }}] = { {{ (["(" ~ sum_type ~ ")0"] * columns) | join(", ") }} };
 {{ writer.unroll(window.size[0] if window.size[0] * window.size[1] <= 25 else 1) }}
 for (uint tap_row = 0; tap_row < {{ window.size[0] }}; ++tap_row) {
     const uint y = row * {{ window.stride[0] }} + tap_row * {{ window.dilation[0] }} - {{ window.before[0] }};
@@ -18,7 +18,7 @@ for (uint tap_row = 0; tap_row < {{ window.size[0] }}; ++tap_row) {
         const {{ kind }} loaded = {{ element }};
         const {{ kind }} element = inside ? loaded : ({{ kind }})0;
 {% for column, tap in uses %}
-        sums[{{ column }}] += element * weights[{{ tap }}];
+        sums[{{ column }}] += convert_{{ sum_type }}(element * weights[{{ tap }}]);
 {% endfor %}
     }
 {% endfor %}

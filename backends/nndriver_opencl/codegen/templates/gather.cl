@@ -20,7 +20,7 @@
 }
 {% endfor %}
 const {{ scalar }}4 values = ({{ scalar }}4)({% for part in range(4 // width) %}part{{ part }}{{ ", " if not loop.last }}{% endfor %});
-{% if source.is_float %}
+{% if not bytewise %}
 return values;
 {% else %}
 return as_int(convert_uchar4(values)){{ " ^ (int)0x80808080" if sign_offset }};

@@ -1,8 +1,9 @@
-{# The frame of every kernel. Its body is a function, so that its pointers can be restrict. #}
+{# The frame of every kernel. Its body is a function, so that its pointers can be restrict.
+   Only a GPU gains from that, and Oclgrind cannot simulate it. #}
 #define FUNCTION static inline __attribute__((always_inline))
 {# A CPU compiler takes seconds over a kernel in which everything is inlined. #}
 #define LARGE_FUNCTION {{ "FUNCTION" if writer.hardware.is_gpu else "static __attribute__((noinline))" }}
-#define POINTERS {% for each in arguments %}{{ each.type }} restrict {{ each.name }}{{ ", " if not loop.last }}{% endfor +%}
+#define POINTERS {% for each in arguments %}{{ each.type }}{{ " restrict" if writer.hardware.is_gpu }} {{ each.name }}{{ ", " if not loop.last }}{% endfor +%}
 #define TENSORS {{ arguments | map(attribute="name") | join(", ") }}
 
 {% include "prelude.cl" +%}

@@ -2,6 +2,19 @@ FUNCTION float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 FUNCTION float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 FUNCTION int round_to_int(float x) { return x != x ? 0 : convert_int_sat(round(x)); }
 
+FUNCTION float floor_divide(float a, float b)
+{
+    const float quotient = floor(a / b);  // The division may have rounded up to a whole number.
+    const float rest = fma(-quotient, b, a);
+    return (b > 0 ? rest < 0 : rest > 0) && isfinite(rest) ? quotient - 1 : quotient;
+}
+
+FUNCTION float floor_modulo(float a, float b)
+{
+    const float rest = fmod(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
 FUNCTION float round_to_half(float x)
 {
     ushort bits;
@@ -22,6 +35,18 @@ FUNCTION int rescale(int x, int mantissa, int exponent)
 {
     const int raised = exponent > 0 ? convert_int_sat((long)x * (1L << exponent)) : x;
     return scale_down(raised, mantissa, min(exponent, 0));
+}
+
+FUNCTION int rescale_wide(long x, int mantissa, int exponent)
+{
+    return convert_int_sat((x * mantissa + (1L << (14 - exponent))) >> (15 - exponent));
+}
+
+// An integer that sorts as the float does, with -0 as 0 and NaN above all.
+FUNCTION int sort_key(float x)
+{
+    const int bits = as_int(x) & INT_MAX;
+    return x != x ? INT_MAX : x < 0 ? -bits : bits;
 }
 
 // Adds the dot product of two words of four signed bytes.

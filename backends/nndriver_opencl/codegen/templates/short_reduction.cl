@@ -1,5 +1,5 @@
 {{ total_type }} total = {{ identity }};
-{{ writer.unroll(count) }}
+{{ writer.unroll(count or 1) }}
 for (uint r = 0; r < {{ count }}; ++r)
-    total = {{ combine }}(TENSORS, i, total, {{ term }}(TENSORS, i, r));
-return {{ finish }}(TENSORS, i, total);
+    total = {{ combine }}(TENSORS, i, 0, total, {{ term }}(TENSORS, i, r));
+return {{ finish }}(TENSORS, i, 0, total);

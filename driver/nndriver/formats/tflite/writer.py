@@ -48,11 +48,14 @@ class TfliteWriter:
         scales: Sequence[float] = (),
         zero_point: int = 0,
         axis: int = 0,
+        variable: bool = False,
     ) -> int:
         """An extent of -1 is free."""
         tensor = schema.TensorT()
         tensor.name = name or f"tensor_{len(self.subgraph.tensors)}"
-        tensor.type = getattr(schema.TensorType, np.dtype(dtype).name.upper())
+        tensor.type = getattr(
+            schema.TensorType, np.dtype(dtype).name.upper().replace("OBJECT", "STRING")
+        )
         tensor.shape = [abs(extent) for extent in shape]
         tensor.shapeSignature = list(shape) if -1 in shape else None
         if len(scales):
@@ -60,9 +63,14 @@ class TfliteWriter:
             tensor.quantization.scale = list(scales)
             tensor.quantization.zeroPoint = [zero_point] * len(scales)
             tensor.quantization.quantizedDimension = axis
-        if data is not None:
+        tensor.isVariable = variable
+        return self.adopt_tensor(tensor, b"" if data is None else np.asarray(data, dtype).tobytes())
+
+    def adopt_tensor(self, tensor: Any, data: bytes) -> int:
+        tensor.buffer = 0
+        if data:
             buffer = _AlignedBuffer()
-            buffer.data = np.frombuffer(np.asarray(data, dtype).tobytes(), np.uint8)
+            buffer.data = np.frombuffer(data, np.uint8)
             tensor.buffer = len(self.root.buffers)
             self.root.buffers.append(buffer)
         self.subgraph.tensors.append(tensor)
@@ -89,6 +97,11 @@ class TfliteWriter:
             operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
         self.subgraph.operators.append(operator)
         return operator
+
+    def adopt_operator(self, operator: Any, code: Any) -> None:
+        operator.opcodeIndex = len(self.root.operatorCodes)
+        self.root.operatorCodes.append(code)
+        self.subgraph.operators.append(operator)
 
     def set_boundary(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
         self.subgraph.inputs, self.subgraph.outputs = list(inputs), list(outputs)

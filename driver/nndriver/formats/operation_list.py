@@ -68,7 +68,7 @@ def _read_operand(message: model_pb2.Operand, extended: bool) -> Operand:
         message.scale,
         message.zero_point,
         channels,
-        message.data if _has_data(lifetime) else b"",
+        message.data if lifetime.has_data else b"",
         message.name,
     )
 
@@ -88,13 +88,9 @@ def _member(enum: type[_Member], name: str, key: str) -> _Member:
     return enum[name]
 
 
-def _has_data(lifetime: Lifetime) -> bool:
-    return lifetime.is_constant or lifetime is Lifetime.SUBGRAPH
-
-
 def without_sample_data(message: model_pb2.OperationList) -> model_pb2.OperationList:
     """Clears the inputs and expected outputs that a test case carries, which need not travel."""
-    kept = {lifetime.name for lifetime in Lifetime if _has_data(lifetime)}
+    kept = {lifetime.name for lifetime in Lifetime if lifetime.has_data}
     for operand in message.main.operands:
         if operand.lifetime not in kept:
             operand.ClearField("data")

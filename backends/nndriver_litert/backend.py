@@ -1,0 +1,127 @@
+"""The backend contract, on LiteRT. Whether it takes a node is found by asking LiteRT itself."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+
+from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
+from nndriver.graph.ir import Graph, Node, Tensor
+from nndriver.graph.passes import simplify
+from nndriver.model.types import Array
+from nndriver.operators.attributes import Opaque
+from nndriver.runtime.backend import Backend, DeviceType, Workload
+from nndriver_litert import elementwise, layers, movement, reduction
+from nndriver_litert.exporter import Exporter, Unsupported
+from nndriver_litert.workload import LiteRTWorkload, Session, blank, one_line
+
+_TRANSLATORS = {
+    op: translator
+    for family in (elementwise, layers, movement, reduction)
+    for op, translator in family.TRANSLATORS.items()
+}
+_DIVISIONS = ("FLOOR_DIV", "FLOOR_MOD", "TRUNCATE_DIV")
+
+
+class _FileWorkload(Workload):
+    """An OPAQUE node. Its file takes every input at run time, the constant ones too."""
+
+    def __init__(self, graph: Graph) -> None:
+        (self._node,), self._graph = graph.nodes, graph
+        content = self._node.attributes_as(Opaque).content
+        # Blank inputs could keep a loop in another subgraph going for ever.
+        may_try = len(TfliteFile(content).root.subgraphs) == 1
+        self._file = LiteRTWorkload(content, self._node.inputs, self._node.outputs, may_try=may_try)
+        self._passes_through = (graph.inputs, graph.outputs) == (
+            self._node.inputs,
+            self._node.outputs,
+        )
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        if self._passes_through:
+            return self._file.run(inputs)
+        given = dict(zip(self._graph.inputs, inputs, strict=True))
+        arrays = [given[each] if each.data is None else each.data for each in self._node.inputs]
+        results = dict(zip(self._node.outputs, self._file.run(arrays), strict=True))
+        return [results[tensor] for tensor in self._graph.outputs]
+
+
+class LiteRTBackend(Backend):
+    preference = 50
+    runs_tflite = True
+    device = f"LiteRT {version('ai-edge-litert')} with XNNPACK"
+    device_type = DeviceType.CPU
+
+    def __init__(self) -> None:
+        _skip_greeting()
+
+    def refusal(self, node: Node) -> str | None:
+        if node.op != "OPAQUE" and node.op not in _TRANSLATORS:
+            return f"{node.op} has no LiteRT form"
+        try:
+            if node.op == "OPAQUE":
+                _try_file(node)
+            elif not node.late and node.output.size:
+                _try_node(node)
+        except Unsupported as reason:
+            return str(reason)
+        except (RuntimeError, ValueError) as error:
+            return f"LiteRT rejects it: {one_line(error)}"
+        return None
+
+    def compile(self, graph: Graph) -> Workload:
+        if graph.nodes[0].op == "OPAQUE":
+            return _FileWorkload(graph)
+        content = Exporter().write(graph, _TRANSLATORS)
+        return LiteRTWorkload(content, graph.inputs, graph.outputs, may_try=True)
+
+
+@cache
+def _skip_greeting() -> None:
+    """XNNPACK announces itself on standard error when first used, and has no switch for that."""
+    source = Tensor(np.dtype(np.float32), (1,))
+    node = Node("NEG", (source,), (replace(source),))
+    content = Exporter().write(Graph(node.inputs, (node,), node.outputs), _TRANSLATORS)
+    with Path(os.devnull).open("w") as nowhere, os.fdopen(os.dup(2), "w") as standard_error:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            Session(content, node.inputs)
+        finally:
+            os.dup2(standard_error.fileno(), 2)
+
+
+def _try_node(node: Node) -> None:
+    """It is run as well, because many kernels look at their types only then."""
+    inputs: tuple[Tensor, ...] = tuple(dict.fromkeys(t for t in node.inputs if t.data is None))
+    graph = simplify(Graph(inputs, (node,), node.outputs))
+    session = Session(Exporter().write(graph, _TRANSLATORS), graph.inputs, xnnpack=False)
+    session.run([blank(tensor, node.op in _DIVISIONS) for tensor in graph.inputs])
+
+
+def _try_file(node: Node) -> None:
+    content = node.attributes_as(Opaque).content
+    with reporting_damage():
+        file = TfliteFile(content)
+        names = file.operator_names()
+    for name in sorted(names):
+        if name.startswith("custom:Flex"):
+            raise Unsupported(
+                f"{name.removeprefix('custom:')} needs TensorFlow's Flex delegate, which LiteRT "
+                "lacks; convert the model with builtin operators only"
+            )
+        if name == "custom:edgetpu-custom-op":
+            raise Unsupported("it was compiled for an Edge TPU; use the file from before that step")
+    try:
+        Session(content, node.inputs)
+    except RuntimeError as error:
+        if "unresolved custom op" in str(error):
+            custom = ", ".join(sorted(n.removeprefix("custom:") for n in names if ":" in n))
+            raise Unsupported(
+                f"LiteRT has no kernel for a custom operator among: {custom}"
+            ) from None
+        if not node.late:  # Otherwise the shapes are placeholders, and may be all that is wrong.
+            Session(content, node.inputs, xnnpack=False)

@@ -1,0 +1,189 @@
+"""Elementwise nodes as LiteRT operators."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nndriver.graph.builder import constant
+from nndriver.graph.ir import Node, Tensor
+from nndriver.graph.quantized import stored_bounds
+from nndriver.model.types import Shape
+from nndriver.operators.attributes import Cast, Clamp, Coefficient
+from nndriver.operators.elementwise import COMPARISONS, FUSED_ACTIVATIONS
+from nndriver_litert.exporter import REAL, Exporter, Translator, Unsupported, file_dtype
+
+_MAX_BROADCAST_RANK = 4  # Above it, some kernels abort the process.
+_RELUS = dict(zip(FUSED_ACTIVATIONS.values(), ("RELU", "RELU_N1_TO_1", "RELU6"), strict=True))
+_OPTION_TABLES = {name: name.title() for name in ("ADD", "SUB", "MUL", "DIV")}
+
+
+def _aligned(out: Exporter, node: Node) -> tuple[list[Tensor], Shape]:
+    """The inputs and the output's shape, with neighbouring axes joined if there are too many."""
+    shape = node.output.shape
+    if len(shape) <= _MAX_BROADCAST_RANK:
+        return list(node.inputs), shape
+    padded = [(1,) * (len(shape) - len(each.shape)) + each.shape for each in node.inputs]
+    columns: list[tuple[int, ...]] = []
+    for column in zip(*padded, shape, strict=True):
+        if columns and [n == 1 for n in columns[-1]] == [n == 1 for n in column]:
+            columns[-1] = tuple(a * b for a, b in zip(columns[-1], column, strict=True))
+        elif column[-1] != 1:
+            columns.append(column)
+    if len(columns) > _MAX_BROADCAST_RANK:
+        raise Unsupported(f"LiteRT broadcasts along at most {_MAX_BROADCAST_RANK} axes")
+    shapes = [tuple(column[i] for column in columns) for i in range(len(padded) + 1)]
+    return [out.reshape(each, s) for each, s in zip(node.inputs, shapes, strict=False)], shapes[-1]
+
+
+def _in_float(
+    out: Exporter, node: Node, name: str, table: str | None = None, **options: Any
+) -> Tensor:
+    """LiteRT lacks quantized forms of some operators, and ignores the scales in others."""
+    (inputs, shape), output = _aligned(out, node), node.output
+    like = REAL if output.quantization else output
+    result = out.op(
+        name, [*map(out.real, inputs)], like, shape, table or _OPTION_TABLES.get(name), **options
+    )
+    return out.converted(result, output)
+
+
+def _same_name(out: Exporter, node: Node) -> Tensor:
+    return _in_float(out, node, node.op)
+
+
+def _arithmetic(out: Exporter, node: Node) -> Tensor:
+    output = node.output
+    ratios = [each.scale / output.scale for each in node.inputs] if output.quantization else [1]
+    if output.dtype.itemsize == 2 or not all(2**-8 < ratio < 2**8 for ratio in ratios):
+        return _same_name(out, node)
+    inputs, shape = _aligned(out, node)
+    return out.op(node.op, inputs, output, shape, node.op.title())
+
+
+def _divide(out: Exporter, node: Node) -> Tensor:
+    if not node.output.is_float and node.output.quantization is None:
+        raise Unsupported("LiteRT fails on an integer divisor of 0, where the HAL gives 0")
+    return _same_name(out, node)
+
+
+def _compare(out: Exporter, node: Node) -> Tensor:
+    inputs, shape = _aligned(out, node)
+    if inputs[0].dtype.itemsize < 4 and not inputs[0].is_float and not inputs[0].quantization:
+        inputs = [out.op("CAST", [each], constant(0, np.int32), each.shape) for each in inputs]
+    return out.op(node.op, [*map(out.real, inputs)], node.output, shape)
+
+
+def _prelu(out: Exporter, node: Node) -> Tensor:
+    (data, alpha), shape = _aligned(out, node)
+    data, alpha = out.real(data), out.real(alpha)
+    negative = out.op("MUL", [out.op("MINIMUM", [data, REAL], data), alpha], REAL, shape, "Mul")
+    total = out.op("ADD", [out.op("RELU", [data], data), negative], REAL, shape, "Add")
+    return out.converted(total, node.output)
+
+
+def _rsqrt(out: Exporter, node: Node) -> Tensor:
+    """XNNPACK's own gives NaN for 0."""
+    data = out.real(node.inputs[0])
+    root = out.op("SQRT", [data], data)
+    return out.converted(
+        out.op("DIV", [constant(1, np.float32), root], data, None, "Div"), node.output
+    )
+
+
+def _squashing(out: Exporter, node: Node) -> Tensor:
+    if node.output.dtype == np.int16:
+        return out.op(node.op, node.inputs, node.output)
+    return _same_name(out, node)
+
+
+def _with_coefficient(out: Exporter, node: Node) -> Tensor:
+    value = node.attributes_as(Coefficient).value
+    if node.op == "GELU":
+        return _in_float(out, node, "GELU", "Gelu", approximate=bool(value))
+    if node.op == "LEAKY_RELU":
+        return _in_float(out, node, "LEAKY_RELU", "LeakyRelu", alpha=value)
+    data = out.real(node.inputs[0])
+    scaled = out.op(
+        "LEAKY_RELU", [out.op("ELU", [data], data)], data, None, "LeakyRelu", alpha=value
+    )
+    return out.converted(scaled, node.output)
+
+
+def _clamp(out: Exporter, node: Node) -> Tensor:
+    output, bounds = node.output, node.attributes_as(Clamp)
+    data = out.converted(node.inputs[0], output)
+    if (
+        bounds in _RELUS
+        and (output.is_float or output.dtype.itemsize == 1)
+        and (output.is_float or output.quantization)
+    ):
+        return out.op(_RELUS[bounds], [data], output)
+    limits = (bounds.low, bounds.high) if output.is_float else stored_bounds(bounds, output)
+    return _between(out, data, *limits)
+
+
+def _between(out: Exporter, data: Tensor, low: float, high: float) -> Tensor:
+    data = out.reshape(data, (data.size,))
+    for name, bound in (("MAXIMUM", low), ("MINIMUM", high)):
+        if math.isfinite(bound):
+            limit = replace(data, shape=(), data=np.array(bound, file_dtype(data)))
+            data = out.op(name, [data, limit], data)
+    return data
+
+
+def _select(out: Exporter, node: Node) -> Tensor:
+    (condition, *choices), shape = _aligned(out, node)
+    inputs = [condition, *(out.converted(each, node.output) for each in choices)]
+    return out.op("SELECT_V2", inputs, node.output, shape)
+
+
+def _cast(out: Exporter, node: Node) -> Tensor:
+    data, output = node.inputs[0], node.output
+    if output.is_float and output.dtype.itemsize == 2 and data.dtype != output.dtype:
+        return out.rounded_to_half(
+            data if data.is_float else out.op("CAST", [data], REAL, data.shape)
+        )
+    saturates = data.is_float or not node.attributes_as(Cast).wraps
+    if (
+        saturates
+        and output.dtype.kind in "iu"
+        and output.dtype.itemsize < min(4, file_dtype(data).itemsize)
+    ):
+        limits = np.iinfo(output.dtype)
+        data = _between(out, data, limits.min, limits.max)
+    return (
+        data
+        if file_dtype(data) == file_dtype(output)
+        else out.op("CAST", [data], output, data.shape)
+    )
+
+
+def _dequantize(out: Exporter, node: Node) -> Tensor:
+    return out.real(node.inputs[0])
+
+
+TRANSLATORS: dict[str, Translator] = {
+    **dict.fromkeys(
+        (
+            *("ABS", "CEIL", "COS", "EXP", "FLOOR", "HARD_SWISH", "LOG", "NEG", "ROUND", "RSQRT"),
+            *("SIN", "SQRT", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR"),
+            *("FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "POW", "SQUARED_DIFFERENCE"),
+        ),
+        _same_name,
+    ),
+    **dict.fromkeys(("ADD", "SUB", "MUL"), _arithmetic),
+    **dict.fromkeys(COMPARISONS, _compare),
+    **dict.fromkeys(("LOGISTIC", "TANH"), _squashing),
+    **dict.fromkeys(("ELU", "GELU", "LEAKY_RELU"), _with_coefficient),
+    "DIV": _divide,
+    "TRUNCATE_DIV": lambda out, node: _in_float(out, node, "DIV"),
+    "PRELU": _prelu,
+    "RSQRT": _rsqrt,
+    "CLAMP": _clamp,
+    "SELECT": _select,
+    "CAST": _cast,
+    "QUANTIZE": lambda out, node: out.converted(node.inputs[0], node.output),
+    "DEQUANTIZE": _dequantize,
+}

@@ -1,0 +1,135 @@
+"""Writes graph tensors and LiteRT operators into a .tflite file."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from nndriver.formats.tflite.writer import TfliteWriter
+from nndriver.graph.builder import constant
+from nndriver.graph.ir import OMITTED, Graph, Node, Quantization, Tensor
+from nndriver.model.types import Shape
+
+
+class Unsupported(Exception):
+    """Why LiteRT cannot compute a node as the driver defines it."""
+
+
+Translator = Callable[["Exporter", Node], Tensor]
+"""Emits the node's operators, and gives a tensor with the elements of its output, in any shape."""
+
+REAL = constant(0, np.float32)
+
+
+def file_dtype(tensor: Tensor) -> np.dtype[Any]:
+    """LiteRT's CPU kernels have no float16, so such tensors are float32 in the file."""
+    return REAL.dtype if tensor.is_float and tensor.dtype.itemsize == 2 else tensor.dtype
+
+
+def ints(values: Any) -> Tensor:
+    return constant(values, np.int32)
+
+
+class Exporter:
+    def __init__(self) -> None:
+        self._writer = TfliteWriter()
+        self._indexes: dict[Tensor, int] = {OMITTED: -1}
+
+    def write(self, graph: Graph, translators: dict[str, Translator]) -> bytes:
+        inputs = [self._index(tensor) for tensor in graph.inputs]
+        for node in graph.nodes:
+            result, output = translators[node.op](self, node), node.output
+            is_fresh = result.data is None and result not in node.inputs
+            if not is_fresh or (result.shape, result.quantization) != (
+                output.shape,
+                output.quantization,
+            ):
+                result = self.op("RESHAPE", [result, ints(output.shape)], output)
+            self._indexes[output] = self._index(result)
+        self._writer.set_boundary(inputs, [self._index(tensor) for tensor in graph.outputs])
+        return self._writer.to_bytes()
+
+    def op(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        like: Tensor,
+        shape: Shape | None = None,
+        table: str | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """An operator whose output has the type of `like`, and by default its shape."""
+        output = replace(like, shape=like.shape if shape is None else shape, data=None)
+        indexes = [self._index(tensor) for tensor in inputs]
+        self._writer.operator(name, indexes, [self._index(output)], table, **options)
+        return output
+
+    def op_with_two_outputs(
+        self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+    ) -> None:
+        self._writer.operator(name, [*map(self._index, inputs)], [*map(self._index, outputs)])
+
+    def reshape(self, data: Tensor, shape: Shape) -> Tensor:
+        if data.shape == shape:
+            return data
+        if data.data is not None:
+            return replace(data, shape=shape, data=data.data.reshape(shape))
+        return self.op("RESHAPE", [data, ints(shape)], data, shape)
+
+    def relabelled(self, data: Tensor, like: Tensor) -> Tensor:
+        """The same stored values, with another quantization."""
+        if data.data is not None:
+            return replace(like, data=data.data)
+        return self.op("RESHAPE", [data, ints(data.shape)], like)
+
+    def transpose(self, data: Tensor, order: Sequence[int]) -> Tensor:
+        return self.op("TRANSPOSE", [data, ints(order)], data, tuple(data.shape[a] for a in order))
+
+    def rounded_to_half(self, data: Tensor) -> Tensor:
+        half = Tensor(np.dtype(np.float16), data.shape)
+        self._indexes[half] = self._writer.tensor(half.shape, half.dtype)
+        self._writer.operator("CAST", [self._index(data)], [self._indexes[half]])
+        return self.op("CAST", [half], REAL, data.shape)
+
+    def real(self, data: Tensor) -> Tensor:
+        return self.op("DEQUANTIZE", [data], REAL, data.shape) if data.quantization else data
+
+    def converted(self, data: Tensor, like: Tensor) -> Tensor:
+        """The same real values, in the type and quantization of another tensor."""
+        if like.quantization is None or (data.dtype, data.quantization) == (
+            like.dtype,
+            like.quantization,
+        ):
+            return data
+        if data.quantization is None:
+            return self.op("QUANTIZE", [data], like, data.shape)
+        # XNNPACK's own conversion is coarse, and fails for scales that are far apart.
+        return self.op(
+            "QUANTIZE", [data if data.scale == like.scale else self.real(data)], like, data.shape
+        )
+
+    def with_signedness(self, data: Tensor, dtype: type[np.integer[Any]]) -> Tensor:
+        """An 8-bit tensor as the other 8-bit type, which changes no real value."""
+        if data.dtype == dtype:
+            return data
+        offset = 128 if dtype is np.uint8 else -128
+        like = Tensor(
+            np.dtype(dtype), data.shape, Quantization((data.scale,), data.zero_point + offset)
+        )
+        if data.data is None:
+            return self.converted(data, like)
+        return replace(like, data=(data.data.astype(np.int16) + offset).astype(dtype))
+
+    def _index(self, tensor: Tensor) -> int:
+        if tensor not in self._indexes:
+            quantization = tensor.quantization or Quantization(())
+            self._indexes[tensor] = self._writer.tensor(
+                tensor.shape,
+                file_dtype(tensor),
+                data=tensor.data,
+                scales=quantization.scales,
+                zero_point=quantization.zero_point,
+                axis=quantization.axis or 0,
+            )
+        return self._indexes[tensor]

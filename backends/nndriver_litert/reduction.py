@@ -1,0 +1,77 @@
+"""Reductions and softmax as LiteRT operators."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from nndriver.graph.builder import constant
+from nndriver.graph.ir import Node, Tensor
+from nndriver.operators.attributes import Reduce, Softmax
+from nndriver_litert.exporter import REAL, Exporter, Translator, ints
+
+
+def _reduce(out: Exporter, node: Node) -> Tensor:
+    data, axes, output = node.inputs[0], node.attributes_as(Reduce).axes, node.output
+    sums = node.op in ("MEAN", "REDUCE_SUM")
+    if not axes:
+        return out.converted(data, output) if sums else data
+    data = out.real(data) if sums else data
+    shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(data.shape))
+    name = "SUM" if node.op == "REDUCE_SUM" else node.op
+    result = out.op(name, [data, ints(axes)], data, shape, "Reducer", keepDims=True)
+    return out.converted(result, output) if sums else result
+
+
+def _position(out: Exporter, node: Node) -> Tensor:
+    data, (axis,) = node.inputs[0], node.attributes_as(Reduce).axes
+    if data.dtype.kind in "iu" and data.dtype.itemsize == 2:
+        data = out.op("CAST", [data], constant(0, np.int32), data.shape)
+    name, table = ("ARG_MAX", "ArgMax") if node.op == "ARGMAX" else ("ARG_MIN", "ArgMin")
+    kind = getattr(schema.TensorType, node.output.dtype.name.upper())
+    shape = data.shape[:axis] + data.shape[axis + 1 :]
+    return out.op(name, [data, ints([axis])], node.output, shape, table, outputType=kind)
+
+
+def _top_indexes(out: Exporter, node: Node) -> Tensor:
+    rows, indexes = node.inputs[0], replace(node.output)
+    values = replace(rows, shape=indexes.shape, data=None)
+    out.op_with_two_outputs("TOPK_V2", [rows, ints(indexes.shape[1])], [values, indexes])
+    return indexes
+
+
+def _softmax(out: Exporter, node: Node) -> Tensor:
+    data, options, output = node.inputs[0], node.attributes_as(Softmax), node.output
+    outer, depth = math.prod(data.shape[: options.axis]), data.shape[options.axis]
+    inner = data.size // outer // depth
+    data = out.reshape(data if data.dtype == np.int16 else out.real(data), (outer, depth, inner))
+    rows = out.transpose(data, (0, 2, 1)) if inner > 1 else out.reshape(data, (outer, depth))
+    result = out.op(
+        "SOFTMAX",
+        [rows],
+        REAL if rows.is_float else output,
+        rows.shape,
+        "Softmax",
+        beta=options.beta,
+    )
+    return out.converted(out.transpose(result, (0, 2, 1)) if inner > 1 else result, output)
+
+
+TRANSLATORS: dict[str, Translator] = {
+    **dict.fromkeys(
+        (
+            "MEAN",
+            "REDUCE_SUM",
+            "REDUCE_PROD",
+            "REDUCE_MAX",
+            "REDUCE_MIN",
+            "REDUCE_ANY",
+            "REDUCE_ALL",
+        ),
+        _reduce,
+    ),
+    **dict.fromkeys(("ARGMAX", "ARGMIN"), _position),
+    "TOP_INDEXES": _top_indexes,
+    "SOFTMAX": _softmax,
+}

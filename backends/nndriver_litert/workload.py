@@ -1,0 +1,137 @@
+"""Runs a .tflite file on LiteRT's interpreter."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+from nndriver.errors import invalid
+from nndriver.graph.ir import Tensor
+from nndriver.model.types import Array
+from nndriver.runtime.backend import Workload
+from nndriver_litert.exporter import file_dtype
+
+_THREAD_COUNTS = (1, 2, 4, 8, 16)
+_WORTH_THREADS_SECONDS = 60e-6
+_TRIAL_SECONDS = 0.04
+_LEAST_GAIN = 1.03
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(str(error).split())
+
+
+class Session:
+    """One interpreter, with its inputs at these shapes."""
+
+    def __init__(
+        self, content: bytes, inputs: Sequence[Tensor], threads: int = 1, xnnpack: bool = True
+    ) -> None:
+        kernels = (
+            OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+        )
+        self._interpreter = Interpreter(
+            model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
+        )
+        details = self._interpreter.get_input_details()
+        for detail, tensor in zip(details, inputs, strict=True):
+            if tuple(detail["shape"]) != tensor.shape:
+                self._interpreter.resize_tensor_input(detail["index"], tensor.shape)
+        self._interpreter.allocate_tensors()
+        self._inputs = [
+            (d["index"], file_dtype(t) if d["dtype"] == np.float32 else t.dtype)
+            for d, t in zip(details, inputs, strict=True)
+        ]
+        self._outputs = [detail["index"] for detail in self._interpreter.get_output_details()]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        interpreter = self._interpreter
+        for (index, dtype), array in zip(self._inputs, inputs, strict=True):
+            interpreter.set_tensor(index, np.asarray(array, dtype, "C"))
+        interpreter.invoke()
+        return [self._output(position) for position in range(len(self._outputs))]
+
+    def _output(self, position: int) -> Array:
+        try:
+            array: Array = self._interpreter.get_tensor(self._outputs[position])
+        except ValueError:  # LiteRT will not hand out a tensor that has no elements.
+            detail = self._interpreter.get_output_details()[position]
+            if 0 not in detail["shape"]:
+                raise
+            return np.empty(detail["shape"], detail["dtype"])
+        return array
+
+
+def _in_type(array: Array, dtype: np.dtype[Any]) -> Array:
+    if array.dtype == dtype:
+        return array
+    with np.errstate(over="ignore"):  # Beyond float16's range lies infinity.
+        return array.astype(dtype)
+
+
+def blank(tensor: Tensor, value: int = 0) -> Array:
+    return np.full(tensor.shape, b"" if tensor.dtype.kind == "O" else value, tensor.dtype)
+
+
+class LiteRTWorkload(Workload):
+    def __init__(
+        self, content: bytes, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, may_try: bool
+    ) -> None:
+        """`may_try` allows runs on blank inputs, to find the best number of threads."""
+        self._content, self._inputs = content, inputs
+        self._dtypes = [tensor.dtype for tensor in outputs]
+        self._cores = len(os.sched_getaffinity(0))
+        self._threads, self._xnnpack = 1, True
+        try:
+            session = self._new_session()
+        except RuntimeError:  # XNNPACK claims some operators that it then cannot set up.
+            self._xnnpack = False
+            session = self._new_session()
+        self._idle = [self._fastest(session) if may_try else session]
+        self._free_sessions = threading.Semaphore(min(max(self._cores // self._threads, 1), 4))
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        with self._free_sessions:
+            try:
+                session = self._idle.pop()
+            except IndexError:
+                session = self._new_session()
+            try:
+                outputs = session.run(inputs)
+            except RuntimeError as error:
+                raise invalid(f"LiteRT stopped: {one_line(error)}") from None
+            self._idle.append(session)
+        return [*map(_in_type, outputs, self._dtypes)]
+
+    def _new_session(self) -> Session:
+        return Session(self._content, self._inputs, self._threads, self._xnnpack)
+
+    def _fastest(self, session: Session) -> Session:
+        """No rule tells the best count: it depends on the layers, the caches and other tenants."""
+        blanks = [blank(tensor) for tensor in self._inputs]
+        try:
+            best = _typical_seconds(session, blanks)
+        except RuntimeError:  # Zeros are not legal for every model.
+            return session
+        for threads in _THREAD_COUNTS[1:]:
+            if threads > self._cores or best < _WORTH_THREADS_SECONDS:
+                break
+            rival = Session(self._content, self._inputs, threads, self._xnnpack)
+            seconds = _typical_seconds(rival, blanks)
+            if seconds * _LEAST_GAIN < best:
+                session, best, self._threads = rival, seconds, threads
+            del rival  # Its idle threads spin, and would slow the next trial.
+        return session
+
+
+def _typical_seconds(session: Session, inputs: list[Array]) -> float:
+    samples: list[float] = []
+    while len(samples) < 3 or (sum(samples) < _TRIAL_SECONDS and len(samples) < 40):
+        start = time.perf_counter()
+        session.run(inputs)
+        samples.append(time.perf_counter() - start)
+    return float(np.median(samples[len(samples) // 3 :]))

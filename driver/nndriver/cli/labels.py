@@ -1,0 +1,64 @@
+"""Class labels, from a file of their own or from the archive at the end of a .tflite."""
+
+import io
+import json
+import re
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+import charset_normalizer
+
+from nndriver.errors import DriverError, invalid, located, require
+
+_NUMBERED = re.compile(r"(\d+)(?:\s*[:,;\t]\s*|\.?\s+)(.*)")
+_MAX_BYTES = 16 * 2**20
+
+Labels = dict[int, str]
+
+
+def parse_labels(content: bytes) -> Labels:
+    """One to a line, counted from 0 or each after its number; or a JSON list or object."""
+    decoded = charset_normalizer.from_bytes(content).best()
+    require(decoded is not None, "it is not text")
+    text = str(decoded).removeprefix("\ufeff").strip()
+    require(text, "it has no labels")
+    with suppress(ValueError):
+        match json.loads(text):
+            case list(names):
+                return dict(enumerate(map(str, names)))
+            case dict(named):
+                require(all(map(str.isdecimal, named)), "its keys must be class numbers")
+                return {int(key): str(name) for key, name in named.items()}
+    lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text)]
+    matches = [_NUMBERED.fullmatch(line) for line in lines if line]
+    numbered = {int(each[1]): each[2] for each in matches if each}
+    # Labels such as "10 km" begin with numbers too, but not with rising ones from 0 or 1.
+    if len(numbered) == len(matches) and list(numbered) == sorted(numbered) and min(numbered) <= 1:
+        return numbered
+    return dict(enumerate(lines))
+
+
+def class_count(labels: Labels) -> int:
+    return max(labels, default=-1) + 1
+
+
+def read_labels(path: Path) -> Labels:
+    with located(str(path)):
+        try:
+            return parse_labels(path.read_bytes())
+        except OSError as error:
+            raise invalid(f"cannot read it: {error.strerror}") from None
+
+
+def embedded_labels(model: Path) -> list[Labels]:
+    """Most files have none, and a damaged archive is no reason not to run the model."""
+    found = []
+    with (
+        suppress(zipfile.BadZipFile, DriverError),
+        zipfile.ZipFile(io.BytesIO(model.read_bytes())) as archive,
+    ):
+        for entry in archive.infolist():
+            if entry.filename.endswith(".txt") and entry.file_size <= _MAX_BYTES:
+                found.append(parse_labels(archive.read(entry)))
+    return found

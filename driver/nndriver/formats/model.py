@@ -1,0 +1,116 @@
+"""The model that users load and hand to a device."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from nndriver.errors import invalid, located, require
+from nndriver.formats import operation_list
+from nndriver.formats.tflite.importer import import_file
+from nndriver.formats.tflite.reader import TfliteFile, has_identifier, reporting_damage
+from nndriver.model.subgraph import Subgraph, Variables
+from nndriver.model.types import Shape
+from nndriver.v1 import model_pb2
+
+
+@dataclass(frozen=True)
+class TfliteSource:
+    content: bytes
+    signature: str | None
+    input_shapes: tuple[Shape, ...] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Model:
+    """An operation list or an imported .tflite file. Devices validate it."""
+
+    source: TfliteSource | model_pb2.OperationList
+    """What the model was read from, and what travels to a service."""
+    main: Subgraph
+    referenced: tuple[Subgraph, ...]
+    relaxed: bool
+    extended: bool
+    """Whether the vendor extension's operators, types and ranks are allowed."""
+    variables: Variables = Variables()  # noqa: RUF009 (it is frozen)
+    whole_file: Subgraph | None = None
+    """`main` as one opaque operation, for a backend that can run the file as it is."""
+    signatures: tuple[str, ...] = ()
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, signature: str | None = None) -> Self:
+        """Reads a .tflite file or a JSON operation list, whatever the file is called."""
+        with located(os.fspath(path)):
+            content = read_model_file(path)
+            if has_identifier(content):
+                return cls.from_tflite(content, signature=signature)
+            try:
+                document = json.loads(content)
+            except (ValueError, RecursionError) as error:
+                raise invalid(
+                    f"neither a .tflite file nor a JSON operation list ({error})"
+                ) from None
+            require(signature is None, "an operation list has no signatures")
+            return cls.from_dict(document)
+
+    @classmethod
+    def from_dict(cls, document: Mapping[str, Any]) -> Self:
+        """Reads the JSON form of an operation list. Unknown keys are ignored."""
+        message = operation_list.parse_json_form(document)
+        return cls.from_operation_list(operation_list.without_sample_data(message))
+
+    @classmethod
+    def from_tflite(
+        cls,
+        content: bytes,
+        *,
+        signature: str | None = None,
+        input_shapes: Sequence[Sequence[int]] | None = None,
+    ) -> Self:
+        """Imports the first subgraph, or a signature's. `input_shapes` replaces the file's own."""
+        shapes = None if input_shapes is None else tuple(tuple(map(int, s)) for s in input_shapes)
+        source = TfliteSource(bytes(content), signature, shapes)
+        with reporting_damage():
+            file = TfliteFile(source.content)
+            known = ", ".join(map(repr, file.signatures)) or "none"
+            require(
+                signature in (None, *file.signatures), f"no signature {signature!r}; it has {known}"
+            )
+            found = import_file(
+                file, 0 if signature is None else file.signatures[signature].subgraph, shapes
+            )
+        return cls(
+            source,
+            found.main,
+            found.referenced,
+            relaxed=False,
+            extended=True,
+            variables=found.variables,
+            whole_file=found.whole_file,
+            signatures=tuple(file.signatures),
+        )
+
+    @classmethod
+    def from_operation_list(cls, message: model_pb2.OperationList) -> Self:
+        main, *referenced = operation_list.read_subgraphs(message)
+        return cls(message, main, tuple(referenced), message.relaxed, message.extended)
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The operands that a caller gives, which leaves out the variables."""
+        return self.main.inputs[: len(self.main.inputs) - len(self.variables.read)]
+
+    @property
+    def outputs(self) -> tuple[int, ...]:
+        return self.main.outputs[: len(self.main.outputs) - len(self.variables.written)]
+
+
+def read_model_file(path: str | os.PathLike[str]) -> bytes:
+    try:
+        content = Path(path).read_bytes()
+    except OSError as error:
+        raise invalid(f"cannot read the model: {error.strerror}") from None
+    require(content, "the file is empty")
+    return content

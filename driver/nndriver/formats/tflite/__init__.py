@@ -1,0 +1,1 @@
+"""Reading, importing and writing .tflite files."""

@@ -1,0 +1,66 @@
+"""Builtins with windows or weights."""
+
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from nndriver.errors import require
+from nndriver.formats.tflite.converters.registry import activation, converts
+from nndriver.formats.tflite.reader import NotModelled
+from nndriver.formats.tflite.scope import SourceOperator
+from nndriver.operators.windows import SAME, VALID
+
+_PADDING_SCHEMES = {schema.Padding.SAME: SAME, schema.Padding.VALID: VALID}
+
+
+def _padding_and_strides(options: Any) -> tuple[int, int, int]:
+    require(options.padding in _PADDING_SCHEMES, f"unknown padding {options.padding}")
+    return _PADDING_SCHEMES[options.padding], options.strideW, options.strideH
+
+
+@converts("CONV_2D", "DEPTHWISE_CONV_2D")
+def _convolution(source: SourceOperator) -> None:
+    depthwise, builder = source.name == "DEPTHWISE_CONV_2D", source.builder
+    options = source.options("DepthwiseConv2D" if depthwise else "Conv2D")
+    # LiteRT takes the depth multiplier from the shapes, which is what 0 asks for.
+    multiplier = [0] if depthwise else []
+    inputs = [
+        *source.inputs(3),
+        *builder.ints(*_padding_and_strides(options), *multiplier, activation(options)),
+        *builder.flags(False),
+        *builder.ints(options.dilationWFactor, options.dilationHFactor),
+    ]
+    source.emit(source.name, inputs)
+
+
+@converts("TRANSPOSE_CONV")
+def _transposed_convolution(source: SourceOperator) -> None:
+    options, builder = source.options("TransposeConv"), source.builder
+    shape, weights, data, bias = source.inputs(4)
+    parameters = builder.ints(*_padding_and_strides(options), activation(options)) + builder.flags(
+        False
+    )
+    source.emit("TRANSPOSE_CONV_2D", [data, weights, bias, shape, *parameters])
+
+
+@converts("FULLY_CONNECTED")
+def _fully_connected(source: SourceOperator) -> None:
+    options, builder = source.options("FullyConnected"), source.builder
+    if options.weightsFormat != schema.FullyConnectedOptionsWeightsFormat.DEFAULT:
+        raise NotModelled("its weights are shuffled")
+    flags = builder.flags(options.keepNumDims, options.asymmetricQuantizeInputs)
+    source.emit(source.name, source.inputs(3) + builder.ints(activation(options)) + flags)
+
+
+@converts("BATCH_MATMUL")
+def _batch_matmul(source: SourceOperator) -> None:
+    options = source.options("BatchMatMul")
+    flags = source.builder.flags(options.adjX, options.adjY, options.asymmetricQuantizeInputs)
+    source.emit(source.name, source.inputs(2) + flags)
+
+
+@converts("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
+def _pool(source: SourceOperator) -> None:
+    options = source.options("Pool2D")
+    window = (*_padding_and_strides(options), options.filterWidth, options.filterHeight)
+    source.emit(source.name, source.inputs(1) + source.builder.ints(*window, activation(options)))

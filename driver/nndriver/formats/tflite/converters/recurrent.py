@@ -1,0 +1,93 @@
+"""Recurrent builtins. They update variable tensors in place; here those become outputs."""
+
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from nndriver.formats.tflite.converters.registry import converts
+from nndriver.formats.tflite.reader import NotModelled
+from nndriver.formats.tflite.scope import SourceOperator
+
+
+def _states(source: SourceOperator, *positions: int) -> list[int]:
+    return [source.scope.next_value(source.input_tensors[position]) for position in positions]
+
+
+def _lstm_options(source: SourceOperator, options: Any) -> list[int]:
+    builder = source.builder
+    return builder.ints(options.fusedActivationFunction) + builder.floats(
+        options.cellClip, options.projClip
+    )
+
+
+def _emit(source: SourceOperator, options: Any, inputs: list[int], outputs: list[int]) -> None:
+    asymmetric = source.builder.flags(options.asymmetricQuantizeInputs)
+    source.builder.emit(source.name, inputs + asymmetric, outputs)
+
+
+@converts("LSTM")
+def _lstm(source: SourceOperator) -> None:
+    options = source.options("LSTM")
+    if options.kernelType != schema.LSTMKernelType.FULL:
+        raise NotModelled("it is the basic LSTM kernel")
+    tensors, outputs = source.inputs(24), source.outputs()
+    scratch = source.builder.like(source.operand(outputs[0]))
+    inputs = tensors[:20] + _lstm_options(source, options) + tensors[20:]
+    _emit(source, options, inputs, [scratch, *_states(source, 18, 19), *outputs])
+
+
+@converts("UNIDIRECTIONAL_SEQUENCE_LSTM")
+def _sequence_lstm(source: SourceOperator) -> None:
+    options, tensors = source.options("UnidirectionalSequenceLSTM"), source.inputs(24)
+    if options.diagonalRecurrentTensors:
+        raise NotModelled("its recurrent weights are diagonal")
+    parameters = _lstm_options(source, options) + source.builder.flags(options.timeMajor)
+    _emit(
+        source,
+        options,
+        tensors[:20] + parameters + tensors[20:],
+        source.outputs() + _states(source, 18, 19),
+    )
+
+
+@converts("BIDIRECTIONAL_SEQUENCE_LSTM")
+def _bidirectional_lstm(source: SourceOperator) -> None:
+    options, builder = source.options("BidirectionalSequenceLSTM"), source.builder
+    inputs = [
+        *source.inputs(48),
+        *_lstm_options(source, options),
+        *builder.flags(options.mergeOutputs, options.timeMajor),
+        *(builder.omitted() for _ in range(8)),  # The HAL's layer normalization.
+    ]
+    _emit(source, options, inputs, source.outputs() + _states(source, 35, 36, 37, 38))
+
+
+@converts("RNN")
+def _rnn(source: SourceOperator) -> None:
+    options = source.options("RNN")
+    inputs = source.inputs(5) + source.builder.ints(options.fusedActivationFunction)
+    _emit(source, options, inputs, _states(source, 4) + source.outputs())
+
+
+@converts("UNIDIRECTIONAL_SEQUENCE_RNN")
+def _sequence_rnn(source: SourceOperator) -> None:
+    options = source.options("SequenceRNN")
+    inputs = source.inputs(5) + source.builder.ints(
+        options.fusedActivationFunction, options.timeMajor
+    )
+    _emit(source, options, inputs, source.outputs() + _states(source, 4))
+
+
+@converts("BIDIRECTIONAL_SEQUENCE_RNN")
+def _bidirectional_rnn(source: SourceOperator) -> None:
+    options, builder = source.options("BidirectionalSequenceRNN"), source.builder
+    inputs = source.inputs(12) + builder.ints(options.fusedActivationFunction)
+    inputs += builder.flags(options.timeMajor, options.mergeOutputs)
+    _emit(source, options, inputs, source.outputs() + _states(source, 4, 8))
+
+
+@converts("SVDF")
+def _svdf(source: SourceOperator) -> None:
+    options = source.options("SVDF")
+    inputs = source.inputs(5) + source.builder.ints(options.rank, options.fusedActivationFunction)
+    _emit(source, options, inputs, _states(source, 4) + source.outputs())

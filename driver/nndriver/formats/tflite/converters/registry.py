@@ -1,0 +1,35 @@
+"""What a converter is."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ai_edge_litert import schema_py_generated as schema
+
+from nndriver.formats.tflite.reader import NotModelled
+from nndriver.formats.tflite.scope import SourceOperator
+
+Converter = Callable[[SourceOperator], None]
+"""Emits operations. On NotModelled they are undone, and the operator stays opaque."""
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(*names: str) -> Callable[[Converter], Converter]:
+    def register(converter: Converter) -> Converter:
+        CONVERTERS.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+def activation(options: Any) -> int:
+    """NONE, RELU, RELU_N1_TO_1 and RELU6 have the HAL's codes."""
+    code: int = options.fusedActivationFunction
+    if code > schema.ActivationFunctionType.RELU6:
+        raise NotModelled(f"it has the fused activation {code}")
+    return code
+
+
+def without_activation(options: Any) -> None:
+    if options.fusedActivationFunction:
+        raise NotModelled("it has a fused activation")

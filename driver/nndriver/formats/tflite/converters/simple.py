@@ -1,0 +1,232 @@
+"""Builtins that keep their inputs, and only turn options into parameters."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from nndriver.formats.tflite.converters.registry import activation, converts, without_activation
+from nndriver.formats.tflite.reader import integers
+from nndriver.formats.tflite.scope import SourceOperator
+from nndriver.model.types import Lifetime, OperandType
+from nndriver.operators.elementwise import COMPARISONS
+
+_SAME_NAME = (
+    *COMPARISONS,
+    *(
+        "ABS",
+        "CAST",
+        "CEIL",
+        "COS",
+        "EXP",
+        "FLOOR",
+        "HARD_SWISH",
+        "LOG",
+        "LOGISTIC",
+        "NEG",
+        "ROUND",
+    ),
+    *("RELU", "RELU6", "RELU_0_TO_1", "RSQRT", "SIN", "SQRT", "SQUARE", "TANH", "QUANTIZE"),
+    *(
+        "ADD_N",
+        "FLOOR_DIV",
+        "FLOOR_MOD",
+        "MAXIMUM",
+        "MINIMUM",
+        "POW",
+        "PRELU",
+        "SQUARED_DIFFERENCE",
+    ),
+    *("LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR"),
+    *("BROADCAST_TO", "EXPAND_DIMS", "FILL", "PAD", "RANK", "SHAPE", "TILE", "TRANSPOSE"),
+    *("EMBEDDING_LOOKUP", "GATHER_ND", "HASHTABLE_LOOKUP", "SLICE", "SPLIT_V", "TOPK_V2"),
+    "SPACE_TO_BATCH_ND",
+)
+_RENAMED = {
+    "ARG_MAX": "ARGMAX",
+    "ARG_MIN": "ARGMIN",
+    "RELU_N1_TO_1": "RELU1",
+    "REVERSE_V2": "REVERSE",
+    "SELECT": "SELECT_ROWS",
+    "SELECT_V2": "SELECT",
+}
+
+
+def _with(source: SourceOperator, parameters: list[int], kind: str | None = None) -> None:
+    source.emit(kind or source.name, source.inputs() + parameters)
+
+
+@converts(*_SAME_NAME, *_RENAMED)
+def _same_operands(source: SourceOperator) -> None:
+    _with(source, [], _RENAMED.get(source.name))
+
+
+@converts("ADD", "SUB", "MUL", "DIV")
+def _arithmetic(source: SourceOperator) -> None:
+    options, inputs = source.options(source.name.title()), source.inputs(2)
+    if source.name == "DIV" and source.operand(inputs[0]).type is OperandType.TENSOR_INT32:
+        without_activation(options)
+        source.emit("TRUNCATE_DIV", inputs)  # The HAL's DIV floors.
+    else:
+        source.emit(source.name, inputs + source.builder.ints(activation(options)))
+
+
+@converts("ELU", "LEAKY_RELU")
+def _with_alpha(source: SourceOperator) -> None:
+    _with(
+        source,
+        source.builder.floats(1 if source.name == "ELU" else source.options("LeakyRelu").alpha),
+    )
+
+
+@converts("GELU")
+def _gelu(source: SourceOperator) -> None:
+    _with(source, source.builder.flags(source.options("Gelu").approximate))
+
+
+@converts("MEAN")
+def _mean(source: SourceOperator) -> None:
+    _with(source, source.builder.ints(source.options("Reducer").keepDims))
+
+
+@converts("SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL")
+def _reduction(source: SourceOperator) -> None:
+    keeps = source.builder.flags(source.options("Reducer").keepDims)
+    _with(source, keeps, "REDUCE_SUM" if source.name == "SUM" else None)
+
+
+@converts("SOFTMAX")
+def _softmax(source: SourceOperator) -> None:
+    _with(source, source.builder.floats(source.options("Softmax").beta))
+
+
+@converts("LOG_SOFTMAX")
+def _log_softmax(source: SourceOperator) -> None:
+    _with(source, source.builder.floats(1) + source.builder.ints(-1))
+
+
+@converts("L2_NORMALIZATION")
+def _l2_normalization(source: SourceOperator) -> None:
+    without_activation(source.options("L2Norm"))
+    _with(source, [])
+
+
+@converts("LOCAL_RESPONSE_NORMALIZATION")
+def _local_response(source: SourceOperator) -> None:
+    options, builder = source.options("LocalResponseNormalization"), source.builder
+    _with(
+        source,
+        builder.ints(options.radius) + builder.floats(options.bias, options.alpha, options.beta),
+    )
+
+
+@converts("CONCATENATION")
+def _concatenation(source: SourceOperator) -> None:
+    options = source.options("Concatenation")
+    without_activation(options)
+    _with(source, source.builder.ints(options.axis))
+
+
+@converts("PACK")
+def _pack(source: SourceOperator) -> None:
+    source.emit("PACK", source.builder.ints(source.options("Pack").axis) + source.inputs())
+
+
+@converts("UNPACK")
+def _unpack(source: SourceOperator) -> None:
+    _with(source, source.builder.ints(source.options("Unpack").axis))
+
+
+@converts("SPLIT")
+def _split(source: SourceOperator) -> None:
+    axis, data = source.inputs(2)
+    source.emit("SPLIT", [data, axis, *source.builder.ints(source.options("Split").numSplits)])
+
+
+@converts("RESHAPE")
+def _reshape(source: SourceOperator) -> None:
+    data, shape = source.inputs(2)
+    given = source.operand(shape)
+    # A computed shape is a vector, whatever the file says of it.
+    if given.lifetime is Lifetime.NO_VALUE or (
+        given.lifetime.is_constant and len(given.shape or ()) != 1
+    ):
+        extents = integers(source.options("Reshape").newShape)
+        # Old converters wrote a scalar's shape as [0].
+        shape = source.builder.constant(
+            OperandType.TENSOR_INT32, () if extents == (0,) else extents
+        )
+    source.emit("RESHAPE", [data, shape])
+
+
+@converts("SQUEEZE")
+def _squeeze(source: SourceOperator) -> None:
+    axes = integers(source.options("Squeeze").squeezeDims)
+    _with(source, [source.builder.constant(OperandType.TENSOR_INT32, axes)])
+
+
+@converts("STRIDED_SLICE")
+def _strided_slice(source: SourceOperator) -> None:
+    options, builder = source.options("StridedSlice"), source.builder
+    masks = (options.beginMask, options.endMask, options.shrinkAxisMask)
+    _with(
+        source,
+        builder.ints(*masks, options.ellipsisMask, options.newAxisMask)
+        + builder.flags(options.offset),
+    )
+
+
+@converts("GATHER")
+def _gather(source: SourceOperator) -> None:
+    options, (data, indexes) = source.options("Gather"), source.inputs(2)
+    axis, batch_axes = source.builder.ints(options.axis, options.batchDims)
+    source.emit("GATHER", [data, axis, indexes, batch_axes])
+
+
+@converts("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")
+def _by_block_size(source: SourceOperator) -> None:
+    _with(
+        source, source.builder.ints(source.options(source.name.title().replace("_", "")).blockSize)
+    )
+
+
+@converts("BATCH_TO_SPACE_ND")
+def _batch_to_space(source: SourceOperator) -> None:
+    data, block, crops = source.inputs(3)
+    source.emit("BATCH_TO_SPACE_ND", [data, block, *source.builder.flags(False), crops])
+
+
+@converts("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+def _resize(source: SourceOperator) -> None:
+    options = source.options(source.name.title().replace("_", ""))
+    _with(source, source.builder.flags(options.alignCorners, options.halfPixelCenters))
+
+
+@converts("PADV2")
+def _pad_with_value(source: SourceOperator) -> None:
+    _with(source, [], "PAD_V2" if len(source.input_tensors) == 3 else "PAD")
+
+
+@converts("MIRROR_PAD")
+def _mirror_pad(source: SourceOperator) -> None:
+    _with(source, source.builder.ints(source.options("MirrorPad").mode))
+
+
+@converts("DENSIFY")
+def _densify(source: SourceOperator) -> None:
+    """Constants are already dense when they are read."""
+    source.scope.operands[source.output_tensors[0]] = source.inputs(1)[0]
+
+
+@converts("DEQUANTIZE")
+def _dequantize(source: SourceOperator) -> None:
+    (index,), (target,) = source.inputs(1), source.outputs()
+    stored, result = source.operand(index), source.operand(target)
+    halves = stored.lifetime.is_constant and stored.type is OperandType.TENSOR_FLOAT16
+    if not halves or result.type is not OperandType.TENSOR_FLOAT32:
+        source.builder.emit("DEQUANTIZE", [index], [target])
+        return
+    # Half-precision weights are a way of storing, not an operation of the model.
+    data = stored.value().astype(np.float32).tobytes()
+    source.builder.operands[target] = replace(
+        result, shape=stored.shape, lifetime=Lifetime.CONSTANT_COPY, data=data
+    )

@@ -1,0 +1,238 @@
+"""Turns the subgraphs of a .tflite file into the HAL's, with variables as inputs and outputs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nndriver.errors import invalid, located, require
+from nndriver.formats.tflite.builder import SubgraphBuilder
+from nndriver.formats.tflite.converters import CONVERTERS
+from nndriver.formats.tflite.opaque import emit_file, emit_opaque
+from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
+from nndriver.formats.tflite.scope import Scope, SourceOperator
+from nndriver.model.subgraph import Subgraph, Variables
+from nndriver.model.types import OperandType, Shape
+
+_MAX_DEPTH = 32
+_MAX_CALLS = 10_000  # A subgraph is imported anew for each call, so nesting multiplies them.
+
+
+@dataclass(frozen=True)
+class Imported:
+    main: Subgraph
+    referenced: tuple[Subgraph, ...]
+    variables: Variables
+    whole_file: Subgraph | None
+    """The same inputs and outputs around one opaque operation, where that behaves alike."""
+
+
+def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] | None) -> Imported:
+    names = file.operator_names()
+    tensors = (tensor for each in file.root.subgraphs for tensor in each.tensors or ())
+    is_stateful = "VAR_HANDLE" in names or any(tensor.isVariable for tensor in tensors)
+    # LiteRT would keep the state itself, runs only the first subgraph, and has no loop timeout.
+    can_run_whole = subgraph == 0 and not is_stateful
+    try:
+        imported = _Importer(file).main(subgraph, input_shapes)
+        if not can_run_whole or "WHILE" in names:
+            return imported
+        return replace(imported, whole_file=_whole_file(file, input_shapes, "it is the whole file"))
+    except NotModelled as reason:
+        if not can_run_whole:
+            why = "has variables" if is_stateful else "is not its first subgraph"
+            raise invalid(
+                f"the model can neither be split ({reason}) nor run whole, as it {why}"
+            ) from None
+        try:
+            return Imported(_whole_file(file, input_shapes, str(reason)), (), Variables(), None)
+        except NotModelled as error:
+            raise invalid(f"the model's inputs or outputs are not supported: {error}") from None
+
+
+def _declare_inputs(scope: Scope, shapes: Sequence[Shape] | None) -> list[int]:
+    tensors = integers(scope.source.inputs)
+    require(shapes is None or len(shapes) == len(tensors), "there must be one shape for each input")
+    inputs = [scope.declare_input(index) for index in tensors]
+    for position, index in enumerate(inputs):
+        tensor, operand = scope.tensor(tensors[position]), scope.builder.operands[index]
+        if shapes is None:
+            operand = replace(
+                operand, shape=integers(tensor.shapeSignature) or operand.default_shape
+            )
+        else:
+            operand = replace(operand, shape=shapes[position], default_shape=shapes[position])
+        scope.builder.operands[index] = operand
+    return inputs
+
+
+def _whole_file(file: TfliteFile, input_shapes: Sequence[Shape] | None, reason: str) -> Subgraph:
+    scope = Scope(file, 0, SubgraphBuilder(), SubgraphBuilder())
+    inputs = _declare_inputs(scope, input_shapes)
+    outputs = [scope.write(index) for index in integers(scope.source.outputs)]
+    emit_file(scope.builder, "MODEL", reason, file.content, inputs, outputs)
+    return scope.builder.finish(inputs, outputs)
+
+
+class _Importer:
+    def __init__(self, file: TfliteFile) -> None:
+        self._file = file
+        self._referenced: list[Subgraph] = []
+        self._initializer = SubgraphBuilder()
+        self._initialized_by: set[int] = set()
+        self._depth = self._calls = 0
+
+    def main(self, index: int, input_shapes: Sequence[Shape] | None) -> Imported:
+        scope = self._scope(index, SubgraphBuilder())
+        inputs = _declare_inputs(scope, input_shapes)
+        builder = scope.builder
+        outputs = [scope.read(tensor) for tensor in self._run_through(scope)]
+        written = builder.changed_variables()
+        main = builder.finish(
+            [*inputs, *builder.incoming.values()], outputs + [builder.variables[n] for n in written]
+        )
+        initial = self._initializer
+        if initial.incoming:
+            raise NotModelled("its initializer reads a variable that has no value")
+        initializer = (
+            initial.finish([], list(initial.variables.values())) if initial.variables else None
+        )
+        variables = Variables(
+            tuple(builder.incoming), tuple(written), tuple(initial.variables), initializer
+        )
+        return Imported(main, tuple(self._referenced), variables, None)
+
+    def _scope(self, index: int, builder: SubgraphBuilder) -> Scope:
+        return Scope(self._file, index, builder, self._initializer)
+
+    def _run_through(self, scope: Scope) -> tuple[int, ...]:
+        """Converts the operators, and gives the output tensors."""
+        self._depth, self._calls = self._depth + 1, self._calls + 1
+        require(
+            self._depth <= _MAX_DEPTH and self._calls <= _MAX_CALLS,
+            "its subgraphs nest without end",
+        )
+        structural = {
+            "VAR_HANDLE": self._name_variable,
+            "READ_VARIABLE": self._read_variable,
+            "ASSIGN_VARIABLE": self._assign_variable,
+            "CALL_ONCE": self._call_once,
+            "STABLEHLO_COMPOSITE": self._inline,
+            "IF": self._branch,
+            "WHILE": self._loop,
+        }
+        for position, table in enumerate(scope.source.operators or ()):
+            source = SourceOperator(scope, table)
+            with located(f"operator {position} ({source.name!r})"):
+                structural.get(source.name, self._convert)(source)
+        self._depth -= 1
+        return integers(scope.source.outputs)
+
+    def _convert(self, source: SourceOperator) -> None:
+        if source.name not in CONVERTERS:
+            emit_opaque(source, "nndriver does not model this operator")
+            return
+        try:
+            with source.builder.attempt():
+                CONVERTERS[source.name](source)
+        except NotModelled as reason:
+            emit_opaque(source, str(reason))
+
+    def _name_variable(self, source: SourceOperator) -> None:
+        options = source.options("VarHandle")
+        name = f"resource:{text(options.container)!r}:{text(options.sharedName)!r}"
+        source.scope.resources[source.output_tensors[0]] = name
+
+    def _read_variable(self, source: SourceOperator) -> None:
+        name, outputs = source.scope.resource(source.input_tensors[0]), source.outputs()
+        source.builder.emit(
+            "IDENTITY", [source.builder.variable(name, source.operand(outputs[0]))], outputs
+        )
+
+    def _assign_variable(self, source: SourceOperator) -> None:
+        handle, value = source.input_tensors
+        source.builder.variables[source.scope.resource(handle)] = source.scope.read(value)
+
+    def _call_once(self, source: SourceOperator) -> None:
+        index = source.options("CallOnce").initSubgraphIndex
+        if index not in self._initialized_by:
+            self._initialized_by.add(index)
+            referenced = len(self._referenced)
+            self._run_through(self._scope(index, self._initializer))
+            if len(self._referenced) > referenced:
+                raise NotModelled("its initializer has branches or loops")
+
+    def _inline(self, source: SourceOperator) -> None:
+        inner = self._scope(
+            source.options("StableHLOComposite").decompositionSubgraphIndex, source.builder
+        )
+        inner.operands.update(zip(integers(inner.source.inputs), source.inputs(), strict=True))
+        for outer, result in zip(source.output_tensors, self._run_through(inner), strict=True):
+            source.builder.emit("IDENTITY", [inner.read(result)], [source.scope.write(outer)])
+
+    def _branch(self, source: SourceOperator) -> None:
+        options, (condition, *arguments) = source.options("If"), source.input_tensors
+        callees = options.thenSubgraphIndex, options.elseSubgraphIndex
+        self._call(source, callees, [source.scope.read(condition)], arguments)
+
+    def _loop(self, source: SourceOperator) -> None:
+        options = source.options("While")
+        self._call(
+            source, (options.condSubgraphIndex, options.bodySubgraphIndex), [], source.input_tensors
+        )
+        for given, result in zip(source.input_tensors, source.output_tensors, strict=True):
+            if source.scope.is_resource(result):
+                source.scope.resources[result] = source.scope.resource(given)
+
+    def _call(
+        self,
+        source: SourceOperator,
+        callees: Sequence[int],
+        leading: list[int],
+        arguments: Sequence[int],
+    ) -> None:
+        """Variables that either callee touches pass through both, after the other values."""
+        outer, builder = source.scope, source.builder
+        entered = [self._enter(index, outer, arguments) for index in callees]
+        touched = {
+            name: inner.operands[index]
+            for inner, _, _ in entered
+            for name, index in inner.variables.items()
+        }
+        references = []
+        for position, (inner, inputs, results) in enumerate(entered):
+            is_condition = source.name == "WHILE" and position == 0
+            if is_condition and inner.changed_variables():
+                raise NotModelled("a loop's condition writes a variable")
+            written_only = inner.variables.keys() - inner.incoming.keys()
+            final = [inner.variable(name, like) for name, like in touched.items()]
+            for name in written_only:
+                del inner.variables[name]
+                inner.variable(name, touched[name])
+            inputs += [inner.incoming[name] for name in touched]
+            self._referenced.append(
+                inner.finish(inputs, results if is_condition else results + final)
+            )
+            references.append(builder.constant(OperandType.SUBGRAPH, len(self._referenced) - 1))
+
+        values = [outer.read(index) for index in arguments if not outer.is_resource(index)]
+        values += [builder.variable(name, like) for name, like in touched.items()]
+        outputs = [
+            outer.write(index) for index in source.output_tensors if not outer.is_resource(index)
+        ]
+        builder.variables.update({name: builder.like(like) for name, like in touched.items()})
+        outputs += [builder.variables[name] for name in touched]
+        builder.emit(source.name, [*leading, *references, *values], outputs)
+
+    def _enter(
+        self, index: int, outer: Scope, arguments: Sequence[int]
+    ) -> tuple[SubgraphBuilder, list[int], list[int]]:
+        """A callee's builder, inputs and results. Resources are resolved now, not passed."""
+        inner, inputs = self._scope(index, SubgraphBuilder()), []
+        for given, tensor in zip(arguments, integers(inner.source.inputs), strict=True):
+            if outer.is_resource(given):
+                inner.resources[tensor] = outer.resource(given)
+            else:
+                inputs.append(inner.declare_input(tensor))
+        results = [
+            inner.read(each) for each in self._run_through(inner) if not inner.is_resource(each)
+        ]
+        return inner.builder, inputs, results

@@ -1,0 +1,195 @@
+"""Decodes the flatbuffer of a .tflite file, through LiteRT's schema."""
+
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from nndriver.errors import invalid, require
+from nndriver.formats.tflite.sparse import densify
+from nndriver.model.structure import check_size
+from nndriver.model.subgraph import ChannelQuantization, Operand
+from nndriver.model.types import Lifetime, OperandType
+
+_SCHEMA_VERSION = 3
+_SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
+
+# The flatbuffers library has no verifier: a bad offset surfaces as one of these.
+_DAMAGE = (struct.error, IndexError, TypeError, ValueError, AttributeError, OverflowError)
+
+
+def _names(enum: Any) -> dict[int, str]:
+    return {code: name for name, code in vars(enum).items() if not name.startswith("_")}
+
+
+_OPERATOR_NAMES = _names(schema.BuiltinOperator)
+_TYPE_NAMES = _names(schema.TensorType)
+_RENAMED_TYPES = {"BOOL": "BOOL8", "INT4": "INT8"}
+_QUANTIZED_TYPES = {
+    OperandType.TENSOR_UINT8: OperandType.TENSOR_QUANT8_ASYMM,
+    OperandType.TENSOR_INT8: OperandType.TENSOR_QUANT8_ASYMM_SIGNED,
+    OperandType.TENSOR_INT16: OperandType.TENSOR_QUANT16_SYMM,
+}
+
+
+class NotModelled(Exception):
+    """Something that LiteRT may run, but that the driver's model cannot express."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Names for the inputs and outputs of one subgraph, as indexes of its tensors."""
+
+    subgraph: int
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except _DAMAGE as error:
+        raise invalid(f"the .tflite file is truncated or damaged ({error})") from error
+
+
+def has_identifier(content: bytes) -> bool:
+    return content[4:8] == b"TFL3"
+
+
+def integers(vector: Any) -> tuple[int, ...]:
+    """A flatbuffer vector, which is None when absent."""
+    return () if vector is None else tuple(int(value) for value in vector)
+
+
+def text(value: bytes | None) -> str:
+    return (value or b"").decode(errors="replace")
+
+
+def type_name(tensor: Any) -> str:
+    return _TYPE_NAMES.get(tensor.type, str(tensor.type))
+
+
+def plain_type(tensor: Any) -> OperandType:
+    name = type_name(tensor)
+    try:
+        return OperandType[f"TENSOR_{_RENAMED_TYPES.get(name, name)}"]
+    except KeyError:
+        raise NotModelled(f"it has a tensor of type {name}") from None
+
+
+class TfliteFile:
+    def __init__(self, content: bytes) -> None:
+        require(has_identifier(content), "not a .tflite file: it lacks the identifier TFL3")
+        self.content = content
+        self.root = schema.ModelT.InitFromPackedBuf(content, 0)
+        require(
+            self.root.version == _SCHEMA_VERSION,
+            f"the .tflite schema version is {self.root.version}, not {_SCHEMA_VERSION}",
+        )
+        require(self.root.subgraphs, "the .tflite file has no subgraphs")
+        self.signatures = {
+            text(each.signatureKey): Signature(
+                each.subgraphIndex, _tensor_map(each.inputs), _tensor_map(each.outputs)
+            )
+            for each in self.root.signatureDefs or ()
+        }
+
+    def subgraph(self, index: int) -> Any:
+        require(0 <= index < len(self.root.subgraphs), f"subgraph {index} does not exist")
+        return self.root.subgraphs[index]
+
+    def operator_name(self, operator: Any) -> str:
+        code = self.root.operatorCodes[operator.opcodeIndex]
+        # Old converters fill only the deprecated field, and new ones cap it at 127.
+        builtin = max(code.builtinCode, code.deprecatedBuiltinCode)
+        if builtin == schema.BuiltinOperator.CUSTOM:
+            return f"custom:{text(code.customCode)}"
+        return _OPERATOR_NAMES.get(builtin, f"BUILTIN_{builtin}")
+
+    def operator_names(self) -> set[str]:
+        return {
+            self.operator_name(op) for each in self.root.subgraphs for op in each.operators or ()
+        }
+
+    def custom_options(self, operator: Any) -> bytes:
+        if operator.largeCustomOptionsOffset > 1:
+            return self._appended(
+                operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize
+            )
+        return b"" if operator.customOptions is None else bytes(operator.customOptions)
+
+    def stored_bytes(self, tensor: Any) -> bytes:
+        require(not tensor.externalBuffer, "its weights are in another file")
+        if tensor.buffer == 0 and not self.root.buffers:
+            return b""
+        buffer = self.root.buffers[tensor.buffer]
+        if buffer.offset > 1:  # 1 is a placeholder.
+            return self._appended(buffer.offset, buffer.size)
+        return b"" if buffer.data is None else bytes(buffer.data)
+
+    def has_value(self, tensor: Any) -> bool:
+        return bool(self.stored_bytes(tensor) or tensor.sparsity) or 0 in integers(tensor.shape)
+
+    def constant(self, tensor: Any) -> Operand:
+        shape, data = integers(tensor.shape), self.stored_bytes(tensor)
+        kind, scale, zero_point, channels = _quantized_type(tensor)
+        if kind is OperandType.TENSOR_STRING:
+            raise NotModelled("it has a constant string")
+        check_size(shape, kind.dtype.itemsize)
+        if type_name(tensor) == "INT4":
+            pairs = np.frombuffer(data, np.int8)
+            data = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).tobytes()[: math.prod(shape)]
+        if tensor.sparsity is not None:
+            data = densify(np.frombuffer(data, kind.dtype), shape, tensor.sparsity).tobytes()
+        size = math.prod(shape) * kind.dtype.itemsize
+        require(len(data) >= size, f"it needs {size} bytes of data, but has {len(data)}")
+        lifetime, name = Lifetime.CONSTANT_COPY, text(tensor.name)
+        return Operand(kind, shape, lifetime, scale, zero_point, channels, data[:size], name, shape)
+
+    def computed(self, tensor: Any) -> Operand:
+        """Its shape is left open: LiteRT works it out anew, so converters leave stale ones."""
+        kind, scale, zero_point, channels = _quantized_type(tensor)
+        if type_name(tensor) == "INT4":
+            raise NotModelled("it computes a tensor of type INT4")
+        stated, name = integers(tensor.shape), text(tensor.name)
+        shape, lifetime = stated if channels else None, Lifetime.TEMPORARY_VARIABLE
+        return Operand(kind, shape, lifetime, scale, zero_point, channels, b"", name, stated)
+
+    def _appended(self, offset: int, size: int) -> bytes:
+        require(
+            offset + size <= len(self.content), "the file is truncated: its weights are cut off"
+        )
+        return self.content[offset : offset + size]
+
+
+def _tensor_map(entries: Any) -> dict[str, int]:
+    return dict(sorted((text(each.name), each.tensorIndex) for each in entries or ()))
+
+
+def _quantized_type(tensor: Any) -> tuple[OperandType, float, int, ChannelQuantization | None]:
+    plain, parameters = plain_type(tensor), tensor.quantization
+    if parameters is not None and parameters.details is not None:
+        raise NotModelled("it has a tensor with blockwise or custom quantization")
+    scales = [] if parameters is None or parameters.scale is None else list(parameters.scale)
+    if not any(scales) or plain.dtype.kind not in "iu":
+        return plain, 0.0, 0, None
+    if plain not in _QUANTIZED_TYPES:  # A bias; the HAL leaves per-channel scales implicit.
+        is_bias = plain in (OperandType.TENSOR_INT32, OperandType.TENSOR_INT64)
+        return plain, float(scales[0]) if is_bias and len(scales) == 1 else 0.0, 0, None
+    kind, zero_points = _QUANTIZED_TYPES[plain], integers(parameters.zeroPoint) or (0,)
+    if len(scales) == 1 and (kind.is_asymmetric or not zero_points[0]):
+        return kind, float(scales[0]), zero_points[0], None
+    if plain is not OperandType.TENSOR_INT8 or any(zero_points):
+        raise NotModelled(
+            f"it has a {plain.dtype} tensor with zero points or scales that the HAL lacks"
+        )
+    # A channel whose weights are all zero may be given a scale of 0.
+    positive = tuple(float(scale) or _SMALLEST_SCALE for scale in scales)
+    channels = ChannelQuantization(positive, parameters.quantizedDimension)
+    return OperandType.TENSOR_QUANT8_SYMM_PER_CHANNEL, 0.0, 0, channels

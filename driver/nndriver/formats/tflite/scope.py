@@ -1,0 +1,126 @@
+"""One subgraph of the file while it is imported, and one of its operators."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from nndriver.errors import located, require
+from nndriver.formats.tflite.builder import SubgraphBuilder
+from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
+from nndriver.model.structure import check_size
+from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX, Operand
+from nndriver.model.types import Lifetime
+
+
+@dataclass
+class Scope:
+    file: TfliteFile
+    index: int
+    builder: SubgraphBuilder
+    initializer: SubgraphBuilder
+    """Gives variables their first values."""
+    operands: dict[int, int] = field(default_factory=dict)
+    """For the tensors that have been written or given."""
+    resources: dict[int, str] = field(default_factory=dict)
+    """The variable that each resource tensor names."""
+
+    @property
+    def source(self) -> Any:
+        return self.file.subgraph(self.index)
+
+    def tensor(self, index: int) -> Any:
+        tensors = self.source.tensors or ()
+        require(0 <= index < len(tensors), f"tensor {index} does not exist")
+        return tensors[index]
+
+    def is_resource(self, index: int) -> bool:
+        return bool(self.tensor(index).type == schema.TensorType.RESOURCE)
+
+    def resource(self, index: int) -> str:
+        if index not in self.resources:
+            raise NotModelled("it has a resource that is not a plain variable")
+        return self.resources[index]
+
+    def is_stored(self, index: int) -> bool:
+        """Whether the tensor's value is in the file."""
+        tensor = self.tensor(index)
+        return index not in self.operands and not tensor.isVariable and self.file.has_value(tensor)
+
+    def read(self, index: int) -> int:
+        if index == -1:
+            return self.builder.omitted()
+        if index in self.operands:
+            return self.operands[index]
+        tensor = self.tensor(index)
+        with located(f"tensor {index} ({text(tensor.name)!r})"):
+            if tensor.isVariable:
+                return self._read_variable(index)
+            if self.file.has_value(tensor):
+                return self.builder.add(self.file.constant(tensor))
+        return self.builder.omitted(self.file.computed(tensor).type)
+
+    def write(self, index: int) -> int:
+        self.operands[index] = self.builder.add(self.file.computed(self.tensor(index)))
+        return self.operands[index]
+
+    def declare_input(self, index: int) -> int:
+        operand = self.file.computed(self.tensor(index))
+        self.operands[index] = self.builder.like(operand, Lifetime.SUBGRAPH_INPUT)
+        return self.operands[index]
+
+    def next_value(self, index: int) -> int:
+        """An output for the new value of a variable tensor."""
+        tensor = self.tensor(index)
+        require(tensor.isVariable, f"its state, tensor {index}, is not a variable")
+        name = self._variable_name(index)
+        self.builder.variables[name] = self.builder.add(self.file.computed(tensor))
+        return self.builder.variables[name]
+
+    def _variable_name(self, index: int) -> str:
+        return f"{VARIABLE_TENSOR_PREFIX}{self.index}:{index}"
+
+    def _read_variable(self, index: int) -> int:
+        name, operand = self._variable_name(index), self.file.computed(self.tensor(index))
+        if name not in self.initializer.variables:
+            shape = operand.default_shape or ()
+            check_size(shape, operand.type.dtype.itemsize)
+            zeros = np.full(shape, operand.zero_point, operand.type.dtype).tobytes()
+            initial = replace(operand, shape=shape, lifetime=Lifetime.CONSTANT_COPY, data=zeros)
+            self.initializer.variables[name] = self.initializer.add(initial)
+        return self.builder.variable(name, operand)
+
+
+class SourceOperator:
+    def __init__(self, scope: Scope, table: Any) -> None:
+        self.scope = scope
+        self.builder = scope.builder
+        self.table = table
+        self.name = scope.file.operator_name(table)
+        self.input_tensors = integers(table.inputs)
+        self.output_tensors = integers(table.outputs)
+
+    def options(self, table: str) -> Any:
+        """The schema's `<table>Options`, with its defaults where the file has none."""
+        kind = getattr(schema, f"{table}OptionsT")
+        given = (self.table.builtinOptions, self.table.builtinOptions2)
+        return next((each for each in given if isinstance(each, kind)), None) or kind()
+
+    def inputs(self, count: int | None = None) -> list[int]:
+        """Operands. With a count, exactly that many: those that the file leaves off are omitted."""
+        tensors = self.input_tensors
+        if count is not None:
+            require(len(tensors) <= count, f"it has {len(tensors)} inputs, but takes {count}")
+            tensors += (-1,) * (count - len(tensors))
+        return [self.scope.read(index) for index in tensors]
+
+    def outputs(self) -> list[int]:
+        return [self.scope.write(index) for index in self.output_tensors]
+
+    def operand(self, index: int) -> Operand:
+        return self.builder.operands[index]
+
+    def emit(self, kind: str, inputs: Sequence[int]) -> None:
+        self.builder.emit(kind, inputs, self.outputs())

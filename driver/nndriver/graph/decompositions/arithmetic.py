@@ -1,0 +1,85 @@
+"""Normalizations and sums, as elementwise nodes and reductions. Float16 is widened meanwhile."""
+
+import math
+
+import numpy as np
+
+from nndriver.graph.builder import NodeBuilder, constant
+from nndriver.graph.decompositions.registry import decomposes
+from nndriver.graph.ir import Node, Tensor
+from nndriver.operators.attributes import LocalResponse, Reduce, Softmax, Window
+
+_SMALLEST_NORM = 1e-6
+_SQUARED_COSINE_STEPS = 2**16  # The first step is half a step of an output with scale 1/128.
+
+
+@decomposes("SQUARE", into=["MUL"])
+def _square(build: NodeBuilder, node: Node) -> Tensor:
+    return build.apply("MUL", node.inputs[0], node.inputs[0])
+
+
+@decomposes("ADD_N", into=["ADD"])
+def _add_all(build: NodeBuilder, node: Node) -> Tensor:
+    total, *others = node.inputs
+    for other in others:
+        total = build.apply("ADD", total, other)
+    return total
+
+
+@decomposes("LOG_SOFTMAX", into=["CAST", "REDUCE_MAX", "REDUCE_SUM", "SUB", "MUL", "EXP", "LOG"])
+def _log_softmax(build: NodeBuilder, node: Node) -> Tensor:
+    data, options = build.cast(node.inputs[0], np.float32), node.attributes_as(Softmax)
+    below = build.apply("SUB", data, build.reduce("REDUCE_MAX", data, options.axis))
+    scaled = build.apply("MUL", below, options.beta)
+    total = build.reduce("REDUCE_SUM", build.apply("EXP", scaled), options.axis)
+    return build.cast(build.apply("SUB", scaled, build.apply("LOG", total)), node.output.dtype)
+
+
+@decomposes(
+    "L2_NORMALIZATION",
+    into=["CAST", "MUL", "REDUCE_SUM", "SQRT", "MAXIMUM", "DIV"],
+    when=lambda node: node.output.is_float,
+)
+def _normalize(build: NodeBuilder, node: Node) -> Tensor:
+    data, (axis,) = build.cast(node.inputs[0], np.float32), node.attributes_as(Reduce).axes
+    norm = build.apply("SQRT", build.reduce("REDUCE_SUM", build.apply("MUL", data, data), axis))
+    result = build.apply("DIV", data, build.apply("MAXIMUM", norm, _SMALLEST_NORM))
+    return build.cast(result, node.output.dtype)
+
+
+@decomposes(
+    "L2_NORMALIZATION",
+    into=["CAST", "SUB", "MUL", "REDUCE_SUM", "MAXIMUM", "FLOOR_DIV", "ADD", "GATHER"],
+)
+def _normalize_integers(build: NodeBuilder, node: Node) -> Tensor:
+    """The result's signed square is a ratio of integers, and a table takes its root."""
+    source, output, (axis,) = node.inputs[0], node.output, node.attributes_as(Reduce).axes
+    steps = build.apply("SUB", build.cast(source, np.int64), source.zero_point)
+    total = build.reduce("REDUCE_SUM", build.apply("MUL", steps, steps), axis)
+    magnitude = build.apply("MAXIMUM", steps, build.apply("SUB", constant(0, np.int64), steps))
+    square = build.apply("MUL", build.apply("MUL", steps, magnitude), _SQUARED_COSINE_STEPS)
+    ratio = build.apply("FLOOR_DIV", square, build.apply("MAXIMUM", total, 1))
+
+    ratios = np.arange(-_SQUARED_COSINE_STEPS, _SQUARED_COSINE_STEPS + 1) / _SQUARED_COSINE_STEPS
+    roots = np.rint(np.sign(ratios) * np.sqrt(np.abs(ratios)) / output.scale) + output.zero_point
+    limits = np.iinfo(output.dtype)
+    table = constant(np.clip(roots, limits.min, limits.max), output.dtype)
+    return build.gather(table, build.apply("ADD", ratio, _SQUARED_COSINE_STEPS), 0)
+
+
+@decomposes(
+    "LOCAL_RESPONSE_NORMALIZATION", into=["CAST", "MUL", "PAD", "AVERAGE_POOL_2D", "ADD", "POW"]
+)
+def _local_response(build: NodeBuilder, node: Node) -> Tensor:
+    source, options = node.inputs[0], node.attributes_as(LocalResponse)
+    shape = (math.prod(source.shape[: options.axis]), source.shape[options.axis], 1, -1)
+    data = build.reshape(build.cast(source, np.float32), shape)
+    radius = min(options.radius, shape[1] - 1)
+    squares = build.pad(build.apply("MUL", data, data), [(0, 0), (radius, radius), (0, 0), (0, 0)])
+    mean = build.add("AVERAGE_POOL_2D", [squares], data, data.shape, Window((2 * radius + 1, 1)))
+    base = build.apply(
+        "ADD", build.apply("MUL", mean, options.alpha * (2 * radius + 1)), options.bias
+    )
+    return build.cast(
+        build.apply("MUL", data, build.apply("POW", base, -options.beta)), source.dtype
+    )

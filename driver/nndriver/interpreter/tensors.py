@@ -1,0 +1,109 @@
+"""The tensors of one subgraph, as an interpreter shows them to a script."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from nndriver.errors import DriverError
+from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, plain_type, text
+from nndriver.interpreter.errors import runtime_error, value_error
+from nndriver.model.types import UNKNOWN, Array, Shape, fits, shape_text
+from nndriver.runtime.inputs import as_array
+
+
+class Tensors:
+    def __init__(self, file: TfliteFile, subgraph: int) -> None:
+        self._file = file
+        source = file.subgraph(subgraph)
+        self._tables = source.tensors or []
+        self.inputs, self.outputs = integers(source.inputs), integers(source.outputs)
+        self.shapes = [integers(table.shape) for table in self._tables]
+        self.buffers: dict[int, Array] = {}
+        """Of the inputs and outputs. Empty until they are allocated."""
+
+    def details(self, index: int) -> dict[str, Any]:
+        table = self._table(index)
+        parameters = table.quantization
+        has_scales = parameters is not None and parameters.scale is not None
+        scales = np.array(parameters.scale if has_scales else (), np.float32)
+        zero_points = np.array(integers(parameters.zeroPoint) if has_scales else (), np.int32)
+        is_single = len(scales) == len(zero_points) == 1
+        return {
+            "name": text(table.name),
+            "index": index,
+            "shape": np.array(self.shapes[index], np.int32),
+            "shape_signature": np.array(
+                integers(table.shapeSignature) or self.shapes[index], np.int32
+            ),
+            "dtype": self._scalar_type(index),
+            "quantization": (float(scales[0]), int(zero_points[0])) if is_single else (0.0, 0),
+            "quantization_parameters": {
+                "scales": scales,
+                "zero_points": zero_points,
+                "quantized_dimension": parameters.quantizedDimension if has_scales else 0,
+                "block_size": 0,
+            },
+            "sparsity_parameters": {},
+        }
+
+    def resize(self, index: int, shape: Shape, strict: bool) -> None:
+        if index not in self.inputs:
+            raise runtime_error(f"tensor {index} is not an input, and cannot be resized")
+        free = integers(self._table(index).shapeSignature) or self.shapes[index]
+        if UNKNOWN in shape or (strict and not fits(shape, free)):
+            raise runtime_error(
+                f"tensor {index} is {shape_text(free)}, and cannot become {list(shape)}"
+            )
+        if shape != self.shapes[index]:
+            self.shapes[index] = shape
+            self.buffers = {}
+
+    def allocate(self) -> None:
+        for index in (*self.inputs, *self.outputs):
+            dtype = plain_type(self._table(index)).dtype
+            self.buffers[index] = np.full(
+                self.shapes[index], b"" if dtype.kind == "O" else 0, dtype
+            )
+
+    def view(self, index: int) -> Array:
+        table = self._table(index)
+        if index in self.buffers:
+            return self.buffers[index]
+        if index in self.inputs + self.outputs:
+            raise value_error(f"tensor {index} is unallocated; call allocate_tensors() first")
+        if not self._file.has_value(table):
+            raise value_error(f"tensor {index} is intermediate, and nndriver does not keep those")
+        return self._file.constant(table).value()
+
+    def write(self, index: int, value: ArrayLike) -> None:
+        if index not in self.inputs + self.outputs:
+            raise value_error(f"Cannot set tensor: {index} is not an input of the model")
+        buffer = self.view(index)
+        try:
+            array = as_array(np.asarray(value), buffer.dtype)
+        except DriverError as error:
+            raise value_error(f"Cannot set tensor {index}: {error}") from None
+        if array.shape != buffer.shape:
+            wanted, found = shape_text(buffer.shape), shape_text(array.shape)
+            raise value_error(
+                f"Cannot set tensor {index}: Dimension mismatch: it is {wanted}, not {found}"
+            )
+        np.copyto(buffer, array)
+
+    def keep(self, results: list[Array]) -> None:
+        for index, array in zip(self.outputs, results, strict=True):
+            self.buffers[index], self.shapes[index] = array, array.shape
+
+    def _table(self, index: int) -> Any:
+        if not 0 <= index < len(self._tables):
+            raise value_error(f"Invalid tensor index {index}: there are {len(self._tables)}")
+        return self._tables[index]
+
+    def _scalar_type(self, index: int) -> type:
+        try:
+            dtype = plain_type(self._table(index)).dtype
+        except NotModelled:  # Resources and variants.
+            return np.object_
+        kind: type = np.bytes_ if dtype.kind == "O" else dtype.type
+        return kind

@@ -1,0 +1,94 @@
+"""Runs one subgraph, and moves operations to the next backend when one fails to compile them."""
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+from nndriver.errors import DriverError
+from nndriver.graph.validation import Facts, ValidSubgraph
+from nndriver.model.types import Array, Shape, is_known
+from nndriver.runtime import support
+from nndriver.runtime.discovery import Backends
+from nndriver.runtime.plans import MAX_PLANS, CompileFailure, Stopwatch
+from nndriver.runtime.program import Program
+
+InputShapes = tuple[Shape | None, ...]
+
+
+class Runner:
+    def __init__(
+        self, valid: ValidSubgraph, backends: Backends, warn: Callable[[str], None]
+    ) -> None:
+        self._valid = valid
+        self._backends = backends
+        self._warn = warn
+        self._failures: support.Failures = {}
+        self._lock = threading.Lock()
+        self.placement = support.place(valid, backends, self._failures)
+        self._callees = {
+            position: [Runner(callee, backends, warn) for callee in pair]
+            for position, pair in valid.callees.items()
+        }
+        # Where shapes become values, a program for each set of input shapes folds them away.
+        inputs = [valid.subgraph.operands[index] for index in valid.subgraph.inputs]
+        self._follows_shapes = not all(is_known(each.shape) for each in inputs) and any(
+            binding and binding.operator.reads_only_shapes for binding in valid.bindings
+        )
+        self._programs = self._new_programs()
+        self.static: Facts = self._compile_expected(tuple(each.default_shape for each in inputs))
+        """What holds for every run."""
+
+    def run(self, inputs: Sequence[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
+        shapes: InputShapes = ()
+        if self._follows_shapes:
+            shapes = tuple(None if each is None else each.shape for each in inputs)
+        while True:  # Each failure strikes a backend from an operation, so this ends.
+            programs = self._programs
+            try:
+                return programs(shapes).run(inputs, stopwatch)
+            except CompileFailure as failure:
+                with self._lock:
+                    if self._programs is programs:
+                        self._fall_back(failure)
+
+    def _compile_expected(self, likely: InputShapes) -> Facts:
+        while True:
+            try:
+                program = self._programs(())
+                if not self._follows_shapes:
+                    program.compile_expected()
+                elif None not in likely and self._valid.likely_shapes_fit():
+                    self._programs(likely).compile_expected()
+                return program.static
+            except CompileFailure as failure:
+                self._fall_back(failure)
+
+    def _new_programs(self) -> Callable[[InputShapes], Program]:
+        # It holds no reference to the runner, so that dropping a model frees its memory at once.
+        valid, backends, placement, callees = (
+            self._valid,
+            self._backends,
+            self.placement,
+            self._callees,
+        )
+
+        @lru_cache(MAX_PLANS)
+        def program(shapes: InputShapes) -> Program:
+            fixed = dict(zip(valid.subgraph.inputs, shapes, strict=False))
+            return Program(valid, backends, placement, callees, fixed)
+
+        return program
+
+    def _fall_back(self, failure: CompileFailure) -> None:
+        reason = f"failed to compile: {failure.cause}"
+        failures = self._failures | {(each, failure.backend): reason for each in failure.operations}
+        try:
+            self.placement = support.place(self._valid, self._backends, failures)
+        except DriverError as error:
+            raise DriverError(failure.cause.status, error.message) from failure
+        self._failures, self._programs = failures, self._new_programs()
+        takers = ", ".join(dict.fromkeys(self.placement[each] for each in failure.operations))
+        self._warn(
+            f"{failure.backend} failed to compile {len(failure.operations)} operation(s), "
+            f"which now run on {takers}: {failure.cause}"
+        )

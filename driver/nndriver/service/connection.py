@@ -1,0 +1,118 @@
+"""A client's channel and session, and the handles that it holds in them."""
+
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
+import grpc
+
+from nndriver.errors import DriverError, ErrorStatus
+from nndriver.service import wire
+from nndriver.service.address import Address
+from nndriver.v1 import driver_pb2 as pb
+from nndriver.v1.driver_pb2_grpc import DriverStub
+
+_OPTIONS = [
+    *wire.MESSAGE_OPTIONS,
+    # gRPC's defaults wait from one second to two minutes between attempts.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.use_local_subchannel_pool", 1),
+]
+_RELEASE_SECONDS = 10
+_STATUSES = {code: status for status, code in reversed(wire.GRPC_CODES.items())}
+
+
+class Connection:
+    """A channel and its session, shared by a device and the models prepared on it."""
+
+    def __init__(self, address: Address, timeout: float | None) -> None:
+        self.address = address
+        self.closed = False
+        options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
+        self._channel = grpc.insecure_channel(str(address), options)
+        self.stub = DriverStub(self._channel)
+        self._session_lock = threading.Lock()
+        self._session: tuple[str, Any] | None = None
+        self._releases: set[object] = set()
+        try:
+            with self.calling():
+                request = pb.GetCapabilitiesRequest()
+                self.stub.GetCapabilities(request, timeout=timeout, wait_for_ready=True)
+        except DriverError as error:
+            self.close()
+            if error.status is not ErrorStatus.MISSED_DEADLINE_TRANSIENT:
+                raise
+            raise DriverError(
+                ErrorStatus.DEVICE_UNAVAILABLE,
+                f"no service answered at {address} within {timeout:g} s; "
+                f"start one with: nndriver serve --listen {address}",
+            ) from None
+
+    def session(self) -> str:
+        """Opened anew once it has ended, so that a device outlives a restart of the service."""
+        with self._session_lock:
+            if self._session is None or self._session[1].done():
+                call = self.stub.OpenSession(pb.OpenSessionRequest())
+                opened = next(call, None)
+                if opened is None:
+                    raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
+                self._session = opened.session, call
+            return self._session[0]
+
+    def release_soon(self, handle: str) -> None:
+        """Never waits or fails: it runs in the garbage collector, and a lost model is freed."""
+        with suppress(ValueError):  # The channel is closed.
+            request = pb.ReleaseRequest(handle=handle)
+            call = self.stub.Release.future(request, timeout=_RELEASE_SECONDS)
+            self._releases.add(call)  # gRPC cancels a call that nothing refers to.
+            call.add_done_callback(self._releases.discard)
+
+    def close(self) -> None:
+        self.closed = True
+        self._channel.close()
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        try:
+            yield
+        except (grpc.RpcError, ValueError) as error:
+            if self.closed:
+                raise DriverError(
+                    ErrorStatus.DEVICE_UNAVAILABLE, "the device has been closed"
+                ) from None
+            if isinstance(error, ValueError):
+                raise
+            raise self._translate(cast(grpc.Call, error)) from None
+
+    def _translate(self, call: grpc.Call) -> DriverError:
+        for key, value in cast(Sequence[tuple[str, str]], call.trailing_metadata() or ()):
+            if key == wire.STATUS_KEY:
+                return DriverError(ErrorStatus[value], call.details())
+        status = _STATUSES.get(call.code(), ErrorStatus.GENERAL_FAILURE)
+        if call.code() is grpc.StatusCode.CANCELLED:
+            status = ErrorStatus.DEVICE_UNAVAILABLE
+        return DriverError(status, f"the call to {self.address} failed: {call.details()}")
+
+
+class Handle:
+    """Something that the service keeps until this is released or dropped."""
+
+    def __init__(self, connection: Connection, name: str) -> None:
+        self.connection = connection
+        self.name = name
+        self._finalizer = weakref.finalize(self, connection.release_soon, name)
+        self._finalizer.atexit = False
+
+    @property
+    def is_held(self) -> bool:
+        return self._finalizer.alive
+
+    def release(self) -> None:
+        if self._finalizer.detach():
+            # Whatever went wrong, it is gone with its session.
+            with suppress(DriverError), self.connection.calling():
+                request = pb.ReleaseRequest(handle=self.name)
+                self.connection.stub.Release(request, timeout=_RELEASE_SECONDS)
