@@ -16,7 +16,7 @@ from measuring import error_of, show, timed
 import nndriver
 from nndriver.cli.files import random_inputs
 
-ROUNDS, RUNS_PER_ROUND = 7, 30
+ROUNDS, RUNS_PER_ROUND = 7, 20
 SETTLE_SECONDS = 0.05  # Idle XNNPACK threads spin for a while, and would slow whoever is next.
 
 

@@ -8,7 +8,7 @@ import os
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import given, note, seed, settings
 from hypothesis import strategies as st
 
 import nndriver
@@ -226,15 +226,13 @@ class Grower:
             return self.inexact(tensor), (shape[0], *size, shape[3])
 
 
-@st.composite
-def graphs(draw, kind):
-    grower = Grower(np.random.default_rng(draw(st.integers(0, 2**32))), kind)
-    rank = draw(st.sampled_from([4, 4, 4, 4, 0, 1, 2, 3, 5]))
+def graph(kind, choices, rank, steps, extra_outputs):
+    grower = Grower(np.random.default_rng(choices), kind)
     grower.new_input(tuple(grower.pick(EXTENTS) for _ in range(rank)))
-    for _ in range(draw(st.integers(2, 14))):
+    for _ in range(steps):
         grower.grow()
     tensors = list(grower.shapes)
-    outputs = [tensors[-1], *(grower.pick(tensors) for _ in range(draw(st.integers(0, 3))))]
+    outputs = [tensors[-1], *(grower.pick(tensors) for _ in range(extra_outputs))]
     return (
         grower.net.to_bytes(outputs),
         grower.net.arrays,
@@ -255,29 +253,19 @@ def assert_close(outputs, expected, rounded):
 @pytest.mark.parametrize("kind", [FLOAT, INT8, UINT8, INT32], ids=lambda kind: kind[0].__name__)
 def test_random_graphs(opencl, reference, kind, number):
     @seed(number * 1000 + np.dtype(kind[0]).num)
-    @settings(
-        max_examples=GRAPHS,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],  # A smaller seed is no smaller graph.
-        suppress_health_check=list(HealthCheck),
+    @settings(max_examples=GRAPHS, deadline=None, database=None)
+    @given(
+        choices=st.integers(0, 2**32),
+        rank=st.sampled_from([4, 4, 4, 4, 0, 1, 2, 3, 5]),
+        steps=st.integers(2, 14),
+        extra_outputs=st.integers(0, 3),
     )
-    @given(st.data())
-    def check(data):
-        content, inputs, rounded = data.draw(graphs(kind).map(ShownAsOperations)).value
+    def check(**recipe):
+        content, inputs, rounded = graph(kind, **recipe)
         model = nndriver.Model.from_tflite(content)
+        note(" ".join(operation.type for operation in model.main.operations))
         judged = reference.prepare(model).execute(inputs)
         assert_close(judged, run_litert(content, inputs), rounded)
         assert_close(opencl.prepare(model).execute(inputs), judged, [False] * len(judged))
 
     check()
-
-
-class ShownAsOperations:
-    def __init__(self, value):
-        self.value = value
-
-    def __repr__(self):
-        return " ".join(
-            each.type for each in nndriver.Model.from_tflite(self.value[0]).main.operations
-        )

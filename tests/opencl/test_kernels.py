@@ -7,7 +7,7 @@ from nndriver_opencl.codegen import convolution
 from nndriver_opencl.codegen import depthwise as depthwise_codegen
 from nndriver_opencl.codegen.tiling import Tiling
 from tests.opencl.layers import KINDS, conv, depthwise
-from tests.support.models import F16, NONE, QU8, SAME, Builder, assert_matches_reference, noise
+from tests.support.models import F16, I32, NONE, QU8, SAME, Builder, assert_matches_reference, noise
 
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
@@ -97,3 +97,12 @@ def test_an_infinity_stays_where_it_is(opencl, reference):
     image = b.input(x.shape)
     model = b.model(conv(b, image, 3, 5, (3, 3)), depthwise(b, image, 3))
     assert_matches_reference(opencl, reference, model, [x])
+
+
+@pytest.mark.parametrize("reduction", ["REDUCE_MAX", "REDUCE_MIN"])
+@pytest.mark.parametrize(("name", "function"), [("NEG", np.negative), ("ABS", np.abs)])
+def test_negated_integers_keep_their_sign_in_an_extreme(opencl, name, function, reduction):
+    b, x = Builder(extended=True), noise((64, 7), np.int32)
+    model = b.model(b.op(reduction, b.op(name, b.input(x.shape, I32)), [1], False))
+    expected = function(x).max(1) if reduction == "REDUCE_MAX" else function(x).min(1)
+    np.testing.assert_array_equal(opencl.prepare(model).execute([x])[0], expected)

@@ -175,9 +175,22 @@ def _by_type(on_floats: Expression, on_integers: Expression) -> Expression:
 
 
 def _text(source: str) -> Expression:
-    return lambda writer, node: source.format(
-        wide=unsigned_type(node.output), kind=value_type(node.output)
-    )
+    """`{kind}` is the output's value type, `{wide}` its unsigned form, and `{negated}` is -a."""
+
+    def expression(writer: KernelWriter, node: Node) -> str:
+        output = node.output
+        negated = _negated(writer, node) if "{negated}" in source else ""
+        return source.format(wide=unsigned_type(output), kind=value_type(output), negated=negated)
+
+    return expression
+
+
+def _negated(writer: KernelWriter, node: Node) -> str:
+    """From a zero that the compiler cannot see. On an H100, NVIDIA's (driver 580) loses the sign
+    when it folds a plain integer negation into a chain of min or max.
+    """
+    zero = writer.constant(node, "zero", lambda: np.zeros(1, node.output.dtype))
+    return wrapping(node.output, writer.read(zero, 1, "0"), "-", "a")
 
 
 def _integer_division(source: str, by_minus_one: str, by_zero_fails: bool = True) -> Expression:
@@ -212,7 +225,6 @@ def _exact_gelu(x: Array, approximate: float) -> Array:
     return np.asarray(x / 2 * np.vectorize(math.erfc)(-x / math.sqrt(2)))
 
 
-_NEGATED = "({kind})(0 - ({wide})a)"
 _ROUNDS_UP = "(a % b != 0 && (a < 0) != (b < 0))"
 _GELU = (
     "{k} != 0 ? a / (1.0f + exp(-1.595769122f * (a + 0.044715f * a * a * a)))"
@@ -225,15 +237,15 @@ EXPRESSIONS: dict[str, Expression] = {
     "MUL": _multiply,
     "DIV": _by_type(
         _real_function("a / b", np.divide),
-        _integer_division(f"a / b - {_ROUNDS_UP}", _NEGATED, by_zero_fails=False),
+        _integer_division(f"a / b - {_ROUNDS_UP}", "{negated}", by_zero_fails=False),
     ),
     "FLOOR_DIV": _by_type(
-        _text("floor_divide(a, b)"), _integer_division(f"a / b - {_ROUNDS_UP}", _NEGATED)
+        _text("floor_divide(a, b)"), _integer_division(f"a / b - {_ROUNDS_UP}", "{negated}")
     ),
     "FLOOR_MOD": _by_type(
         _text("floor_modulo(a, b)"), _integer_division(f"a % b + ({_ROUNDS_UP} ? b : 0)", "0")
     ),
-    "TRUNCATE_DIV": _integer_division("a / b", _NEGATED),
+    "TRUNCATE_DIV": _integer_division("a / b", "{negated}"),
     "MAXIMUM": _selective("max"),
     "MINIMUM": _selective("min"),
     "POW": _text("pow(a, b)"),
@@ -242,8 +254,8 @@ EXPRESSIONS: dict[str, Expression] = {
         _real_function("(a - b) * (a - b)", lambda a, b: (a - b) ** 2),
         _text("({kind})((({wide})a - b) * (({wide})a - b))"),
     ),
-    "NEG": _by_type(_text("-a"), _text(_NEGATED)),
-    "ABS": _by_type(_real_function("fabs(a)", np.abs), _text(f"a < 0 ? {_NEGATED} : a")),
+    "NEG": _by_type(_text("-a"), _text("{negated}")),
+    "ABS": _by_type(_real_function("fabs(a)", np.abs), _text("a < 0 ? {negated} : a")),
     "RSQRT": _real_function("rsqrt(a)", lambda x: 1 / np.sqrt(x)),
     "LOGISTIC": _real_function("1.0f / (1.0f + exp(-a))", lambda x: 1 / (1 + np.exp(-x))),
     "TANH": _real_function("tanh(a)", np.tanh),
