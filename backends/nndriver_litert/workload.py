@@ -1,7 +1,6 @@
 """Runs a .tflite file on LiteRT's interpreter."""
 
 import os
-import threading
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -13,12 +12,14 @@ from nndriver.errors import invalid
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver.runtime.backend import Workload
+from nndriver.runtime.pool import Pool
 from nndriver_litert.exporter import file_dtype
 
 _THREAD_COUNTS = (1, 2, 4, 8, 16)
 _WORTH_THREADS_SECONDS = 60e-6
 _TRIAL_SECONDS = 0.04
 _LEAST_GAIN = 1.03
+_MAX_SESSIONS = 4
 
 
 def one_line(error: Exception) -> str:
@@ -91,20 +92,21 @@ class LiteRTWorkload(Workload):
         except RuntimeError:  # XNNPACK claims some operators that it then cannot set up.
             self._xnnpack = False
             session = self._new_session()
-        self._idle = [self._fastest(session) if may_try else session]
-        self._free_sessions = threading.Semaphore(min(max(self._cores // self._threads, 1), 4))
+        session = self._fastest(session) if may_try else session
+        self._sessions: Pool[Session] = Pool(min(self._cores // self._threads, _MAX_SESSIONS))
+        self._sessions.take()
+        self._sessions.give_back(session)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        with self._free_sessions:
-            try:
-                session = self._idle.pop()
-            except IndexError:
-                session = self._new_session()
-            try:
-                outputs = session.run(inputs)
-            except RuntimeError as error:
-                raise invalid(f"LiteRT stopped: {one_line(error)}") from None
-            self._idle.append(session)
+        session, sound = self._sessions.take(), False
+        try:
+            session = session or self._new_session()
+            outputs = session.run(inputs)
+            sound = True
+        except RuntimeError as error:
+            raise invalid(f"LiteRT stopped: {one_line(error)}") from None
+        finally:
+            self._sessions.give_back(session if sound else None)
         return [*map(_in_type, outputs, self._dtypes)]
 
     def _new_session(self) -> Session:

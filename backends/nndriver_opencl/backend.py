@@ -1,9 +1,11 @@
 """The backend contract, on OpenCL."""
 
+import pyopencl as cl
+
 from nndriver.graph.ir import Graph, Node
 from nndriver.runtime.backend import Backend, DeviceType, Workload
 from nndriver_opencl.codegen import has_kernel
-from nndriver_opencl.device import find_device, opencl_errors
+from nndriver_opencl.device import as_driver_error, find_device
 from nndriver_opencl.schedule import schedule
 from nndriver_opencl.workload import OpenCLWorkload
 
@@ -28,5 +30,7 @@ class OpenCLBackend(Backend):
         return None
 
     def compile(self, graph: Graph) -> Workload:
-        with opencl_errors():
+        try:
             return OpenCLWorkload(self.opencl, schedule(graph, self.opencl.hardware))
+        except cl.Error as error:
+            raise as_driver_error(error) from error

@@ -2,9 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import lru_cache
 
 import numpy as np
@@ -34,15 +33,10 @@ _OUT_OF_MEMORY = (
 warnings.filterwarnings("ignore", category=cl.CompilerWarning)
 
 
-@contextmanager
-def opencl_errors() -> Iterator[None]:
-    try:
-        yield
-    except cl.Error as error:
-        status = ErrorStatus.GENERAL_FAILURE
-        if error.code in _OUT_OF_MEMORY:
-            status = ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT
-        raise DriverError(status, f"OpenCL: {error}") from error
+def as_driver_error(error: cl.Error) -> DriverError:
+    if error.code in _OUT_OF_MEMORY:
+        return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, f"OpenCL: {error}")
+    return DriverError(ErrorStatus.GENERAL_FAILURE, f"OpenCL: {error}")
 
 
 class OpenCLDevice:

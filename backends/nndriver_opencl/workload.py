@@ -1,6 +1,5 @@
 """Replays a schedule: one copy in, the kernels with their arguments already set, one copy out."""
 
-import threading
 from collections.abc import Sequence
 from typing import cast
 
@@ -10,11 +9,12 @@ import pyopencl as cl
 from nndriver.errors import DriverError
 from nndriver.model.types import Array
 from nndriver.runtime.backend import KernelTime, Workload
-from nndriver_opencl.device import OpenCLDevice, opencl_errors
+from nndriver.runtime.pool import Pool
+from nndriver_opencl.device import OpenCLDevice, as_driver_error
 from nndriver_opencl.memory import ALIGNMENT
 from nndriver_opencl.schedule import Schedule, Span
 
-# A second lane lets one request's copies overlap another's kernels. More gain nothing.
+# A second lane lets one request's copies overlap another's kernels.
 _MAX_LANES = 2
 
 Launch = tuple[cl.Kernel, tuple[int], tuple[int]]
@@ -78,8 +78,7 @@ class OpenCLWorkload(Workload):
         self._programs = [built[kernel.source] for kernel in plan.kernels]
         self._constants = upload_constants(device.context, plan)
         self._faults = {code: error for each in plan.kernels for code, error in each.faults.items()}
-        self._idle: list[_Lane] = []
-        self._free_lanes = threading.Semaphore(_MAX_LANES)
+        self._lanes: Pool[_Lane] = Pool(_MAX_LANES)
         # Drivers allocate and finish compiling at the first launch: a failure belongs here.
         self._replay(
             [np.zeros((), tensor.dtype) for tensor in plan.inputs.tensors], None, check=False
@@ -99,16 +98,18 @@ class OpenCLWorkload(Workload):
     def _replay(
         self, inputs: Sequence[Array], queue: cl.CommandQueue | None, check: bool = True
     ) -> tuple[list[Array], list[cl.Event]]:
-        with self._free_lanes, opencl_errors():
-            try:
-                lane = self._idle.pop()
-            except IndexError:
-                lane = _Lane(self._context, self._plan, self._programs, self._constants)
+        lane, sound = self._lanes.take(), False
+        try:
+            lane = lane or _Lane(self._context, self._plan, self._programs, self._constants)
             outputs, events = lane.run(inputs, queue or lane.queue)
             fault = self._faults.get(outputs.pop().item()) if self._faults else None
             if fault:
                 lane.clear_outputs()
-            self._idle.append(lane)  # Not after a failure, which may leave work in its queue.
+            sound = True
+        except cl.Error as error:
+            raise as_driver_error(error) from error
+        finally:
+            self._lanes.give_back(lane if sound else None)  # A failure may leave work in its queue.
         if fault and check:
             raise DriverError(fault.status, fault.message)
         return outputs, events

@@ -32,6 +32,11 @@ def test_two_interleaved_streams(device, name):
     follow_litert(device, STATEFUL[name])
 
 
+def test_variable_tensors_leave_the_output_shape_known(reference):
+    model = nndriver.Model.from_tflite(built(STATEFUL["sequence_lstm"])[0])
+    assert [each.shape for each in reference.prepare(model).outputs] == [(2, 3, 4)]
+
+
 def test_an_opaque_operator_keeps_its_state_in_the_stream():
     prepared = follow_litert(nndriver.open("reference,litert"), opaque_lstm)
     assert prepared.placement == ["reference", "litert"]

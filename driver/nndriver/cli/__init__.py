@@ -1,5 +1,6 @@
 """The `nndriver` command."""
 
+import io
 import sys
 import warnings
 from importlib.metadata import version
@@ -39,6 +40,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Labels may not fit the locale.
     warnings.showwarning = lambda message, *_, **__: note(f"warning: {message}")
     try:
         app(prog_name="nndriver")

@@ -1,5 +1,6 @@
 """Operation lists: one schema, `model.proto`, serves both JSON files and the wire."""
 
+import re
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any, TypeVar
@@ -26,7 +27,8 @@ def parse_json_form(document: Mapping[str, Any]) -> model_pb2.OperationList:
             dict(document), model_pb2.OperationList(), ignore_unknown_fields=True
         )
     except (json_format.ParseError, TypeError) as error:
-        raise invalid(f"not a valid operation list: {error}") from None
+        cause = re.sub(r"Failed to parse (\w+) field: ", r"\1: ", str(error)).rstrip(".")
+        raise invalid(f"not a valid operation list: {cause}") from None
 
 
 def read_subgraphs(message: model_pb2.OperationList) -> list[Subgraph]:

@@ -86,6 +86,10 @@ class Plan:
             values.update(zip(self.outputs, results, strict=True))
 
 
+def _fingerprint(parameter: Array | None) -> Hashable:
+    return None if parameter is None else (parameter.shape, parameter.tobytes())
+
+
 class PlanCache:
     """The plans of one part."""
 
@@ -103,16 +107,11 @@ class PlanCache:
     def run(self, values: Values, stopwatch: Stopwatch | None = None) -> None:
         """Reads the part's inputs from `values`, and adds its outputs."""
         shapes = {i: None if (array := values[i]) is None else array.shape for i in self.part.data}
-        self.plan(shapes, {i: values[i] for i in self.part.parameters}).run(values, stopwatch)
+        parameters = {i: values[i] for i in self.part.parameters} if self.part.parameters else {}
+        self.plan(shapes, parameters).run(values, stopwatch)
 
     def plan(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
-        key = (
-            *shapes.values(),
-            *(
-                None if each is None else (each.shape, each.tobytes())
-                for each in parameters.values()
-            ),
-        )
+        key = (*shapes.values(), *map(_fingerprint, parameters.values()))
         plan = self._plans.get(key)
         if plan is None:
             with self._compiling:  # Only here, so that runs of other shapes go on meanwhile.

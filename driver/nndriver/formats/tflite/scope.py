@@ -90,7 +90,11 @@ class Scope:
             zeros = np.full(shape, operand.zero_point, operand.type.dtype).tobytes()
             initial = replace(operand, shape=shape, lifetime=Lifetime.CONSTANT_COPY, data=zeros)
             self.initializer.variables[name] = self.initializer.add(initial)
-        return self.builder.variable(name, operand)
+        current = self.builder.variable(name, operand)
+        if current == self.builder.incoming.get(name):  # Unlike a resource, it keeps its shape.
+            held = self.builder.operands[current]
+            self.builder.operands[current] = replace(held, shape=operand.default_shape)
+        return current
 
 
 class SourceOperator:
