@@ -65,7 +65,7 @@ class LiteRTBackend(Backend):
         try:
             if node.op == "OPAQUE":
                 _try_file(node)
-            elif not node.late and node.output.size:
+            elif not node.late and node.outputs[0].size:
                 _try_node(node)
         except Unsupported as reason:
             return str(reason)

@@ -16,8 +16,8 @@ class Unsupported(Exception):
     """Why LiteRT cannot compute a node as the driver defines it."""
 
 
-Translator = Callable[["Exporter", Node], Tensor]
-"""Emits the node's operators, and gives a tensor with the elements of its output, in any shape."""
+Translator = Callable[["Exporter", Node], Tensor | list[Tensor]]
+"""Emits the node's operators, and gives a tensor with the elements of each output, in any shape."""
 
 REAL = constant(0, np.float32)
 
@@ -39,14 +39,18 @@ class Exporter:
     def write(self, graph: Graph, translators: dict[str, Translator]) -> bytes:
         inputs = [self._index(tensor) for tensor in graph.inputs]
         for node in graph.nodes:
-            result, output = translators[node.op](self, node), node.output
-            is_fresh = result.data is None and result not in node.inputs
-            if not is_fresh or (result.shape, result.quantization) != (
-                output.shape,
-                output.quantization,
+            made = translators[node.op](self, node)
+            for result, output in zip(
+                made if isinstance(made, list) else [made], node.outputs, strict=True
             ):
-                result = self.op("RESHAPE", [result, ints(output.shape)], output)
-            self._indexes[output] = self._index(result)
+                is_fresh = result.data is None and result not in node.inputs
+                is_alike = (result.shape, result.quantization) == (
+                    output.shape,
+                    output.quantization,
+                )
+                if not (is_fresh and is_alike):
+                    result = self.op("RESHAPE", [result, ints(output.shape)], output)
+                self._indexes[output] = self._index(result)
         self._writer.set_boundary(inputs, [self._index(tensor) for tensor in graph.outputs])
         return self._writer.to_bytes()
 
@@ -65,10 +69,19 @@ class Exporter:
         self._writer.operator(name, indexes, [self._index(output)], table, **options)
         return output
 
-    def op_with_two_outputs(
-        self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-    ) -> None:
-        self._writer.operator(name, [*map(self._index, inputs)], [*map(self._index, outputs)])
+    def op_with_outputs(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        likes: Sequence[Tensor],
+        custom_options: bytes = b"",
+    ) -> list[Tensor]:
+        outputs = [replace(like, data=None) for like in likes]
+        table = self._writer.operator(
+            name, [*map(self._index, inputs)], [*map(self._index, outputs)]
+        )
+        table.customOptions = np.frombuffer(custom_options, np.uint8)
+        return outputs
 
     def reshape(self, data: Tensor, shape: Shape) -> Tensor:
         if data.shape == shape:

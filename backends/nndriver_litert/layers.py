@@ -9,7 +9,7 @@ from nndriver.graph.builder import constant
 from nndriver.graph.ir import OMITTED, Node, Quantization, Tensor
 from nndriver.model.types import Shape
 from nndriver.operators.attributes import Slice, Window
-from nndriver_litert.exporter import Exporter, Translator, Unsupported
+from nndriver_litert.exporter import Exporter, Translator
 from nndriver_litert.movement import padded, sliced
 
 
@@ -114,12 +114,25 @@ def _matmul(out: Exporter, node: Node) -> Tensor:
 
 
 def _pool(out: Exporter, node: Node) -> Tensor:
-    data, window = node.inputs[0], node.attributes_as(Window)
-    if node.op != "MAX_POOL_2D" and _scheme(window, data.shape, node.output.shape) is None:
-        raise Unsupported("LiteRT averages only with SAME or VALID padding")
-    image, padding = _framed(
-        out, data, node, -np.inf if data.is_float else np.iinfo(data.dtype).min
-    )
+    data, window, shape = node.inputs[0], node.attributes_as(Window), node.output.shape
+    if node.op == "MAX_POOL_2D":
+        return _pooled(out, node, data, -np.inf if data.is_float else np.iinfo(data.dtype).min)
+    if _scheme(window, data.shape, shape) is not None:
+        return _pooled(out, node, data)
+    # Zeros that are padded in get counted, so each mean is corrected by the share of real taps.
+    shares = []
+    for axis in range(2):
+        starts = np.arange(shape[axis + 1]) * window.stride[axis] - window.before[axis]
+        ends = np.minimum(starts + window.size[axis], data.shape[axis + 1])
+        shares.append((ends - np.maximum(starts, 0)) / window.size[axis])
+    correction = np.outer(*shares)[..., None] ** (-0.5 if node.op == "L2_POOL_2D" else -1)
+    mean = _pooled(out, node, out.real(data))
+    corrected = out.op("MUL", [mean, constant(correction, np.float32)], mean, None, "Mul")
+    return out.converted(corrected, node.output)
+
+
+def _pooled(out: Exporter, node: Node, data: Tensor, fill: float | None = None) -> Tensor:
+    window, (image, padding) = node.attributes_as(Window), _framed(out, data, node, fill)
     return out.op(
         node.op,
         [image],

@@ -1,14 +1,15 @@
-"""Reductions and softmax as LiteRT operators."""
+"""Reductions, softmax and box selection, as LiteRT operators."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
+from flatbuffers import flexbuffers
 
 from nndriver.graph.builder import constant
 from nndriver.graph.ir import Node, Tensor
-from nndriver.operators.attributes import Reduce, Softmax
+from nndriver.operators.attributes import Detection, Reduce, Softmax
 from nndriver_litert.exporter import REAL, Exporter, Translator, ints
 
 
@@ -35,10 +36,25 @@ def _position(out: Exporter, node: Node) -> Tensor:
 
 
 def _top_indexes(out: Exporter, node: Node) -> Tensor:
-    rows, indexes = node.inputs[0], replace(node.output)
-    values = replace(rows, shape=indexes.shape, data=None)
-    out.op_with_two_outputs("TOPK_V2", [rows, ints(indexes.shape[1])], [values, indexes])
-    return indexes
+    rows, shape = node.inputs[0], node.output.shape
+    likes = [replace(rows, shape=shape), node.output]
+    return out.op_with_outputs("TOPK_V2", [rows, ints(shape[1])], likes)[1]
+
+
+def _detect(out: Exporter, node: Node) -> list[Tensor]:
+    detection = node.attributes_as(Detection)
+    options = {
+        "max_detections": detection.max_detections,
+        "max_classes_per_detection": detection.classes_per_detection,
+        "detections_per_class": detection.detections_per_class,
+        "num_classes": detection.class_count,
+        "use_regular_nms": detection.per_class,
+        "nms_score_threshold": detection.score_threshold,
+        "nms_iou_threshold": detection.overlap_threshold,
+        **{f"{axis}_scale": scale for axis, scale in zip("yxhw", detection.scales, strict=True)},
+    }
+    name = "custom:TFLite_Detection_PostProcess"
+    return out.op_with_outputs(name, node.inputs, node.outputs, bytes(flexbuffers.Dumps(options)))
 
 
 def _softmax(out: Exporter, node: Node) -> Tensor:
@@ -74,4 +90,5 @@ TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(("ARGMAX", "ARGMIN"), _position),
     "TOP_INDEXES": _top_indexes,
     "SOFTMAX": _softmax,
+    "TFLITE_DETECTION_POSTPROCESS": _detect,
 }

@@ -36,3 +36,8 @@ def test_reference(service, case):
 @each_of(FIRST + OTHERS[::OPENCL_STRIDE])
 def test_opencl(service, case):
     check_case(service("opencl"), case)
+
+
+@each_of(CASES[::7])
+def test_litert_is_right_or_declines(service, case):
+    check_case(service("litert,reference"), case)

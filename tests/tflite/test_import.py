@@ -119,7 +119,8 @@ def test_mediapipes_transposed_convolution(device, padding, size):
 
 
 @pytest.mark.parametrize(("per_class", "classes_per_box"), [(False, 1), (False, 2), (True, 1)])
-def test_box_selection(reference, per_class, classes_per_box):
+@pytest.mark.parametrize("backend", ["reference", "litert"])
+def test_box_selection(request, backend, per_class, classes_per_box):
     def build(n):
         anchors = np.abs(noise((60, 4))) * 0.1 + 0.4
         tensors = n.input((1, 60, 4)), n.input((1, 60, 4)), anchors
@@ -132,7 +133,7 @@ def test_box_selection(reference, per_class, classes_per_box):
         n.last.customOptions = list(flexbuffers.Dumps(options))
         return outputs
 
-    assert check_against_litert(reference, build)[1][3].item() == 6
+    assert check_against_litert(request.getfixturevalue(backend), build)[1][3].item() == 6
 
 
 def test_opaque_operators_run_on_litert_between_the_others(with_fallback):
