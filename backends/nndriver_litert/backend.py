@@ -117,7 +117,7 @@ def _try_file(node: Node) -> None:
             raise Unsupported("it was compiled for an Edge TPU; use the file from before that step")
     try:
         Session(content, node.inputs)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         if "unresolved custom op" in str(error):
             custom = ", ".join(sorted(n.removeprefix("custom:") for n in names if ":" in n))
             raise Unsupported(

@@ -80,7 +80,7 @@ class Exporter:
         table = self._writer.operator(
             name, [*map(self._index, inputs)], [*map(self._index, outputs)]
         )
-        table.customOptions = np.frombuffer(custom_options, np.uint8)
+        table.customOptions = np.frombuffer(custom_options, np.uint8) if custom_options else None
         return outputs
 
     def reshape(self, data: Tensor, shape: Shape) -> Tensor:

@@ -101,7 +101,14 @@ class LiteRTWorkload(Workload):
         session, sound = self._sessions.take(), False
         try:
             session = session or self._new_session()
-            outputs = session.run(inputs)
+            try:
+                outputs = session.run(inputs)
+            except RuntimeError as error:
+                if "xnnpack" not in str(error).lower():
+                    raise
+                self._xnnpack = False  # It finds out only now that it cannot follow dynamic shapes.
+                session = self._new_session()
+                outputs = session.run(inputs)
             sound = True
         except RuntimeError as error:
             raise invalid(f"LiteRT stopped: {one_line(error)}") from None

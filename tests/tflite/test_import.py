@@ -149,6 +149,16 @@ def test_opaque_operators_run_on_litert_between_the_others(with_fallback):
     assert [name == "litert" for name in prepared.placement] == [0, 1, 1, 1, 0, 1, 0, 0]
 
 
+@pytest.mark.parametrize("stated", [[4, 8], [], [9]])
+def test_what_follows_an_opaque_operator_is_not_judged_by_a_stale_shape(litert, stated):
+    def build(n):
+        summed = n.op("CUMSUM", n.input((4, 8)), 1, table="Cumsum")
+        n.writer.subgraph.tensors[summed].shape = stated
+        return [n.op("NEG", summed), n.op("CUMSUM", summed, 1, table="Cumsum")]
+
+    check_against_litert(litert, build)
+
+
 def test_a_type_that_the_driver_lacks_makes_the_operator_opaque(with_fallback, reference):
     def build(n):
         return n.op("LOG_SOFTMAX", n.input((2, 5), INT8), to=(np.int8, 16 / 256, 127))

@@ -47,7 +47,8 @@ class Lowering:
         inputs = [self._input(index) for _, index in binding.data]
         if resolved.shapes is None:
             operands = self._valid.subgraph.operands
-            self.tensors.update((i, tensor_for(operands[i], (UNKNOWN,))) for i in binding.outputs)
+            unknown = (index for index in binding.outputs if index not in self._facts.shapes)
+            self.tensors.update((i, tensor_for(operands[i], (UNKNOWN,))) for i in unknown)
         outputs = tuple(self._tensor(index) for index in binding.outputs)
         op = binding.operator.node_name
         if not resolved.nchw and not resolved.activation:

@@ -7,7 +7,7 @@ from nndriver.model.types import Array, Shape, is_known
 from nndriver.runtime.control_flow import Callee, ControlStep
 from nndriver.runtime.discovery import Backends
 from nndriver.runtime.partition import partition
-from nndriver.runtime.plans import PlanCache, Stopwatch, Values
+from nndriver.runtime.plans import CompileFailure, PlanCache, Stopwatch, Values
 
 
 class Program:
@@ -44,11 +44,17 @@ class Program:
         for step in self._steps:
             part = step.part
             if (
-                isinstance(step, PlanCache)
-                and not part.parameters
-                and facts.shapes.keys() >= {*part.data}
+                not isinstance(step, PlanCache)
+                or part.parameters
+                or part.data - facts.shapes.keys()
             ):
+                continue
+            try:
                 step.plan({index: facts.shapes[index] for index in part.data}, {})
+            except CompileFailure:
+                # A guess may be stale, so only real shapes count against a backend.
+                if not part.data - self.static.shapes.keys():
+                    raise
 
     def run(self, inputs: Sequence[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
         subgraph = self._valid.subgraph

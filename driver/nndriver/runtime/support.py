@@ -28,6 +28,10 @@ def ask_backends(
     """For each operation, asks in order of preference until a backend takes it."""
     facts, resolutions = valid.likely()
     lowering = Lowering(valid, facts)
+    # No rule checks an opaque operation's likely shapes, so stale ones must not get it refused.
+    for position, certain in enumerate(valid.propagate(valid.constants())):
+        if (binding := valid.bindings[position]) and binding.operator.runs_alone:
+            resolutions[position] = certain
     nodes = cache(lambda position: lowering.nodes(position, resolutions[position]))
 
     def refusal(position: int, name: str) -> str | None:

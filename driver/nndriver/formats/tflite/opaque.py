@@ -52,7 +52,8 @@ def emit_opaque(source: SourceOperator, reason: str) -> None:
     table.inputs = [copies[index] for index in source.input_tensors]
     table.outputs = [copies[index] for index in source.output_tensors]
     table.intermediates = [copies[index] for index in intermediates]
-    table.customOptions = np.frombuffer(scope.file.custom_options(table), np.uint8)
+    custom = scope.file.custom_options(table)
+    table.customOptions = np.frombuffer(custom, np.uint8) if custom else None
     table.largeCustomOptionsOffset = table.largeCustomOptionsSize = 0
     writer.adopt_operator(table, scope.file.root.operatorCodes[table.opcodeIndex])
     writer.set_boundary(
