@@ -1,6 +1,6 @@
-"""nndriver's OpenCL backend beside LiteRT's GPU path, and beside a copy on the device.
+"""nndriver's OpenCL backend beside LiteRT on the GPU and the CPU, and beside a copy on the device.
 
-    python benchmarks/gpu_speed.py MODEL.tflite... --output results.json
+    python benchmarks/gpu_speed.py MODEL.tflite... --image photo.png --output results.json
 
 Models are timed in process, host array to host array, in alternating rounds, and only after the
 outputs have been compared with LiteRT's on the CPU.
@@ -16,29 +16,29 @@ import typer
 from ai_edge_litert.compiled_model import CompiledModel
 from ai_edge_litert.gpu_options import GpuOptions
 from ai_edge_litert.hardware_accelerator import HardwareAccelerator
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import OpResolverType
 from ai_edge_litert.options import Options
-from measuring import error_of, show, timed
+from measuring import THREAD_COUNTS, error_of, litert_cpu, median_milliseconds, show, timed
 
 import nndriver
+from nndriver.cli.files import given_or_random
 from nndriver_opencl.device import find_device
 
-ROUNDS, RUNS_PER_ROUND = 10, 30
 
-
-def litert_reference(path, inputs):
-    kernels = OpResolverType.BUILTIN_REF
-    interpreter = Interpreter(str(path), experimental_op_resolver_type=kernels)
-    interpreter.allocate_tensors()
-    for detail, array in zip(interpreter.get_input_details(), inputs, strict=True):
-        interpreter.set_tensor(detail["index"], array)
-    interpreter.invoke()
-    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
+def litert_answer(path, inputs):
+    try:
+        return litert_cpu(path, kernels=OpResolverType.BUILTIN_REF)(inputs)
+    except RuntimeError:  # Some custom operators exist only in XNNPACK.
+        return litert_cpu(path)(inputs)
 
 
 def litert_gpu(path, expected):
+    """None where LiteRT cannot put the whole model on the GPU."""
     options = Options(HardwareAccelerator.GPU, gpu_options=GpuOptions(enforce_f32=True))
-    model = CompiledModel.from_file(str(path), options=options)
+    try:
+        model = CompiledModel.from_file(str(path), options=options)
+    except RuntimeError:
+        return None
     sources, targets = model.create_input_buffers(0), model.create_output_buffers(0)
 
     def run(inputs):
@@ -53,36 +53,29 @@ def litert_gpu(path, expected):
     return run
 
 
-def compare_model(device, path):
-    random = np.random.default_rng(0)
+def compare_model(device, path, image):
     prepare_seconds, prepared = timed(device.prepare, nndriver.Model.load(path))
-    inputs = [
-        (random.random(each.shape) * (1 if each.dtype.kind == "f" else 256)).astype(each.dtype)
-        for each in prepared.inputs
-    ]
-    expected = litert_reference(path, inputs)
-    compile_seconds, peer = timed(litert_gpu, path, expected)
+    inputs = given_or_random(image and [image], prepared.inputs, (0, 1))
+    expected = litert_answer(path, inputs)
     error = error_of(prepared.execute(inputs), expected)
     if not error <= (1e-4 if expected[0].dtype.kind == "f" else 3):
         raise SystemExit(f"{path.name}: the output is wrong, by {error}")
 
-    ours, theirs = [], []
-    for _ in range(ROUNDS):
-        for run, samples in ((prepared.execute, ours), (peer, theirs)):
-            run(inputs)
-            samples += [timed(run, inputs)[0] for _ in range(RUNS_PER_ROUND)]
-    kernels = prepared.execute_timed(inputs, kernels=True)[1].kernels
+    compile_seconds, gpu = timed(litert_gpu, path, expected)
+    runs = {"ours": prepared.execute} | {n: litert_cpu(path, n) for n in THREAD_COUNTS}
+    medians = median_milliseconds(runs | ({"gpu": gpu} if gpu else {}), inputs)
+    ours = medians.pop("ours")
     return {
         "model": path.stem,
-        "ms": np.median(ours) * 1e3,
-        "litert_ms": np.median(theirs) * 1e3,
-        "speedup": np.median(theirs) / np.median(ours),
+        "ms": ours,
+        "litert_gpu_ms": medians.get("gpu"),
+        "litert_cpu_ms": min(medians[n] for n in THREAD_COUNTS),
+        "over_gpu": gpu and medians["gpu"] / ours,
+        "over_best": min(medians.values()) / ours,
         "error": error,
-        "litert_error": error_of(peer(inputs), expected),
-        "launches": len(kernels),
-        "kernel_ms": sum(each.duration_ns for each in kernels) / 1e6,
+        "launches": len(prepared.execute_timed(inputs, kernels=True)[1].kernels),
         "prepare_s": prepare_seconds,
-        "litert_compile_s": compile_seconds,
+        "litert_compile_s": gpu and compile_seconds,
     }
 
 
@@ -119,18 +112,23 @@ def compare_bandwidth(device, size):
         }
 
 
-def main(models: list[Path], output: Path | None = None, bandwidth_mib: int = 1024):
-    with nndriver.open(["opencl"]) as device:
+def main(
+    models: list[Path],
+    image: Path | None = None,
+    output: Path | None = None,
+    bandwidth_mib: int = 1024,
+):
+    with nndriver.open(["opencl", "litert"]) as device:
         results = {
             "device": device.get_capabilities().backends[0].device,
-            "models": [compare_model(device, path) for path in models],
+            "models": [compare_model(device, path, image) for path in models],
             "bandwidth": list(compare_bandwidth(device, bandwidth_mib * 2**20)),
         }
     print(results["device"])
     show(results["models"])
     show(results["bandwidth"])
-    speedups = [row["speedup"] for row in results["models"]]
-    print(f"geometric mean: {math.prod(speedups) ** (1 / len(speedups)):.2f}x")
+    speedups = [row["over_best"] for row in results["models"]]
+    print(f"geometric mean over LiteRT's best: {math.prod(speedups) ** (1 / len(speedups)):.2f}x")
     if output:
         output.write_text(json.dumps(results, indent=2))
 

@@ -4,51 +4,23 @@ python benchmarks/litert_overhead.py MODEL.tflite... --output results.json
 """
 
 import json
-import os
-import time
 from pathlib import Path
 
-import numpy as np
 import typer
-from ai_edge_litert.interpreter import Interpreter
-from measuring import error_of, show, timed
+from measuring import THREAD_COUNTS, error_of, litert_cpu, median_milliseconds, show
 
 import nndriver
 from nndriver.cli.files import random_inputs
-
-ROUNDS, RUNS_PER_ROUND = 7, 20
-SETTLE_SECONDS = 0.05  # Idle XNNPACK threads spin for a while, and would slow whoever is next.
-
-
-def litert(path, threads):
-    interpreter = Interpreter(str(path), num_threads=threads)
-    interpreter.allocate_tensors()
-    sources = [each["index"] for each in interpreter.get_input_details()]
-    targets = [each["index"] for each in interpreter.get_output_details()]
-
-    def run(inputs):
-        for index, array in zip(sources, inputs, strict=True):
-            interpreter.set_tensor(index, array)
-        interpreter.invoke()
-        return [interpreter.get_tensor(index) for index in targets]
-
-    return run
 
 
 def compare(device, path):
     prepared = device.prepare(nndriver.Model.load(path))
     inputs = random_inputs(prepared.inputs)
-    counts = [count for count in (1, 2, 4, 8, 16) if count <= len(os.sched_getaffinity(0))]
-    runs = {"ours": prepared.execute} | {count: litert(path, count) for count in counts}
+    runs = {"ours": prepared.execute} | {n: litert_cpu(path, n) for n in THREAD_COUNTS}
     if not error_of(prepared.execute(inputs), runs[1](inputs)) <= 1e-4:
         raise SystemExit(f"{path.name}: the output is wrong")
-    samples = {name: [] for name in runs}
-    for _ in range(ROUNDS):
-        for name, run in runs.items():
-            time.sleep(SETTLE_SECONDS)
-            samples[name] += [timed(run, inputs)[0] for _ in range(RUNS_PER_ROUND + 3)][3:]
-    medians = {name: np.median(each) * 1e3 for name, each in samples.items()}
-    best = min(counts, key=medians.get)
+    medians = median_milliseconds(runs, inputs)
+    best = min(THREAD_COUNTS, key=medians.get)
     return {
         "model": path.stem,
         "ms": medians["ours"],

@@ -74,7 +74,7 @@ def lstm(n):
 
 
 def bidirectional_lstm(n, merge, auxiliary):
-    """Merged outputs are time-major: otherwise LiteRT leaves a batch's later items unwritten."""
+    """Merged outputs are time-major: otherwise LiteRT gives garbage after a batch's first item."""
     x = n.input((STEPS, BATCH, DEPTH) if merge else (BATCH, STEPS, DEPTH))
     tensors = [*lstm_weights(n), *lstm_weights(n), *(state(n, UNITS) for _ in range(4))]
     tensors += (
