@@ -167,7 +167,7 @@ def _dequantize(out: Exporter, node: Node) -> Tensor:
 TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(
         (
-            *("ABS", "CEIL", "COS", "EXP", "FLOOR", "HARD_SWISH", "LOG", "NEG", "ROUND", "RSQRT"),
+            *("ABS", "CEIL", "COS", "EXP", "FLOOR", "HARD_SWISH", "LOG", "NEG", "ROUND"),
             *("SIN", "SQRT", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR"),
             *("FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "POW", "SQUARED_DIFFERENCE"),
         ),

@@ -106,10 +106,11 @@ def _inline_producers(
             reads, sites = _reads_for_each_output(reader, node.output)
             reads *= evaluations.get(reader, reader.output.size)
             sites *= copies.get(reader, 1)
-            repeated = (reads - node.output.size) * _reads_for_each_output(node, node.inputs[0])[1]
+            _, own_sites = _reads_for_each_output(node, node.inputs[0])
+            repeated = (reads - node.output.size) * own_sites
             if (
                 (repeated <= _LAUNCH_WORTH or node.op == "RESHAPE")
-                and sites * _reads_for_each_output(node, node.inputs[0])[1] <= _MAX_COPIES
+                and sites * own_sites <= _MAX_COPIES
                 and drafts[reader].has_room_for([node])
             ):
                 drafts[node], evaluations[node], copies[node] = drafts[reader], reads, sites

@@ -15,4 +15,13 @@ class Hardware:
     @property
     def group_size(self) -> int:
         """For kernels with no reason to choose another: a power of two."""
-        return min(128 if self.is_gpu else 64, 1 << self.max_group_size.bit_length() - 1)
+        return min(128 if self.is_gpu else 64, self._largest_group)
+
+    @property
+    def reducing_group_size(self) -> int:
+        """For kernels whose work items combine their results: a power of two."""
+        return min(2 * self.group_size, self._largest_group)
+
+    @property
+    def _largest_group(self) -> int:
+        return 1 << self.max_group_size.bit_length() - 1

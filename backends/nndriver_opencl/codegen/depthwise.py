@@ -65,9 +65,9 @@ def emit(writer: KernelWriter, node: Node, width: int) -> str | None:
     )
 
 
-def depthwise_kernel(writer: KernelWriter, node: Node, columns: int | None = None) -> Kernel:
+def depthwise_kernel(writer: KernelWriter, node: Node) -> Kernel:
     images, rows, row_length, channels = node.output.shape
-    columns = columns or default_columns(node, writer.hardware)
+    columns = default_columns(node, writer.hardware)
     width = widest(channels)
     grid = (images, rows, ceil_div(row_length, columns), channels // width)
     items, size = images * rows * grid[2] * grid[3], writer.hardware.group_size

@@ -234,7 +234,7 @@ def reduction_kernel(writer: KernelWriter, node: Node) -> Kernel:
     hardware, count, adjacent = writer.hardware, term_count(node), _adjacent_outputs(node)
     width = widest(adjacent)
     items = node.output.size // width
-    size = min(2 * hardware.group_size, power_of_two_at_most(hardware.max_group_size))
+    size = hardware.reducing_group_size
     # Enough slices to fill the device, and to keep each running float sum short.
     wanted = max(hardware.compute_units * 8 * size // items, count // 1024)
     if adjacent == 1 and hardware.is_gpu:

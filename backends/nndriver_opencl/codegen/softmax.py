@@ -17,7 +17,7 @@ def softmax_kernel(writer: KernelWriter, node: Node) -> Kernel:
     source, output, attributes = node.inputs[0], node.output, node.attributes_as(Softmax)
     depth = source.shape[attributes.axis]
     rows = source.size // depth
-    size = min(2 * writer.hardware.group_size, power_of_two_at_most(writer.hardware.max_group_size))
+    size = writer.hardware.reducing_group_size
     slices = power_of_two_at_most(min(depth // 2, size))
     if source.is_float:
         sum_type, larger = "float", "max_or_nan"

@@ -22,9 +22,7 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-_TEMPLATES.globals.update(
-    ceil_div=syntax.ceil_div, vector=syntax.vector, vector_of=syntax.vector_of, lane=syntax.lane
-)
+_TEMPLATES.globals.update(ceil_div=syntax.ceil_div, vector_of=syntax.vector_of)
 
 FAULT = Tensor(np.dtype(np.int32), (1,))
 """0, or one more than the position of an operation that met an illegal value."""
@@ -72,10 +70,6 @@ class KernelWriter:
         self._functions: list[str] = []
         self._readers: dict[tuple[Tensor, int], str] = {}
         self._constants: dict[tuple[Node, str], Tensor] = {}
-
-    def producer(self, tensor: Tensor) -> Node | None:
-        """The node that computes the tensor inside this kernel."""
-        return self._producers.get(tensor)
 
     def constant(self, node: Node, purpose: str, make: Callable[[], Array]) -> Tensor:
         """Data worked out at prepare time, such as packed weights or a table."""

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
-from rich.progress import track
 
 from nndriver.cli import common, files
 from nndriver.formats.model import Model
@@ -59,9 +58,7 @@ def bench(
 
 def _latency(prepared: PreparedModel, arrays: list[Array], runs: int) -> dict[str, float]:
     samples = []
-    quiet = not common.err.is_terminal
-    turns = range(_WARM_UP_RUNS + runs)
-    for _ in track(turns, "Timing", console=common.err, transient=True, disable=quiet):
+    for _ in common.tracked(range(_WARM_UP_RUNS + runs), "Timing"):
         start = time.perf_counter()
         prepared.execute(arrays)
         samples.append((time.perf_counter() - start) * 1e3)

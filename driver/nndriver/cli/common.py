@@ -3,15 +3,15 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn
+from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn, track
 from rich.table import Table
 
 from nndriver.errors import require
@@ -44,6 +44,7 @@ out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _CONNECT_SECONDS = 3
+_Step = TypeVar("_Step")
 
 
 def printable(text: str) -> str:
@@ -75,6 +76,11 @@ def working(description: str) -> Iterator[None]:
     with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
         progress.add_task(description, total=None)
         yield
+
+
+def tracked(steps: Sequence[_Step], description: str) -> Iterable[_Step]:
+    """A progress bar, on a terminal."""
+    return track(steps, description, console=err, transient=True, disable=not err.is_terminal)
 
 
 def open_or_connect(compute: str | None, server: str | None) -> Device:

@@ -1,11 +1,9 @@
 """`nndriver verify`."""
 
 import math
-from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 
 import typer
-from rich.progress import track
 
 from nndriver.cli import common, files
 from nndriver.errors import require
@@ -31,7 +29,7 @@ def verify(
     with common.working("Compiling"):
         verifier = Verifier(loaded, backends, start_backends(["reference", "litert"]), arrays)
     checks: list[Check] = []
-    for check in verifier.checks(_track):
+    for check in verifier.checks(common.tracked):
         checks.append(check)
         if not check.passed:
             break
@@ -56,12 +54,6 @@ def verify(
         print(common.printable(_departure(loaded, last)))
     if not last.passed:
         raise typer.Exit(1)
-
-
-def _track(steps: Sequence[tuple[int, ...]], description: str) -> Iterable[tuple[int, ...]]:
-    return track(
-        steps, description, console=common.err, transient=True, disable=not common.err.is_terminal
-    )
 
 
 def _departure(model: Model, check: Check) -> str:

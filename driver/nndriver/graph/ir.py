@@ -93,9 +93,6 @@ class Graph:
     nodes: tuple[Node, ...]
     outputs: tuple[Tensor, ...]
 
-    def producers(self) -> dict[Tensor, Node]:
-        return {tensor: node for node in self.nodes for tensor in node.outputs}
-
     def consumers(self) -> defaultdict[Tensor, list[Node]]:
         """For each tensor, the distinct nodes that read it."""
         readers: defaultdict[Tensor, list[Node]] = defaultdict(list)

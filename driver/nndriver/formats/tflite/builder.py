@@ -29,10 +29,10 @@ class SubgraphBuilder:
         self.operands.append(operand)
         return len(self.operands) - 1
 
-    def constant(self, kind: OperandType, value: ArrayLike, name: str = "") -> int:
+    def constant(self, kind: OperandType, value: ArrayLike) -> int:
         array = np.asarray(value, kind.dtype)
         lifetime = Lifetime.SUBGRAPH if kind is OperandType.SUBGRAPH else Lifetime.CONSTANT_COPY
-        return self.add(Operand(kind, array.shape, lifetime, data=array.tobytes(), name=name))
+        return self.add(Operand(kind, array.shape, lifetime, data=array.tobytes()))
 
     def ints(self, *values: int) -> list[int]:
         return [self.constant(OperandType.INT32, value) for value in values]
