@@ -1,4 +1,4 @@
-"""Runs TFLite and NNAPI models, in this process or through a service. See docs/api.md."""
+"""Runs TFLite and NNAPI models, in this process or through a service. See docs/python.md."""
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.model import Model
