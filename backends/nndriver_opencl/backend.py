@@ -4,7 +4,7 @@ import pyopencl as cl
 
 from nndriver.graph.ir import Graph, Node
 from nndriver.runtime.backend import Backend, DeviceType, Workload
-from nndriver_opencl.codegen import has_kernel
+from nndriver_opencl.codegen.registry import has_kernel
 from nndriver_opencl.device import as_driver_error, find_device
 from nndriver_opencl.schedule import schedule
 from nndriver_opencl.workload import OpenCLWorkload

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.operators.attributes import Axis, Window
-from nndriver_opencl.codegen import ELEMENTWISE, is_anchor
 from nndriver_opencl.codegen.convolution import PRODUCTS, depth_of
 from nndriver_opencl.codegen.reduction import term_count
+from nndriver_opencl.codegen.registry import ELEMENTWISE, is_anchor
 from nndriver_opencl.codegen.writer import Group
 
 # These bound the source of a kernel, and keep its arguments within OpenCL's 1024 bytes.

@@ -92,6 +92,8 @@ class Graph:
     inputs: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
     outputs: tuple[Tensor, ...]
+    allows_half: bool = False
+    """Float32 values inside the graph may be kept as float16. Sums stay in float32."""
 
     def consumers(self) -> defaultdict[Tensor, list[Node]]:
         """For each tensor, the distinct nodes that read it."""

@@ -139,4 +139,4 @@ def _without_dead_nodes(graph: Graph) -> Graph:
             needed.update(node.inputs)
             kept.append(node)
     inputs = tuple(tensor for tensor in graph.inputs if tensor in needed)
-    return Graph(inputs, tuple(reversed(kept)), graph.outputs)
+    return replace(graph, inputs=inputs, nodes=tuple(reversed(kept)))

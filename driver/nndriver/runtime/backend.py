@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import ClassVar
@@ -33,6 +33,22 @@ class KernelTime:
     operations: tuple[int, ...]
     """Positions of the model's operations that the kernel computes."""
     duration_ns: int
+    start_ns: int = 0
+    """From the start of its workload's first kernel. Kernels may overlap."""
+    bytes_moved: int = 0
+    """The size of every tensor that it reads or writes, each counted once. 0 is unknown."""
+    arithmetic: int = 0
+    """Operations on numbers, where a multiply-add is two. 0 is unknown."""
+
+
+class TuningLevel(IntEnum):
+    RAPID = 1
+    NORMAL = 2
+    EXHAUSTIVE = 3
+
+
+Progress = Callable[[int, int], None]
+"""Told how many steps are done, and how many there are."""
 
 
 class Workload(ABC):
@@ -79,3 +95,10 @@ class Backend(ABC):
     @abstractmethod
     def compile(self, graph: Graph) -> Workload:
         """Given only nodes that `refusal` accepts."""
+
+    def tune(self, graph: Graph, level: TuningLevel, progress: Progress) -> str | None:
+        """Measures ways to run the graph, and keeps the best for every later `compile`.
+
+        It returns where they are kept, or None if the backend has nothing to tune.
+        """
+        return None

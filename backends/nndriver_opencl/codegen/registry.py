@@ -1,0 +1,40 @@
+"""Which function writes each operator."""
+
+from collections.abc import Callable
+
+from nndriver.graph.ir import Node
+from nndriver_opencl.codegen import convolution, depthwise, elementwise, movement, reduction, resize
+from nndriver_opencl.codegen.softmax import softmax_kernel
+from nndriver_opencl.codegen.top import top_kernel
+from nndriver_opencl.codegen.writer import Emitter, Kernel, KernelWriter
+
+ELEMENTWISE = elementwise.EXPRESSIONS.keys()
+
+EMITTERS: dict[str, Emitter] = {
+    **dict.fromkeys(ELEMENTWISE, elementwise.emit),
+    **movement.EMITTERS,
+    **dict.fromkeys(reduction.REDUCTIONS, reduction.emit),
+    "DEPTHWISE_CONV_2D": depthwise.emit,
+    "RESIZE_BILINEAR": resize.emit,
+}
+
+ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
+    **dict.fromkeys(reduction.REDUCTIONS, reduction.reduction_kernel),
+    **dict.fromkeys(convolution.PRODUCTS, convolution.convolution_kernel),
+    "TOP_INDEXES": top_kernel,
+    "DEPTHWISE_CONV_2D": depthwise.depthwise_kernel,
+    "SOFTMAX": softmax_kernel,
+}
+
+_LONGEST_INLINE_REDUCTION = 16
+
+
+def has_kernel(node: Node) -> bool:
+    return node.op in EMITTERS or node.op in ANCHORS
+
+
+def is_anchor(node: Node) -> bool:
+    """Whether the node decides how a kernel's work is divided."""
+    if node.op in reduction.REDUCTIONS:
+        return reduction.term_count(node) > _LONGEST_INLINE_REDUCTION
+    return node.op in ANCHORS
