@@ -31,8 +31,8 @@ def reference():
 class _TakenApart(LocalDevice):
     """LiteRT as it runs behind another backend: on translated nodes, and not on the whole file."""
 
-    def prepare(self, model):
-        return super().prepare(replace(model, whole_file=None))
+    def prepare(self, model, **options):
+        return super().prepare(replace(model, whole_file=None), **options)
 
 
 @pytest.fixture(scope="session")

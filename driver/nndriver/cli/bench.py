@@ -22,6 +22,7 @@ def bench(
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 100,
     pixel_range: files.PixelRange = (0.0, 1.0),
     signature: common.Signature = None,
+    half: common.Half = False,
     compute: common.Compute = None,
     server: common.ServerAddress = None,
     as_json: common.AsJson = False,
@@ -30,7 +31,7 @@ def bench(
     loaded = Model.load(model, signature=signature)
     with common.open_or_connect(compute, server) as device:
         start = time.perf_counter()
-        prepared = common.prepare(device, loaded)
+        prepared = common.prepare(device, loaded, half)
         prepare_ms = (time.perf_counter() - start) * 1e3
         arrays = files.given_or_random(inputs, prepared.inputs, pixel_range)
         latency = _latency(prepared, arrays, runs)

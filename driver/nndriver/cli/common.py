@@ -37,6 +37,10 @@ ServerAddress = Annotated[
 Signature = Annotated[
     str | None, typer.Option(help="The signature of a .tflite.", show_default="its first subgraph")
 ]
+Half = Annotated[
+    bool,
+    typer.Option("--half", help="Let the GPU keep float32 values inside the model as float16."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
 # Names from a model are text, never markup.
@@ -90,9 +94,9 @@ def open_or_connect(compute: str | None, server: str | None) -> Device:
     return connect(server, _CONNECT_SECONDS)
 
 
-def prepare(device: Device, model: Model) -> PreparedModel:
+def prepare(device: Device, model: Model, half: bool = False) -> PreparedModel:
     with working(f"Compiling {len(model.main.operations)} operations"):
-        return device.prepare(model)
+        return device.prepare(model, half=half)
 
 
 def placement_summary(placement: list[str]) -> str:

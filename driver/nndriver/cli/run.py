@@ -28,6 +28,7 @@ def run(
     top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 5,
     pixel_range: files.PixelRange = (0.0, 1.0),
     signature: common.Signature = None,
+    half: common.Half = False,
     compute: common.Compute = None,
     server: common.ServerAddress = None,
     as_json: common.AsJson = False,
@@ -40,7 +41,7 @@ def run(
     )
     label_sets = [read_labels(labels)] if labels else embedded_labels(model)
     with common.open_or_connect(compute, server) as device:
-        prepared = common.prepare(device, loaded)
+        prepared = common.prepare(device, loaded, half)
         arrays = files.read_inputs(inputs, prepared.inputs, pixel_range)
         with common.working("Running"):
             results, timing = prepared.execute_timed(arrays)

@@ -21,6 +21,12 @@ def serve(
         str, typer.Option(help="unix:PATH or HOST:PORT. Port 0 takes any that is free.")
     ] = DEFAULT_ADDRESS,
     compute: common.Compute = None,
+    fp16_enabled: Annotated[
+        bool,
+        typer.Option(
+            "--fp16-enabled", "-f", help="Run models that are marked as relaxed in half precision."
+        ),
+    ] = False,
     allow_insecure: Annotated[
         bool,
         typer.Option(
@@ -40,7 +46,10 @@ def serve(
     stop = threading.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
-    with LocalDevice(backends) as device, Server(device, address) as server:
+    with (
+        LocalDevice(backends, fp16_enabled=fp16_enabled) as device,
+        Server(device, address) as server,
+    ):
         listed = ", ".join(f"{name} ({backend.device})" for name, backend in backends.items())
         common.note(f"nndriver listens on {server.address} with {listed}")
         # A signal that lands on another thread does not interrupt an endless wait.

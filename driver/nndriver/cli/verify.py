@@ -18,6 +18,7 @@ def verify(
     inputs: files.InputPaths = None,
     pixel_range: files.PixelRange = (0.0, 1.0),
     signature: common.Signature = None,
+    half: common.Half = False,
     compute: common.Compute = None,
     as_json: common.AsJson = False,
 ) -> None:
@@ -27,7 +28,7 @@ def verify(
     wanted, _ = describe_model(loaded)
     arrays = files.given_or_random(inputs, wanted, pixel_range)
     with common.working("Compiling"):
-        verifier = Verifier(loaded, backends, start_backends(["reference", "litert"]), arrays)
+        verifier = Verifier(loaded, backends, start_backends(["reference", "litert"]), arrays, half)
     checks: list[Check] = []
     for check in verifier.checks(common.tracked):
         checks.append(check)

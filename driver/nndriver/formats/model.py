@@ -85,7 +85,7 @@ class Model:
             source,
             found.main,
             found.referenced,
-            relaxed=False,
+            relaxed=file.tolerates_half(),
             extended=True,
             variables=found.variables,
             whole_file=found.whole_file,

@@ -129,7 +129,8 @@ class Device(ABC):
         return [support.backend is not None for support in self.explain_support(model)]
 
     @abstractmethod
-    def prepare(self, model: Model) -> PreparedModel: ...
+    def prepare(self, model: Model, *, half: bool = False) -> PreparedModel:
+        """`half` lets backends keep float32 values inside the model as float16."""
 
     @abstractmethod
     def close(self) -> None:

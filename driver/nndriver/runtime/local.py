@@ -85,7 +85,7 @@ def describe_model(
 
 
 class LocalPreparedModel(PreparedModel):
-    def __init__(self, model: Model, backends: Backends) -> None:
+    def __init__(self, model: Model, backends: Backends, half: bool = False) -> None:
         valid = validate(model)
         self.warnings: list[str] = []
         self._model = model
@@ -97,7 +97,7 @@ class LocalPreparedModel(PreparedModel):
                 runner = Runner(*whole, warn)
         self._runs_whole = runner is not None
         if runner is None:
-            runner = Runner(valid, backends, warn)
+            runner = Runner(valid, backends, warn, half)
             facts = runner.static.copy()
         valid.propagate(facts)
         self._runner: Runner | None = runner
@@ -181,8 +181,9 @@ class LocalStream(Stream):
 
 
 class LocalDevice(Device):
-    def __init__(self, backends: Backends) -> None:
+    def __init__(self, backends: Backends, *, fp16_enabled: bool = False) -> None:
         self._backends = backends
+        self._fp16_enabled = fp16_enabled
         self._prepared: weakref.WeakSet[LocalPreparedModel] = weakref.WeakSet()
         self._closed = False
 
@@ -200,9 +201,10 @@ class LocalDevice(Device):
                 return [OperationSupport(each.type, name, {}) for each in model.main.operations]
             return ask_backends(valid, backends)
 
-    def prepare(self, model: Model) -> LocalPreparedModel:
+    def prepare(self, model: Model, *, half: bool = False) -> LocalPreparedModel:
         with only_driver_errors():
-            prepared = LocalPreparedModel(model, self._open_backends())
+            half = half or (self._fp16_enabled and isinstance(model, Model) and model.relaxed)
+            prepared = LocalPreparedModel(model, self._open_backends(), half)
         self._prepared.add(prepared)
         return prepared
 
@@ -217,6 +219,11 @@ class LocalDevice(Device):
         return self._backends
 
 
-def open_device(compute: str | Sequence[str] | None = None) -> Device:
-    """Starts the driver in this process. `compute` lists the only backends to use, best first."""
-    return LocalDevice(start_backends(compute))
+def open_device(
+    compute: str | Sequence[str] | None = None, *, fp16_enabled: bool = False
+) -> Device:
+    """Starts the driver in this process. `compute` lists the only backends to use, best first.
+
+    `fp16_enabled` runs in half precision the models that are marked as tolerating it.
+    """
+    return LocalDevice(start_backends(compute), fp16_enabled=fp16_enabled)

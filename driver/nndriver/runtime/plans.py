@@ -94,12 +94,13 @@ class PlanCache:
     """The plans of one part."""
 
     def __init__(
-        self, part: Part, valid: ValidSubgraph, constants: Facts, backend: Backend
+        self, part: Part, valid: ValidSubgraph, constants: Facts, backend: Backend, half: bool
     ) -> None:
         self.part = part
         self._valid = valid
         self._constants = constants
         self._backend = backend
+        self._half = half
         self._plans: dict[Hashable, Plan] = {}
         self._clock = count(1)
         self._compiling = threading.Lock()
@@ -137,7 +138,8 @@ class PlanCache:
         sources = {tensors[i]: i for i in self.part.data if i in tensors and i not in facts.values}
         outputs = tuple(index for index in self.part.outputs if tensors[index].size)
         empty = {index: tensors[index] for index in self.part.outputs if index not in outputs}
-        graph = simplify(Graph(tuple(sources), nodes, tuple(tensors[index] for index in outputs)))
+        results = tuple(tensors[index] for index in outputs)
+        graph = simplify(Graph(tuple(sources), nodes, results, self._half))
         workload = self._workload(graph) if outputs else None
         return Plan(workload, tuple(sources[tensor] for tensor in graph.inputs), outputs, empty)
 

@@ -18,6 +18,7 @@ class Program:
         placement: list[str],
         callees: Mapping[int, Sequence[Callee]],
         input_shapes: Mapping[int, Shape | None],
+        half: bool,
     ) -> None:
         """`input_shapes` are those that every run of this program will have."""
         self._valid = valid
@@ -31,7 +32,7 @@ class Program:
             if is_known(shape := valid.subgraph.operands[index].shape):
                 self.static.shapes[index] = shape
         self.static.shapes.update(input_shapes)
-        self._steps = self._cut(set(range(len(placement))) - self._fold_constants())
+        self._steps = self._cut(set(range(len(placement))) - self._fold_constants(), half)
         self._constant_outputs = {
             index: self._constants.values[index]
             for index in valid.subgraph.outputs
@@ -65,11 +66,11 @@ class Program:
             values[index] = constant.copy()
         return [array for index in subgraph.outputs if (array := values[index]) is not None]
 
-    def _cut(self, positions: set[int]) -> list[PlanCache | ControlStep]:
+    def _cut(self, positions: set[int], half: bool) -> list[PlanCache | ControlStep]:
         return [
             ControlStep(part, self._valid, callees, dict(self._constants.values))
             if (callees := self._callees.get(part.operations[0]))
-            else PlanCache(part, self._valid, self._constants, self._backends[part.backend])
+            else PlanCache(part, self._valid, self._constants, self._backends[part.backend], half)
             for part in partition(self._valid, self._placement, positions, self._constants.shapes)
             if part.outputs
         ]
@@ -103,7 +104,7 @@ class Program:
 
     def _evaluate(self, positions: set[int]) -> None:
         values: Values = {}
-        for step in self._cut(positions) if positions else ():
+        for step in self._cut(positions, half=False) if positions else ():
             step.run(values)
         self._constants.learn(values)
         self.static.learn(values)

@@ -17,16 +17,21 @@ InputShapes = tuple[Shape | None, ...]
 
 class Runner:
     def __init__(
-        self, valid: ValidSubgraph, backends: Backends, warn: Callable[[str], None]
+        self,
+        valid: ValidSubgraph,
+        backends: Backends,
+        warn: Callable[[str], None],
+        half: bool = False,
     ) -> None:
         self._valid = valid
         self._backends = backends
         self._warn = warn
+        self._half = half
         self._failures: support.Failures = {}
         self._lock = threading.Lock()
         self.placement = support.place(valid, backends, self._failures)
         self._callees = {
-            position: [Runner(callee, backends, warn) for callee in pair]
+            position: [Runner(callee, backends, warn, half) for callee in pair]
             for position, pair in valid.callees.items()
         }
         # Where shapes become values, a program for each set of input shapes folds them away.
@@ -65,17 +70,18 @@ class Runner:
 
     def _new_programs(self) -> Callable[[InputShapes], Program]:
         # It holds no reference to the runner, so that dropping a model frees its memory at once.
-        valid, backends, placement, callees = (
+        valid, backends, placement, callees, half = (
             self._valid,
             self._backends,
             self.placement,
             self._callees,
+            self._half,
         )
 
         @lru_cache(MAX_PLANS)
         def program(shapes: InputShapes) -> Program:
             fixed = dict(zip(valid.subgraph.inputs, shapes, strict=False))
-            return Program(valid, backends, placement, callees, fixed)
+            return Program(valid, backends, placement, callees, fixed, half)
 
         return program
 

@@ -4,6 +4,7 @@ Each operation, and then each fused kernel, runs on the reference's own inputs, 
 never blamed on what comes later. Last, the whole plan runs as it does for a user.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from warnings import warn
@@ -63,7 +64,9 @@ def difference(actual: Array, expected: Array, least_magnitude: float = 0.0) -> 
 
 
 class Verifier:
-    def __init__(self, model: Model, backends: Backends, judges: Backends, inputs: Inputs) -> None:
+    def __init__(
+        self, model: Model, backends: Backends, judges: Backends, inputs: Inputs, half: bool = False
+    ) -> None:
         """`judges` is the reference, then whatever runs the operations that it lacks."""
         self._model, self._valid, self._backends, self._judges = (
             model,
@@ -71,9 +74,9 @@ class Verifier:
             backends,
             judges,
         )
-        self._main = model.main
+        self._main, self._half = model.main, half
         self._inputs = checked_inputs([model.main.operands[i] for i in model.inputs], inputs)
-        self._prepared = LocalPreparedModel(model, backends)
+        self._prepared = LocalPreparedModel(model, backends, half)
         state = variable_inputs(model, initial_variables(model, judges, warn))
         self._values = dict(zip(model.main.inputs, [*self._inputs, *state], strict=True))
         self._constant = set(self._valid.constants().shapes)
@@ -139,7 +142,7 @@ class Verifier:
     def _run(self, positions: Collection[int], backends: Backends) -> tuple[dict[int, Array], str]:
         """Those operations alone, on the reference's values. Also gives the last one's backend."""
         part = self._isolated(positions)
-        runner = Runner(part, backends, warn)
+        runner = Runner(part, backends, warn, self._half and backends is not self._judges)
         results = runner.run([self._values[index] for index in part.subgraph.inputs], None)
         return dict(zip(part.subgraph.outputs, results, strict=True)), runner.placement[-1]
 
@@ -203,6 +206,11 @@ class Verifier:
             return None
         if not alone and not exact and "quantized" in kinds:
             return None
+        if self._half and "stepped" in kinds:
+            return None
+        if self._half and is_float and "hybrid" not in kinds:
+            # The reference does not round, so each operation adds its own independent error.
+            return _FLOAT16_ERROR * math.sqrt(max(len(kinds), 1))
         if is_float:
             halves = any(
                 self._main.operands[i].type.dtype == np.float16

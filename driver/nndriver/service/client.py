@@ -123,8 +123,8 @@ class RemoteDevice(Device):
             response = self._connection.stub.GetSupportedOperations(request)
         return [wire.decode_support(each) for each in response.operations]
 
-    def prepare(self, model: Model) -> PreparedModel:
-        request = pb.PrepareRequest(model=wire.encode_model(model))
+    def prepare(self, model: Model, *, half: bool = False) -> PreparedModel:
+        request = pb.PrepareRequest(model=wire.encode_model(model), half=half)
         with self._connection.calling():
             request.session = self._connection.session()
             response = self._connection.stub.Prepare(request)

@@ -82,7 +82,7 @@ class Servicer(DriverServicer):
     ) -> pb.PrepareResponse:
         with _reported(context):
             self._sessions.check_open(request.session)
-            prepared = self._device.prepare(wire.decode_model(request.model))
+            prepared = self._device.prepare(wire.decode_model(request.model), half=request.half)
             return pb.PrepareResponse(
                 handle=self._sessions.add(request.session, prepared),
                 placement=prepared.placement,

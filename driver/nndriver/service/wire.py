@@ -144,13 +144,15 @@ def decode_support(message: pb.OperationSupport) -> OperationSupport:
 
 
 def encode_timing(timing: Timing) -> pb.Timing:
-    kernels = [
-        pb.KernelTime(name=each.name, operations=each.operations, duration_ns=each.duration_ns)
-        for each in timing.kernels
-    ]
+    kernels = [pb.KernelTime(**vars(each)) for each in timing.kernels]
     return pb.Timing(device_ns=timing.device_ns, driver_ns=timing.driver_ns, kernels=kernels)
 
 
 def decode_timing(message: pb.Timing) -> Timing:
-    kernels = (KernelTime(k.name, tuple(k.operations), k.duration_ns) for k in message.kernels)
+    kernels = (
+        KernelTime(
+            k.name, tuple(k.operations), k.duration_ns, k.start_ns, k.bytes_moved, k.arithmetic
+        )
+        for k in message.kernels
+    )
     return Timing(message.device_ns, message.driver_ns, tuple(kernels))

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from nndriver.v1 import model_pb2 as nndriver_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nndriver/v1/driver.proto\x12\x0bnndriver.v1\x1a\x17nndriver/v1/model.proto\"\xa9\x01\n\x05Model\x12\x34\n\x0eoperation_list\x18\x01 \x01(\x0b\x32\x1a.nndriver.v1.OperationListH\x00\x12\x10\n\x06tflite\x18\x02 \x01(\x0cH\x00\x12\x16\n\tsignature\x18\x03 \x01(\tH\x01\x88\x01\x01\x12(\n\x0cinput_shapes\x18\x04 \x03(\x0b\x32\x12.nndriver.v1.ShapeB\x08\n\x06\x66ormatB\x0c\n\n_signature\"V\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0f\n\x07omitted\x18\x04 \x01(\x08\x12\x0f\n\x07strings\x18\x05 \x03(\x0c\"o\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12!\n\x05shape\x18\x03 \x01(\x0b\x32\x12.nndriver.v1.Shape\x12\r\n\x05scale\x18\x04 \x01(\x02\x12\x12\n\nzero_point\x18\x05 \x01(\x05\"\x18\n\x16GetCapabilitiesRequest\"V\n\x17GetCapabilitiesResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12*\n\x08\x62\x61\x63kends\x18\x02 \x03(\x0b\x32\x18.nndriver.v1.BackendInfo\"@\n\x0b\x42\x61\x63kendInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_type\x18\x03 \x01(\t\"B\n\x1dGetSupportedOperationsRequest\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.nndriver.v1.Model\"S\n\x1eGetSupportedOperationsResponse\x12\x31\n\noperations\x18\x01 \x03(\x0b\x32\x1d.nndriver.v1.OperationSupport\"l\n\x10OperationSupport\x12\x11\n\tsupported\x18\x01 \x01(\x08\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12&\n\x08refusals\x18\x04 \x03(\x0b\x32\x14.nndriver.v1.Refusal\"*\n\x07Refusal\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x14\n\x12OpenSessionRequest\"&\n\x13OpenSessionResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"D\n\x0ePrepareRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12!\n\x05model\x18\x02 \x01(\x0b\x32\x12.nndriver.v1.Model\"\x99\x01\n\x0fPrepareResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x11\n\tplacement\x18\x02 \x03(\t\x12\'\n\x06inputs\x18\x03 \x03(\x0b\x32\x17.nndriver.v1.TensorInfo\x12(\n\x07outputs\x18\x04 \x03(\x0b\x32\x17.nndriver.v1.TensorInfo\x12\x10\n\x08warnings\x18\x05 \x03(\t\"\x86\x01\n\x0e\x45xecuteRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.nndriver.v1.Tensor\x12\x16\n\x0emeasure_timing\x18\x03 \x01(\x08\x12\x17\n\x0fmeasure_kernels\x18\x04 \x01(\x08\x12\x0e\n\x06stream\x18\x05 \x01(\t\"\x81\x01\n\x0f\x45xecuteResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.nndriver.v1.Tensor\x12#\n\x06timing\x18\x02 \x01(\x0b\x32\x13.nndriver.v1.Timing\x12\x11\n\tplacement\x18\x03 \x03(\t\x12\x10\n\x08warnings\x18\x04 \x03(\t\"X\n\x06Timing\x12\x11\n\tdevice_ns\x18\x01 \x01(\x03\x12\x11\n\tdriver_ns\x18\x02 \x01(\x03\x12(\n\x07kernels\x18\x03 \x03(\x0b\x32\x17.nndriver.v1.KernelTime\"C\n\nKernelTime\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\noperations\x18\x02 \x03(\r\x12\x13\n\x0b\x64uration_ns\x18\x03 \x01(\x03\"$\n\x11OpenStreamRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\"$\n\x12OpenStreamResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\"<\n\x12ResetStreamRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x16\n\x0ekeep_resources\x18\x02 \x01(\x08\"\x15\n\x13ResetStreamResponse\" \n\x0eReleaseRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse2\xa0\x05\n\x06\x44river\x12\\\n\x0fGetCapabilities\x12#.nndriver.v1.GetCapabilitiesRequest\x1a$.nndriver.v1.GetCapabilitiesResponse\x12q\n\x16GetSupportedOperations\x12*.nndriver.v1.GetSupportedOperationsRequest\x1a+.nndriver.v1.GetSupportedOperationsResponse\x12R\n\x0bOpenSession\x12\x1f.nndriver.v1.OpenSessionRequest\x1a .nndriver.v1.OpenSessionResponse0\x01\x12\x44\n\x07Prepare\x12\x1b.nndriver.v1.PrepareRequest\x1a\x1c.nndriver.v1.PrepareResponse\x12\x44\n\x07\x45xecute\x12\x1b.nndriver.v1.ExecuteRequest\x1a\x1c.nndriver.v1.ExecuteResponse\x12M\n\nOpenStream\x12\x1e.nndriver.v1.OpenStreamRequest\x1a\x1f.nndriver.v1.OpenStreamResponse\x12P\n\x0bResetStream\x12\x1f.nndriver.v1.ResetStreamRequest\x1a .nndriver.v1.ResetStreamResponse\x12\x44\n\x07Release\x12\x1b.nndriver.v1.ReleaseRequest\x1a\x1c.nndriver.v1.ReleaseResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18nndriver/v1/driver.proto\x12\x0bnndriver.v1\x1a\x17nndriver/v1/model.proto\"\xa9\x01\n\x05Model\x12\x34\n\x0eoperation_list\x18\x01 \x01(\x0b\x32\x1a.nndriver.v1.OperationListH\x00\x12\x10\n\x06tflite\x18\x02 \x01(\x0cH\x00\x12\x16\n\tsignature\x18\x03 \x01(\tH\x01\x88\x01\x01\x12(\n\x0cinput_shapes\x18\x04 \x03(\x0b\x32\x12.nndriver.v1.ShapeB\x08\n\x06\x66ormatB\x0c\n\n_signature\"V\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0f\n\x07omitted\x18\x04 \x01(\x08\x12\x0f\n\x07strings\x18\x05 \x03(\x0c\"o\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12!\n\x05shape\x18\x03 \x01(\x0b\x32\x12.nndriver.v1.Shape\x12\r\n\x05scale\x18\x04 \x01(\x02\x12\x12\n\nzero_point\x18\x05 \x01(\x05\"\x18\n\x16GetCapabilitiesRequest\"V\n\x17GetCapabilitiesResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12*\n\x08\x62\x61\x63kends\x18\x02 \x03(\x0b\x32\x18.nndriver.v1.BackendInfo\"@\n\x0b\x42\x61\x63kendInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_type\x18\x03 \x01(\t\"B\n\x1dGetSupportedOperationsRequest\x12!\n\x05model\x18\x01 \x01(\x0b\x32\x12.nndriver.v1.Model\"S\n\x1eGetSupportedOperationsResponse\x12\x31\n\noperations\x18\x01 \x03(\x0b\x32\x1d.nndriver.v1.OperationSupport\"l\n\x10OperationSupport\x12\x11\n\tsupported\x18\x01 \x01(\x08\x12\x0c\n\x04type\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12&\n\x08refusals\x18\x04 \x03(\x0b\x32\x14.nndriver.v1.Refusal\"*\n\x07Refusal\x12\x0f\n\x07\x62\x61\x63kend\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x14\n\x12OpenSessionRequest\"&\n\x13OpenSessionResponse\x12\x0f\n\x07session\x18\x01 \x01(\t\"R\n\x0ePrepareRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12!\n\x05model\x18\x02 \x01(\x0b\x32\x12.nndriver.v1.Model\x12\x0c\n\x04half\x18\x03 \x01(\x08\"\x99\x01\n\x0fPrepareResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x11\n\tplacement\x18\x02 \x03(\t\x12\'\n\x06inputs\x18\x03 \x03(\x0b\x32\x17.nndriver.v1.TensorInfo\x12(\n\x07outputs\x18\x04 \x03(\x0b\x32\x17.nndriver.v1.TensorInfo\x12\x10\n\x08warnings\x18\x05 \x03(\t\"\x86\x01\n\x0e\x45xecuteRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12#\n\x06inputs\x18\x02 \x03(\x0b\x32\x13.nndriver.v1.Tensor\x12\x16\n\x0emeasure_timing\x18\x03 \x01(\x08\x12\x17\n\x0fmeasure_kernels\x18\x04 \x01(\x08\x12\x0e\n\x06stream\x18\x05 \x01(\t\"\x81\x01\n\x0f\x45xecuteResponse\x12$\n\x07outputs\x18\x01 \x03(\x0b\x32\x13.nndriver.v1.Tensor\x12#\n\x06timing\x18\x02 \x01(\x0b\x32\x13.nndriver.v1.Timing\x12\x11\n\tplacement\x18\x03 \x03(\t\x12\x10\n\x08warnings\x18\x04 \x03(\t\"X\n\x06Timing\x12\x11\n\tdevice_ns\x18\x01 \x01(\x03\x12\x11\n\tdriver_ns\x18\x02 \x01(\x03\x12(\n\x07kernels\x18\x03 \x03(\x0b\x32\x17.nndriver.v1.KernelTime\"~\n\nKernelTime\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\noperations\x18\x02 \x03(\r\x12\x13\n\x0b\x64uration_ns\x18\x03 \x01(\x03\x12\x10\n\x08start_ns\x18\x04 \x01(\x03\x12\x13\n\x0b\x62ytes_moved\x18\x05 \x01(\x03\x12\x12\n\narithmetic\x18\x06 \x01(\x03\"$\n\x11OpenStreamRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\"$\n\x12OpenStreamResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\"<\n\x12ResetStreamRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x16\n\x0ekeep_resources\x18\x02 \x01(\x08\"\x15\n\x13ResetStreamResponse\" \n\x0eReleaseRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\"\x11\n\x0fReleaseResponse2\xa0\x05\n\x06\x44river\x12\\\n\x0fGetCapabilities\x12#.nndriver.v1.GetCapabilitiesRequest\x1a$.nndriver.v1.GetCapabilitiesResponse\x12q\n\x16GetSupportedOperations\x12*.nndriver.v1.GetSupportedOperationsRequest\x1a+.nndriver.v1.GetSupportedOperationsResponse\x12R\n\x0bOpenSession\x12\x1f.nndriver.v1.OpenSessionRequest\x1a .nndriver.v1.OpenSessionResponse0\x01\x12\x44\n\x07Prepare\x12\x1b.nndriver.v1.PrepareRequest\x1a\x1c.nndriver.v1.PrepareResponse\x12\x44\n\x07\x45xecute\x12\x1b.nndriver.v1.ExecuteRequest\x1a\x1c.nndriver.v1.ExecuteResponse\x12M\n\nOpenStream\x12\x1e.nndriver.v1.OpenStreamRequest\x1a\x1f.nndriver.v1.OpenStreamResponse\x12P\n\x0bResetStream\x12\x1f.nndriver.v1.ResetStreamRequest\x1a .nndriver.v1.ResetStreamResponse\x12\x44\n\x07Release\x12\x1b.nndriver.v1.ReleaseRequest\x1a\x1c.nndriver.v1.ReleaseResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -57,29 +57,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENSESSIONRESPONSE']._serialized_start=948
   _globals['_OPENSESSIONRESPONSE']._serialized_end=986
   _globals['_PREPAREREQUEST']._serialized_start=988
-  _globals['_PREPAREREQUEST']._serialized_end=1056
-  _globals['_PREPARERESPONSE']._serialized_start=1059
-  _globals['_PREPARERESPONSE']._serialized_end=1212
-  _globals['_EXECUTEREQUEST']._serialized_start=1215
-  _globals['_EXECUTEREQUEST']._serialized_end=1349
-  _globals['_EXECUTERESPONSE']._serialized_start=1352
-  _globals['_EXECUTERESPONSE']._serialized_end=1481
-  _globals['_TIMING']._serialized_start=1483
-  _globals['_TIMING']._serialized_end=1571
-  _globals['_KERNELTIME']._serialized_start=1573
-  _globals['_KERNELTIME']._serialized_end=1640
-  _globals['_OPENSTREAMREQUEST']._serialized_start=1642
-  _globals['_OPENSTREAMREQUEST']._serialized_end=1678
-  _globals['_OPENSTREAMRESPONSE']._serialized_start=1680
-  _globals['_OPENSTREAMRESPONSE']._serialized_end=1716
-  _globals['_RESETSTREAMREQUEST']._serialized_start=1718
-  _globals['_RESETSTREAMREQUEST']._serialized_end=1778
-  _globals['_RESETSTREAMRESPONSE']._serialized_start=1780
-  _globals['_RESETSTREAMRESPONSE']._serialized_end=1801
-  _globals['_RELEASEREQUEST']._serialized_start=1803
-  _globals['_RELEASEREQUEST']._serialized_end=1835
-  _globals['_RELEASERESPONSE']._serialized_start=1837
-  _globals['_RELEASERESPONSE']._serialized_end=1854
-  _globals['_DRIVER']._serialized_start=1857
-  _globals['_DRIVER']._serialized_end=2529
+  _globals['_PREPAREREQUEST']._serialized_end=1070
+  _globals['_PREPARERESPONSE']._serialized_start=1073
+  _globals['_PREPARERESPONSE']._serialized_end=1226
+  _globals['_EXECUTEREQUEST']._serialized_start=1229
+  _globals['_EXECUTEREQUEST']._serialized_end=1363
+  _globals['_EXECUTERESPONSE']._serialized_start=1366
+  _globals['_EXECUTERESPONSE']._serialized_end=1495
+  _globals['_TIMING']._serialized_start=1497
+  _globals['_TIMING']._serialized_end=1585
+  _globals['_KERNELTIME']._serialized_start=1587
+  _globals['_KERNELTIME']._serialized_end=1713
+  _globals['_OPENSTREAMREQUEST']._serialized_start=1715
+  _globals['_OPENSTREAMREQUEST']._serialized_end=1751
+  _globals['_OPENSTREAMRESPONSE']._serialized_start=1753
+  _globals['_OPENSTREAMRESPONSE']._serialized_end=1789
+  _globals['_RESETSTREAMREQUEST']._serialized_start=1791
+  _globals['_RESETSTREAMREQUEST']._serialized_end=1851
+  _globals['_RESETSTREAMRESPONSE']._serialized_start=1853
+  _globals['_RESETSTREAMRESPONSE']._serialized_end=1874
+  _globals['_RELEASEREQUEST']._serialized_start=1876
+  _globals['_RELEASEREQUEST']._serialized_end=1908
+  _globals['_RELEASERESPONSE']._serialized_start=1910
+  _globals['_RELEASERESPONSE']._serialized_end=1927
+  _globals['_DRIVER']._serialized_start=1930
+  _globals['_DRIVER']._serialized_end=2602
 # @@protoc_insertion_point(module_scope)

@@ -349,8 +349,11 @@ class PrepareRequest(_message.Message):
 
     SESSION_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    HALF_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """From OpenSession."""
+    half: _builtins.bool
+    """Lets backends keep float32 values inside the model as float16. Inputs and outputs keep their types."""
     @_builtins.property
     def model(self) -> Global___Model: ...
     def __init__(
@@ -358,10 +361,11 @@ class PrepareRequest(_message.Message):
         *,
         session: _builtins.str = ...,
         model: Global___Model | None = ...,
+        half: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["half", b"half", "model", b"model", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -515,8 +519,17 @@ class KernelTime(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     OPERATIONS_FIELD_NUMBER: _builtins.int
     DURATION_NS_FIELD_NUMBER: _builtins.int
+    START_NS_FIELD_NUMBER: _builtins.int
+    BYTES_MOVED_FIELD_NUMBER: _builtins.int
+    ARITHMETIC_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     duration_ns: _builtins.int
+    start_ns: _builtins.int
+    """From the start of the execution's first backend call. Kernels may overlap."""
+    bytes_moved: _builtins.int
+    """The size of every tensor that it reads or writes, each counted once. 0 is unknown."""
+    arithmetic: _builtins.int
+    """Operations on numbers, where a multiply-add is two. 0 is unknown."""
     @_builtins.property
     def operations(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Positions of the model's operations that the kernel computes."""
@@ -527,10 +540,13 @@ class KernelTime(_message.Message):
         name: _builtins.str = ...,
         operations: _abc.Iterable[_builtins.int] | None = ...,
         duration_ns: _builtins.int = ...,
+        start_ns: _builtins.int = ...,
+        bytes_moved: _builtins.int = ...,
+        arithmetic: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration_ns", b"duration_ns", "name", b"name", "operations", b"operations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arithmetic", b"arithmetic", "bytes_moved", b"bytes_moved", "duration_ns", b"duration_ns", "name", b"name", "operations", b"operations", "start_ns", b"start_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

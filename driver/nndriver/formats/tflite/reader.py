@@ -117,6 +117,14 @@ class TfliteFile:
             self.operator_name(op) for each in self.root.subgraphs for op in each.operators or ()
         }
 
+    def tolerates_half(self) -> bool:
+        """Converters list the types to compute in, then "acc" and the type of sums."""
+        return any(
+            b"fp16" in self._buffer(each.buffer).partition(b"acc")[0]
+            for each in self.root.metadata or ()
+            if each.name == b"reduced_precision_support"
+        )
+
     def custom_options(self, operator: Any) -> bytes:
         if operator.largeCustomOptionsOffset > 1:
             return self._appended(
@@ -126,12 +134,7 @@ class TfliteFile:
 
     def stored_bytes(self, tensor: Any) -> bytes:
         require(not tensor.externalBuffer, "its weights are in another file")
-        if tensor.buffer == 0 and not self.root.buffers:
-            return b""
-        buffer = self.root.buffers[tensor.buffer]
-        if buffer.offset > 1:  # 1 is a placeholder.
-            return self._appended(buffer.offset, buffer.size)
-        return b"" if buffer.data is None else bytes(buffer.data)
+        return self._buffer(tensor.buffer)
 
     def has_value(self, tensor: Any) -> bool:
         return bool(self.stored_bytes(tensor) or tensor.sparsity) or 0 in integers(tensor.shape)
@@ -160,6 +163,14 @@ class TfliteFile:
         stated, name = integers(tensor.shape), text(tensor.name)
         shape, lifetime = stated if channels else None, Lifetime.TEMPORARY_VARIABLE
         return Operand(kind, shape, lifetime, scale, zero_point, channels, b"", name, stated)
+
+    def _buffer(self, index: int) -> bytes:
+        if index == 0 and not self.root.buffers:
+            return b""
+        buffer = self.root.buffers[index]
+        if buffer.offset > 1:  # 1 is a placeholder.
+            return self._appended(buffer.offset, buffer.size)
+        return b"" if buffer.data is None else bytes(buffer.data)
 
     def _appended(self, offset: int, size: int) -> bytes:
         require(
