@@ -3,8 +3,11 @@ BIN := .venv/bin
 STUBS ?= driver
 # The folder that holds conformance/ and models/.
 export NNDRIVER_TEST_DATA ?= ../shared
+CONFORMANCE = $(BIN)/nndriver conformance "$(NNDRIVER_TEST_DATA)/conformance"
+NOT_ON_OPENCL := BOX_WITH_NMS_LIMIT GENERATE_PROPOSALS DETECTION_POSTPROCESSING \
+	HEATMAP_MAX_KEYPOINT HASHTABLE_LOOKUP LSH_PROJECTION RANDOM_MULTINOMIAL
 
-.PHONY: demo test test-shared lint protos check-protos opencl
+.PHONY: demo test test-shared conformance test-all lint protos check-protos opencl
 
 demo: .venv/.run opencl
 	$(BIN)/nndriver demo
@@ -14,6 +17,15 @@ test: .venv/.test opencl
 
 test-shared: .venv/.test opencl
 	$(BIN)/pytest -n auto tests/shared
+
+conformance: .venv/.run opencl
+	mkdir -p build
+	$(CONFORMANCE) --junit build/reference.xml --strict --compute reference
+	$(CONFORMANCE) --junit build/litert.xml --compute litert
+	$(CONFORMANCE) --junit build/default.xml --strict
+	$(CONFORMANCE) --junit build/opencl.xml --strict --compute opencl $(NOT_ON_OPENCL:%=--without %)
+
+test-all: test test-shared conformance
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

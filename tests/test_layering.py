@@ -15,6 +15,7 @@ LAYERS = [
     "runtime",
     "service",
     "interpreter",
+    "conformance",
     "demo",
     "cli",
 ]

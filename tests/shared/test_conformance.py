@@ -1,43 +1,58 @@
-"""Android's cases, over gRPC."""
+"""Android's cases and the runs derived from them, over gRPC."""
 
-import os
+from itertools import groupby
 
 import pytest
 
+from nndriver.conformance.cases import covering_sample, load_cases
+from nndriver.conformance.runs import Outcome, check_case
+from nndriver.model.operation_types import HAL_OPERATION_CODES
 from nndriver.operators import OPERATORS
 from tests.shared.data import DATA
-from tests.support.conformance import check_case, load_cases, operators_of
 
-FIRST_TEN = {
-    *("NEG", "RSQRT", "SPACE_TO_DEPTH", "BATCH_TO_SPACE_ND", "ADD"),
-    *("SUB", "DIV", "MAXIMUM", "MINIMUM", "POW"),
+OPENCL_MAY_DECLINE = {
+    *("BOX_WITH_NMS_LIMIT", "GENERATE_PROPOSALS", "DETECTION_POSTPROCESSING"),
+    *("HEATMAP_MAX_KEYPOINT", "HASHTABLE_LOOKUP", "LSH_PROJECTION", "RANDOM_MULTINOMIAL"),
 }
-# PoCL needs most of a second to build a case, so by default the others are sampled.
-OPENCL_STRIDE = int(os.environ.get("NNDRIVER_OPENCL_STRIDE", "23"))
 
-CASES = [c for c in load_cases(DATA / "conformance") if operators_of(c) <= OPERATORS.keys()]
-FIRST = [case for case in CASES if operators_of(case) <= FIRST_TEN]
-OTHERS = [case for case in CASES if not operators_of(case) <= FIRST_TEN]
+CORPUS = load_cases(DATA / "conformance")
+CASES = [case for case in CORPUS if case.operations <= OPERATORS.keys()]
+FOR_OPENCL = [case for case in CASES if not case.operations & OPENCL_MAY_DECLINE]
 
 
-def each_of(cases):
-    return pytest.mark.parametrize("case", cases, ids=lambda case: case["name"])
+def by_spec(cases):
+    specs = {spec: list(members) for spec, members in groupby(cases, lambda case: case.spec)}
+    return pytest.mark.parametrize("cases", specs.values(), ids=specs)
+
+
+def not_passed(device, cases):
+    results = (result for case in cases for result in check_case(device, case))
+    return [result for result in results if result.outcome is not Outcome.PASSED]
 
 
 def test_the_corpus_is_whole():
-    assert len(FIRST) == 577
+    assert len(CORPUS) == 9104
+    assert sum(not case.operations & OPENCL_MAY_DECLINE for case in CORPUS) == 8644
+    assert {name for case in CORPUS for name in case.operations} == HAL_OPERATION_CODES.keys()
 
 
-@each_of(CASES)
-def test_reference(service, case):
-    check_case(service("reference"), case)
+def test_the_sample_covers_every_operation_and_type():
+    def forms(cases):
+        return {form for case in cases for form in case.forms}
+
+    assert forms(covering_sample(FOR_OPENCL)) == forms(FOR_OPENCL)
 
 
-@each_of(FIRST + OTHERS[::OPENCL_STRIDE])
-def test_opencl(service, case):
-    check_case(service("opencl"), case)
+@by_spec(CASES)
+def test_reference(service, cases):
+    assert not_passed(service("reference"), cases) == []
 
 
-@each_of(CASES[::7])
-def test_litert_is_right_or_declines(service, case):
-    check_case(service("litert,reference"), case)
+@by_spec(covering_sample(FOR_OPENCL))
+def test_opencl(service, cases):
+    assert not_passed(service("opencl"), cases) == []
+
+
+@by_spec(covering_sample(CASES))
+def test_litert_is_right_or_declines(service, cases):
+    assert not_passed(service("litert,reference"), cases) == []

@@ -10,6 +10,7 @@ import typer
 
 from nndriver.cli.bench import bench
 from nndriver.cli.common import note, printable
+from nndriver.cli.conformance import conformance
 from nndriver.cli.demo import demo
 from nndriver.cli.devices import devices
 from nndriver.cli.inspect import inspect
@@ -19,7 +20,7 @@ from nndriver.cli.verify import verify
 from nndriver.errors import DriverError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, serve, run, devices, inspect, verify, bench):
+for command in (demo, serve, run, devices, inspect, verify, bench, conformance):
     app.command()(command)
 
 
