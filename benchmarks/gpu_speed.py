@@ -1,136 +1,137 @@
-"""nndriver's OpenCL backend beside LiteRT on the GPU and the CPU, and beside a copy on the device.
+"""nndriver beside its peers, in one run.
 
-    python benchmarks/gpu_speed.py MODEL.tflite... --image photo.png --output results.json
+    python benchmarks/gpu_speed.py FOLDER --tuning DIR --output results.json
+    python benchmarks/gpu_speed.py MODEL.tflite... --section speed --image photo.png
 
-Models are timed in process, host array to host array, in alternating rounds, and only after the
-outputs have been compared with LiteRT's on the CPU.
+Models are timed in process, host array to host array, in alternating rounds, and only after their
+outputs have been checked. A row that fails is reported, and the rest go on. The exit status is 1 if
+an output was wrong, and 2 if a row failed otherwise.
 """
 
 import json
-import math
+import os
+import re
+import statistics
+import tempfile
+import time
+import traceback
+from importlib.metadata import version
 from pathlib import Path
+from typing import Annotated
 
-import numpy as np
-import pyopencl as cl
 import typer
-from ai_edge_litert.compiled_model import CompiledModel
-from ai_edge_litert.gpu_options import GpuOptions
-from ai_edge_litert.hardware_accelerator import HardwareAccelerator
-from ai_edge_litert.interpreter import OpResolverType
-from ai_edge_litert.options import Options
-from measuring import THREAD_COUNTS, error_of, litert_cpu, median_milliseconds, show, timed
+from measuring import cell, show
+from sections import bandwidth, defaults, memory, prepare, pytorch, speed
+from sections.common import Settings, WrongOutput
+from suite import SPEED_MODELS
+from worker import Worker
 
 import nndriver
-from nndriver.cli.files import given_or_random
-from nndriver_opencl.device import find_device
+
+FORMAT_VERSION = 1
+SECTIONS = {
+    "prepare": prepare.rows,  # First, so that the others find its binaries.
+    "speed": speed.rows,
+    "pytorch": pytorch.rows,
+    "defaults": defaults.rows,
+    "defaults-no-gpu": defaults.rows_without_gpu,
+    "memory": memory.rows,
+    "bandwidth": bandwidth.rows,
+}
 
 
-def litert_answer(path, inputs):
-    try:
-        return litert_cpu(path, kernels=OpResolverType.BUILTIN_REF)(inputs)
-    except RuntimeError:  # Some custom operators exist only in XNNPACK.
-        return litert_cpu(path)(inputs)
+def files_in(paths, names=None):
+    """`names` chooses among a folder's files, and not among those that are given one by one."""
+    files = []
+    for path in paths:
+        if not path.is_dir():
+            files.append(path)
+        elif names:
+            files += [each for name in names if (each := path / f"{name}.tflite").exists()]
+        else:
+            files += sorted(path.glob("*.tflite"))
+    return files
 
 
-def litert_gpu(path, expected):
-    """None where LiteRT cannot put the whole model on the GPU."""
-    options = Options(HardwareAccelerator.GPU, gpu_options=GpuOptions(enforce_f32=True))
-    try:
-        model = CompiledModel.from_file(str(path), options=options)
-    except RuntimeError:
-        return None
-    sources, targets = model.create_input_buffers(0), model.create_output_buffers(0)
-
-    def run(inputs):
-        for buffer, array in zip(sources, inputs, strict=True):
-            buffer.write(array)
-        model.run_by_index(0, sources, targets)
-        return [
-            buffer.read(like.size, like.dtype.type).reshape(like.shape)
-            for buffer, like in zip(targets, expected, strict=True)
-        ]
-
-    return run
-
-
-def compare_model(device, path, image):
-    prepare_seconds, prepared = timed(device.prepare, nndriver.Model.load(path))
-    inputs = given_or_random(image and [image], prepared.inputs, (0, 1))
-    expected = litert_answer(path, inputs)
-    error = error_of(prepared.execute(inputs), expected)
-    if not error <= (1e-4 if expected[0].dtype.kind == "f" else 3):
-        raise SystemExit(f"{path.name}: the output is wrong, by {error}")
-
-    compile_seconds, gpu = timed(litert_gpu, path, expected)
-    runs = {"ours": prepared.execute} | {n: litert_cpu(path, n) for n in THREAD_COUNTS}
-    medians = median_milliseconds(runs | ({"gpu": gpu} if gpu else {}), inputs)
-    ours = medians.pop("ours")
+def describe_machine(compute):
     return {
-        "model": path.stem,
-        "ms": ours,
-        "litert_gpu_ms": medians.get("gpu"),
-        "litert_cpu_ms": min(medians[n] for n in THREAD_COUNTS),
-        "over_gpu": gpu and medians["gpu"] / ours,
-        "over_best": min(medians.values()) / ours,
-        "error": error,
-        "launches": len(prepared.execute_timed(inputs, kernels=True)[1].kernels),
-        "prepare_s": prepare_seconds,
-        "litert_compile_s": gpu and compile_seconds,
+        "device": nndriver.open(compute).get_capabilities().backends[0].device,
+        "cores": len(os.sched_getaffinity(0)),
+        "litert": version("ai-edge-litert"),
     }
 
 
-def copy_nanoseconds(size):
-    context = find_device().context
-    queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-    noise = np.random.default_rng(0).integers(0, 256, size, np.uint8)
-    source, target = (cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=noise) for _ in "ab")
-    events = [cl.enqueue_copy(queue, target, source) for _ in range(12)]
-    queue.finish()
-    return np.median([event.profile.end - event.profile.start for event in events[2:]])
+def measured(name, measure):
+    start = time.perf_counter()
+    try:
+        row = measure()
+    except WrongOutput as error:
+        row = {"wrong": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        row = {"failed": f"{type(error).__name__}: {error}"}
+    figures = ", ".join(f"{key} {cell(value)}" for key, value in row.items() if value is not None)
+    print(f"{name} [{time.perf_counter() - start:.0f} s]: {figures}", flush=True)
+    return {"name": name, **row}
 
 
-def compare_bandwidth(device, size):
-    """The kernel's own time: host to host, the bus sets the pace and not the device's memory."""
-    values = np.random.default_rng(0).random(size // 4, np.float32) + np.float32(0.5)
-    tensor = {"type": "TENSOR_FLOAT32", "dimensions": [values.size]}
-    operands = [{**tensor, "lifetime": f"SUBGRAPH_{role}"} for role in ("INPUT", "OUTPUT")]
-    copy = copy_nanoseconds(size)
-    for name, exact in (("NEG", np.negative), ("RSQRT", lambda x: 1 / np.sqrt(x))):
-        operations = [{"type": name, "inputs": [0], "outputs": [1]}]
-        graph = {"operands": operands, "operations": operations, "inputs": [0], "outputs": [1]}
-        with device.prepare(nndriver.Model.from_dict({"main": graph})) as prepared:
-            if not np.abs(prepared.execute([values])[0] - exact(values)).max() <= 1e-6:
-                raise SystemExit(f"{name}: the output is wrong")
-            timings = [prepared.execute_timed([values], kernels=True)[1] for _ in range(5)]
-        kernel = np.median([timing.kernels[0].duration_ns for timing in timings])
-        yield {
-            "operator": name,
-            "gb_per_s": 2 * size / kernel,
-            "copy_gb_per_s": 2 * size / copy,
-            "share": copy / kernel,
-            "host_to_host_ms": np.median([timing.driver_ns for timing in timings]) / 1e6,
-        }
+def summarise(results):
+    for section, rows in results["sections"].items():
+        print(f"\n{section}")
+        show(rows)
+        if section == "speed" and (speedups := [r["speedup"] for r in rows if "speedup" in r]):
+            mean = statistics.geometric_mean(speedups)
+            print(f"geometric mean of {len(speedups)} models: {mean:.2f}x LiteRT's best")
+    every_row = [row for rows in results["sections"].values() for row in rows]
+    wrong, failed = (sum(key in row for row in every_row) for key in ("wrong", "failed"))
+    print(f"\n{results['device']}: {len(every_row)} rows, {wrong} wrong, {failed} failed")
+    return 1 if wrong else 2 if failed else 0
 
 
 def main(
-    models: list[Path],
-    image: Path | None = None,
+    paths: Annotated[
+        list[Path], typer.Argument(exists=True, help="Files, or a folder with a manifest.")
+    ],
+    section: Annotated[
+        list[str] | None, typer.Option("--section", "-s", help=", ".join(SECTIONS))
+    ] = None,
+    only: Annotated[str, typer.Option(help="A pattern for the names of rows.")] = "",
+    tuning: Annotated[Path | None, typer.Option(exists=True, help="Tuning files.")] = None,
     output: Path | None = None,
+    image: Annotated[Path | None, typer.Option(exists=True)] = None,
+    batch: Annotated[list[int] | None, typer.Option(show_default="1 and 32")] = None,
+    compute: str = "opencl,litert",
+    scratch: Annotated[Path | None, typer.Option(help="Keeps binaries for a later run.")] = None,
     bandwidth_mib: int = 1024,
+    row_seconds: Annotated[float, typer.Option(help="When to give up on a row.")] = 120,
 ):
-    with nndriver.open(["opencl", "litert"]) as device:
-        results = {
-            "device": device.get_capabilities().backends[0].device,
-            "models": [compare_model(device, path, image) for path in models],
-            "bandwidth": list(compare_bandwidth(device, bandwidth_mib * 2**20)),
-        }
-    print(results["device"])
-    show(results["models"])
-    show(results["bandwidth"])
-    speedups = [row["over_best"] for row in results["models"]]
-    print(f"geometric mean over LiteRT's best: {math.prod(speedups) ** (1 / len(speedups)):.2f}x")
-    if output:
-        output.write_text(json.dumps(results, indent=2))
+    if unknown := set(section or ()) - SECTIONS.keys():
+        raise typer.BadParameter(f"no section {', '.join(unknown)}")
+    with tempfile.TemporaryDirectory() as temporary:
+        scratch = scratch or Path(temporary)
+        scratch.mkdir(parents=True, exist_ok=True)
+        settings = Settings(
+            files_in(paths),
+            files_in(paths, SPEED_MODELS),
+            image,
+            compute,
+            tuning,
+            scratch,
+            batch or [1, 32],
+            bandwidth_mib,
+            row_seconds,
+        )
+        with Worker(row_seconds) as worker:
+            machine = worker.call(describe_machine, compute)
+        results = {"format_version": FORMAT_VERSION, **machine, "tuned": bool(tuning)}
+        results["sections"] = {}
+        for title in section or SECTIONS:
+            for name, measure in SECTIONS[title](settings):
+                if re.search(only, name):
+                    results["sections"].setdefault(title, []).append(measured(name, measure))
+                    if output:
+                        output.write_text(json.dumps(results, indent=1))
+    raise typer.Exit(summarise(results))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ import json
 from pathlib import Path
 
 import typer
-from measuring import THREAD_COUNTS, error_of, litert_cpu, median_milliseconds, show
+from litert_peer import litert_cpu, quickest_on_cpu
+from measuring import error_of, median_milliseconds, show
 
 import nndriver
 from nndriver.cli.files import random_inputs
@@ -16,11 +17,11 @@ from nndriver.cli.files import random_inputs
 def compare(device, path):
     prepared = device.prepare(nndriver.Model.load(path))
     inputs = random_inputs(prepared.inputs)
-    runs = {"ours": prepared.execute} | {n: litert_cpu(path, n) for n in THREAD_COUNTS}
-    if not error_of(prepared.execute(inputs), runs[1](inputs)) <= 1e-4:
+    if not error_of(prepared.execute(inputs), litert_cpu(path)(inputs)) <= 1e-4:
         raise SystemExit(f"{path.name}: the output is wrong")
-    medians = median_milliseconds(runs, inputs)
-    best = min(THREAD_COUNTS, key=medians.get)
+    peers = quickest_on_cpu(path, inputs)
+    medians = median_milliseconds({"ours": prepared.execute} | peers, inputs)
+    best = min(peers, key=medians.get)
     return {
         "model": path.stem,
         "ms": medians["ours"],

@@ -17,7 +17,6 @@ import nndriver
 from nndriver.model.types import OperandType
 from nndriver.v1 import model_pb2
 
-NAMES = ("mobilenet_v2", "resnet50")
 IMAGE_SHAPE = (224, 224, 3)
 
 _ACTIVATIONS = {nn.ReLU: 1, nn.ReLU6: 3}

@@ -1,85 +1,39 @@
-"""Real models, over gRPC, against LiteRT's reference kernels.
-
-The bound is 1e-4 for floats and 3 steps for quantized outputs, or twice the widest gap between
-LiteRT's own kernel sets, as the manifest records it, where that is larger.
-"""
-
-import json
+"""Real models, over gRPC, against LiteRT's reference kernels."""
 
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from ai_edge_litert.interpreter import Interpreter
 
 import nndriver
-from nndriver.cli.files import read_inputs
+from benchmarks.suite import (
+    BOX_SELECTION,
+    assert_same_strong_detections,
+    assert_within_bounds,
+    judge_for,
+    photo_inputs,
+    random_inputs,
+    read_manifest,
+    takes_photos,
+)
 from nndriver.formats.tflite.reader import TfliteFile
 from nndriver.formats.tflite.writer import TfliteWriter
 from tests.shared.data import DATA
 from tests.support.litert import litert_stream, run_litert
 
 MODELS = DATA / "models"
-MANIFEST = {
-    entry["file"].removesuffix(".tflite"): entry
-    for entry in json.loads((MODELS / "manifest.json").read_text())["models"]
-}
+MANIFEST = read_manifest(MODELS)
 COMPUTES = ("reference", "opencl,reference", "litert")
-BOX_SELECTION = "TFLITE_DETECTION_POSTPROCESS"
 CLASSES = {"cat": 286, "coffee": 968}
-
-
-def random_inputs(entry, seed, tensors=None):
-    random, arrays = np.random.default_rng(seed), []
-    for tensor in tensors or entry["inputs"]:
-        dtype, shape = np.dtype(tensor["dtype"]), tensor["shape"]
-        if dtype.kind == "f":
-            values = random.uniform(*entry["float_input_range"], shape)
-        elif dtype.itemsize <= 2:
-            values = random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, endpoint=True)
-        else:
-            values = random.integers(0, 100, shape)
-        arrays.append(values.astype(dtype))
-    return arrays
 
 
 def samples(entry, wanted):
     found = {}
-    if len(wanted[0].shape) == 4 and wanted[0].shape[3] == 3:
+    if takes_photos(wanted):
         for photo in CLASSES:
-            pixel_range = entry.get("float_input_range", (0, 1))
-            found[photo] = read_inputs([MODELS / f"photo_{photo}.png"], wanted, pixel_range)
+            found[photo] = photo_inputs(entry, MODELS / f"photo_{photo}.png", wanted)
     if not entry.get("constant_on_random_input"):  # Those would compare noise around a constant.
         found |= {seed: random_inputs(entry, seed) for seed in range(2)}
     return found
-
-
-def assert_within_bounds(entry, outputs, expected):
-    for position, (output, wanted) in enumerate(zip(outputs, expected, strict=True)):
-        assert (output.dtype, output.shape) == (wanted.dtype, wanted.shape)
-        gaps = [runs[position] for pair in entry["disagreement"].values() for runs in pair.values()]
-
-        def bound(measure, least, gaps=gaps):
-            return max(least, 2 * max((gap[measure] for gap in gaps), default=0))
-
-        error = output.astype(np.float64) - wanted
-        if wanted.dtype.kind == "f":
-            assert np.linalg.norm(error) <= bound("rel_l2", 1e-4) * np.linalg.norm(wanted)
-        elif wanted.dtype.itemsize <= 2:
-            assert np.abs(error).max() <= bound("max_steps", 3)
-        else:
-            assert np.mean(error != 0) <= bound("mismatch_fraction", 0)
-
-
-def assert_same_strong_detections(outputs, expected):
-    """The manifest's bound says nothing here, since weak detections swap places."""
-    strong = expected[2] > 0.55
-    np.testing.assert_array_equal(outputs[1][strong], expected[1][strong])
-    for position in (0, 2):
-        np.testing.assert_allclose(outputs[position][strong], expected[position][strong], atol=0.03)
-
-
-def judge_for(entry):
-    only_xnnpack = entry["resolvers"]["ref"] != "ok"
-    return OpResolverType.AUTO if only_xnnpack else OpResolverType.BUILTIN_REF
 
 
 @pytest.mark.parametrize("name", MANIFEST)

@@ -1,0 +1,1 @@
+"""The sections of `gpu_speed.py`. Each yields a name and a function for each of its rows."""
