@@ -17,10 +17,11 @@ from nndriver.operators.attributes import Opaque
 from nndriver.runtime.backend import Backend, DeviceType, Workload
 from nndriver_litert import elementwise, layers, movement, reduction
 from nndriver_litert.exporter import Exporter, Unsupported
+from nndriver_litert.widening import widened
 from nndriver_litert.workload import LiteRTWorkload, Session, blank, one_line
 
 _TRANSLATORS = {
-    op: translator
+    op: widened(translator)
     for family in (elementwise, layers, movement, reduction)
     for op, translator in family.TRANSLATORS.items()
 }
@@ -65,7 +66,9 @@ class LiteRTBackend(Backend):
         try:
             if node.op == "OPAQUE":
                 _try_file(node)
-            elif not node.late and node.outputs[0].size:
+            elif node.late:
+                _check_late(node)
+            elif node.outputs[0].size:
                 _try_node(node)
         except Unsupported as reason:
             return str(reason)
@@ -92,6 +95,13 @@ def _skip_greeting() -> None:
             Session(content, node.inputs)
         finally:
             os.dup2(standard_error.fileno(), 2)
+
+
+def _check_late(node: Node) -> None:
+    """It cannot be tried, so translators take every rank, and every type but this."""
+    # A part of a decomposition has one placeholder for all its tensors, and so no types yet.
+    if node.op == "FLOOR_DIV" and (node.output.dtype == np.int64 or node.output in node.inputs):
+        raise Unsupported("it may need FLOOR_DIV on int64, which LiteRT lacks")
 
 
 def _try_node(node: Node) -> None:

@@ -1,7 +1,5 @@
 """Elementwise nodes as LiteRT operators."""
 
-import math
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,8 @@ from nndriver.graph.quantized import stored_bounds
 from nndriver.model.types import Shape
 from nndriver.operators.attributes import Cast, Clamp, Coefficient
 from nndriver.operators.elementwise import COMPARISONS, FUSED_ACTIVATIONS
-from nndriver_litert.exporter import REAL, Exporter, Translator, Unsupported, file_dtype
+from nndriver_litert.exporter import REAL, Exporter, Translator, file_dtype, ints
+from nndriver_litert.movement import tiled
 
 _MAX_BROADCAST_RANK = 4  # Above it, some kernels abort the process.
 _RELUS = dict(zip(FUSED_ACTIVATIONS.values(), ("RELU", "RELU_N1_TO_1", "RELU6"), strict=True))
@@ -31,10 +30,12 @@ def _aligned(out: Exporter, node: Node) -> tuple[list[Tensor], Shape]:
             columns[-1] = tuple(a * b for a, b in zip(columns[-1], column, strict=True))
         elif column[-1] != 1:
             columns.append(column)
-    if len(columns) > _MAX_BROADCAST_RANK:
-        raise Unsupported(f"LiteRT broadcasts along at most {_MAX_BROADCAST_RANK} axes")
-    shapes = [tuple(column[i] for column in columns) for i in range(len(padded) + 1)]
-    return [out.reshape(each, s) for each, s in zip(node.inputs, shapes, strict=False)], shapes[-1]
+    *shapes, whole = (tuple(column[i] for column in columns) for i in range(len(padded) + 1))
+    inputs = [out.reshape(each, s) for each, s in zip(node.inputs, shapes, strict=True)]
+    if len(whole) <= _MAX_BROADCAST_RANK:
+        return inputs, whole
+    flat = (node.output.size,)
+    return [out.reshape(tiled(out, each, whole), flat) for each in inputs], flat
 
 
 def _in_float(
@@ -63,15 +64,28 @@ def _arithmetic(out: Exporter, node: Node) -> Tensor:
 
 
 def _divide(out: Exporter, node: Node) -> Tensor:
-    if not node.output.is_float and node.output.quantization is None:
-        raise Unsupported("LiteRT fails on an integer divisor of 0, where the HAL gives 0")
-    return _same_name(out, node)
+    output = node.output
+    if output.is_float or output.quantization is not None:
+        return _same_name(out, node)
+    # LiteRT fails on 0 and overflows on -1. For both, the HAL's quotient is the product.
+    (dividend, divisor), shape = _aligned(out, node)
+    flags = constant(False, bool)
+    is_special = out.op(
+        "LOGICAL_OR",
+        [out.op("EQUAL", [divisor, ints(each)], flags, divisor.shape) for each in (0, -1)],
+        flags,
+        divisor.shape,
+    )
+    safe = out.op("SELECT_V2", [is_special, ints(1), divisor], divisor)
+    product = out.op("MUL", [dividend, divisor], output, shape, "Mul")
+    quotient = out.op("FLOOR_DIV", [dividend, safe], output, shape)
+    return out.op("SELECT_V2", [is_special, product, quotient], output, shape)
 
 
 def _compare(out: Exporter, node: Node) -> Tensor:
     inputs, shape = _aligned(out, node)
-    if inputs[0].dtype.itemsize < 4 and not inputs[0].is_float and not inputs[0].quantization:
-        inputs = [out.op("CAST", [each], constant(0, np.int32), each.shape) for each in inputs]
+    if inputs[0].dtype == np.bool_:
+        inputs = [out.op("CAST", [each], ints(0), each.shape) for each in inputs]
     return out.op(node.op, [*map(out.real, inputs)], node.output, shape)
 
 
@@ -121,16 +135,7 @@ def _clamp(out: Exporter, node: Node) -> Tensor:
     ):
         return out.op(_RELUS[bounds], [data], output)
     limits = (bounds.low, bounds.high) if output.is_float else stored_bounds(bounds, output)
-    return _between(out, data, *limits)
-
-
-def _between(out: Exporter, data: Tensor, low: float, high: float) -> Tensor:
-    data = out.reshape(data, (data.size,))
-    for name, bound in (("MAXIMUM", low), ("MINIMUM", high)):
-        if math.isfinite(bound):
-            limit = replace(data, shape=(), data=np.array(bound, file_dtype(data)))
-            data = out.op(name, [data, limit], data)
-    return data
+    return out.between(data, *limits)
 
 
 def _select(out: Exporter, node: Node) -> Tensor:
@@ -152,7 +157,7 @@ def _cast(out: Exporter, node: Node) -> Tensor:
         and output.dtype.itemsize < min(4, file_dtype(data).itemsize)
     ):
         limits = np.iinfo(output.dtype)
-        data = _between(out, data, limits.min, limits.max)
+        data = out.between(data, limits.min, limits.max)
     return (
         data
         if file_dtype(data) == file_dtype(output)

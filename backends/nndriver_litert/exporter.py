@@ -1,5 +1,6 @@
 """Writes graph tensors and LiteRT operators into a .tflite file."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,6 +21,7 @@ Translator = Callable[["Exporter", Node], Tensor | list[Tensor]]
 """Emits the node's operators, and gives a tensor with the elements of each output, in any shape."""
 
 REAL = constant(0, np.float32)
+_MAX_TRANSPOSED_RANK = 6  # Above it, the kernel may abort the process.
 
 
 def file_dtype(tensor: Tensor) -> np.dtype[Any]:
@@ -97,7 +99,26 @@ class Exporter:
         return self.op("RESHAPE", [data, ints(data.shape)], like)
 
     def transpose(self, data: Tensor, order: Sequence[int]) -> Tensor:
-        return self.op("TRANSPOSE", [data, ints(order)], data, tuple(data.shape[a] for a in order))
+        shape = tuple(data.shape[axis] for axis in order)
+        if len(order) <= _MAX_TRANSPOSED_RANK:
+            return self.op("TRANSPOSE", [data, ints(order)], data, shape)
+        extents = data.shape
+        for placed, axis in enumerate(order):  # Each axis in turn passes those that are left.
+            passed = math.prod(extents[other] for other in order[placed:] if other < axis)
+            if passed > 1 and extents[axis] > 1:
+                view = (math.prod(shape[:placed]), passed, extents[axis])
+                view_of_data = self.reshape(data, (*view, data.size // math.prod(view)))
+                data = self.transpose(view_of_data, (0, 2, 1, 3))
+        return self.reshape(data, shape)
+
+    def between(self, data: Tensor, low: float, high: float) -> Tensor:
+        """Its stored values, brought within these bounds."""
+        flat = self.reshape(data, (data.size,))
+        for name, bound in (("MAXIMUM", low), ("MINIMUM", high)):
+            if math.isfinite(bound):
+                limit = replace(flat, shape=(), data=np.array(bound, file_dtype(flat)))
+                flat = self.op(name, [flat, limit], flat)
+        return self.reshape(flat, data.shape)
 
     def rounded_to_half(self, data: Tensor) -> Tensor:
         half = Tensor(np.dtype(np.float16), data.shape)
@@ -106,7 +127,19 @@ class Exporter:
         return self.op("CAST", [half], REAL, data.shape)
 
     def real(self, data: Tensor) -> Tensor:
-        return self.op("DEQUANTIZE", [data], REAL, data.shape) if data.quantization else data
+        if data.quantization is None:
+            return data
+        if data.dtype != np.int32:
+            return self.op("DEQUANTIZE", [data], REAL, data.shape)
+        stored = self.op("CAST", [data], REAL, data.shape)  # A widened uint16.
+        return self._with_number(
+            "MUL", self._with_number("SUB", stored, data.zero_point), data.scale
+        )
+
+    def _with_number(self, name: str, data: Tensor, number: float) -> Tensor:
+        flat = self.reshape(data, (data.size,))
+        result = self.op(name, [flat, constant(number, np.float32)], flat, None, name.title())
+        return self.reshape(result, data.shape)
 
     def converted(self, data: Tensor, like: Tensor) -> Tensor:
         """The same real values, in the type and quantization of another tensor."""
@@ -115,12 +148,16 @@ class Exporter:
             like.quantization,
         ):
             return data
-        if data.quantization is None:
-            return self.op("QUANTIZE", [data], like, data.shape)
+        if like.dtype == np.int32:  # A widened uint16. The cast truncates, so a half is added.
+            steps = self._with_number("DIV", self.real(data), like.scale)
+            stored = self._with_number("ADD", steps, like.zero_point + 0.5)
+            return self.op("CAST", [self.between(stored, 0, 2**16 - 1)], like, data.shape)
         # XNNPACK's own conversion is coarse, and fails for scales that are far apart.
-        return self.op(
-            "QUANTIZE", [data if data.scale == like.scale else self.real(data)], like, data.shape
-        )
+        if data.quantization is not None and data.scale != like.scale:
+            data = self.real(data)
+        if data.is_float and like.dtype == np.int16:  # Its kernel wraps from 2^31 steps on.
+            data = self.between(data, -(2**15) * like.scale, 2**15 * like.scale)
+        return self.op("QUANTIZE", [data], like, data.shape)
 
     def with_signedness(self, data: Tensor, dtype: type[np.integer[Any]]) -> Tensor:
         """An 8-bit tensor as the other 8-bit type, which changes no real value."""

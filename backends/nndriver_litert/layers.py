@@ -9,8 +9,10 @@ from nndriver.graph.builder import constant
 from nndriver.graph.ir import OMITTED, Node, Quantization, Tensor
 from nndriver.model.types import Shape
 from nndriver.operators.attributes import Slice, Window
-from nndriver_litert.exporter import Exporter, Translator
+from nndriver_litert.exporter import Exporter, Translator, ints
 from nndriver_litert.movement import padded, sliced
+
+_MAX_PRODUCTS = 2**24
 
 
 def _scheme(window: Window, image: Shape, result: Shape) -> int | None:
@@ -98,8 +100,30 @@ def _fully_connected(out: Exporter, node: Node) -> Tensor:
     return out.converted(result, node.output)
 
 
+def _integer_matmul(out: Exporter, first: Tensor, second: Tensor, output: Tensor) -> Tensor:
+    """LiteRT has no kernel for it. The depth goes in pieces, so that few products exist at once."""
+    (batch, rows, columns), depth = output.shape, first.shape[2]
+    step, total = max(_MAX_PRODUCTS // output.size, 1), None
+    for start in range(0, depth, step):
+        count = min(step, depth - start)
+        left, right = (
+            sliced(out, each, Slice((0, 0, start), (1, 1, 1), (*each.shape[:2], count)))
+            for each in (first, second)
+        )
+        factors = [
+            out.reshape(left, (batch, rows, 1, count)),
+            out.reshape(right, (batch, 1, columns, count)),
+        ]
+        products = out.op("MUL", factors, output, (*output.shape, count), "Mul")
+        part = out.op("SUM", [products, ints([3])], output, None, "Reducer")
+        total = part if total is None else out.op("ADD", [total, part], output, None, "Add")
+    return total or constant(np.zeros(output.shape), output.dtype)
+
+
 def _matmul(out: Exporter, node: Node) -> Tensor:
     first, second, _ = node.inputs
+    if first.dtype == np.int32:
+        return _integer_matmul(out, first, second, node.output)
     if first.dtype.itemsize == 1:  # Its int8 kernels assume a symmetric right side.
         first, second = out.real(first), out.real(second)
     result = out.op(

@@ -1,26 +1,37 @@
 """Nodes that move elements, as LiteRT operators."""
 
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from nndriver.graph.ir import Node, Tensor
+from nndriver.model.types import Shape
 from nndriver.operators.attributes import Axis, Blocks, Gather, Pad, Resize, Slice, Transpose
-from nndriver_litert.exporter import Exporter, Translator, Unsupported, file_dtype, ints
+from nndriver_litert.exporter import Exporter, Translator, file_dtype, ints
+
+_MAX_RANK = 5  # Above it, LiteRT's slicing and padding may abort the process.
 
 
-def _of_rank(node: Node, limit: int) -> Tensor:
-    """The first input. Above their limit, LiteRT's kernels may abort the process."""
-    if len(node.inputs[0].shape) > limit:
-        raise Unsupported(f"LiteRT's {node.op} takes a rank of at most {limit}")
-    return node.inputs[0]
+def _one_axis_at_a_time(source: Shape, result: Shape) -> Iterator[tuple[int, Shape]]:
+    """Each axis, and a view of rank 3 around it once the earlier ones have their new extents."""
+    for axis, extent in enumerate(source):
+        yield axis, (math.prod(result[:axis]), extent, math.prod(source[axis + 1 :]))
 
 
 def _transpose(out: Exporter, node: Node) -> Tensor:
-    return out.transpose(_of_rank(node, 6), node.attributes_as(Transpose).permutation)
+    return out.transpose(node.inputs[0], node.attributes_as(Transpose).permutation)
 
 
 def sliced(out: Exporter, data: Tensor, taken: Slice) -> Tensor:
+    if len(data.shape) > _MAX_RANK:
+        for axis, view in _one_axis_at_a_time(data.shape, taken.count):
+            start, step, count = taken.start[axis], taken.step[axis], taken.count[axis]
+            if (step, count) != (1, view[1]):
+                along = Slice((0, start, 0), (1, step, 1), (view[0], count, view[2]))
+                data = sliced(out, out.reshape(data, view), along)
+        return out.reshape(data, taken.count)
     ends = [
         a + step * (n - 1) + (1 if step > 0 else -1)
         for a, step, n in zip(taken.start, taken.step, taken.count, strict=True)
@@ -31,36 +42,44 @@ def sliced(out: Exporter, data: Tensor, taken: Slice) -> Tensor:
 
 
 def _slice(out: Exporter, node: Node) -> Tensor:
-    data = _of_rank(node, 5)
+    data = node.inputs[0]
     return sliced(out, data, node.attributes_as(Slice)) if data.shape else data
 
 
-def _tile(out: Exporter, node: Node) -> Tensor:
-    data, shape = node.inputs[0], node.output.shape
+def tiled(out: Exporter, data: Tensor, shape: Shape) -> Tensor:
     multiples = [whole // part for whole, part in zip(shape, data.shape, strict=True)]
     return out.op("TILE", [data, ints(multiples)], data, shape) if shape else data
 
 
 def padded(
-    out: Exporter, data: Tensor, margins: list[tuple[int, int]], value: float | None = None
+    out: Exporter,
+    data: Tensor,
+    margins: Sequence[tuple[int, int]],
+    fill: Tensor | float | None = None,
 ) -> Tensor:
+    """`fill` is a stored value. None is a real zero."""
     shape = tuple(extent + sum(pair) for extent, pair in zip(data.shape, margins, strict=True))
     if shape == data.shape:
         return data
-    if value is None:
+    if len(shape) > _MAX_RANK:
+        for axis, view in _one_axis_at_a_time(data.shape, shape):
+            data = padded(out, out.reshape(data, view), [(0, 0), margins[axis], (0, 0)], fill)
+        return out.reshape(data, shape)
+    if fill is None and data.dtype.itemsize > 1 and data.zero_point:
+        fill = data.zero_point  # PAD heeds the zero point only of bytes.
+    if fill is None:
         return out.op("PAD", [data, ints(margins)], data, shape)
-    fill = replace(data, shape=(), data=np.array(value, file_dtype(data)))
+    if not isinstance(fill, Tensor):
+        fill = replace(data, shape=(), data=np.array(fill, file_dtype(data)))
     return out.op("PADV2", [data, ints(margins), fill], data, shape)
 
 
 def _pad(out: Exporter, node: Node) -> Tensor:
-    data, padding, shape = _of_rank(node, 5), node.attributes_as(Pad), node.output.shape
+    (data, *given), padding, shape = node.inputs, node.attributes_as(Pad), node.output.shape
     margins = [
         (b, total - n - b) for b, total, n in zip(padding.before, shape, data.shape, strict=True)
     ]
-    if len(node.inputs) == 1:
-        return padded(out, data, margins, padding.value)
-    return out.op("PADV2", [data, ints(margins), node.inputs[1]], data, shape)
+    return padded(out, data, margins, given[0] if given else padding.value)
 
 
 def _concatenation(out: Exporter, node: Node) -> Tensor:
@@ -89,14 +108,24 @@ def _gather(out: Exporter, node: Node) -> Tensor:
 
 
 def _space_to_depth(out: Exporter, node: Node) -> Tensor:
-    size = node.attributes_as(Blocks).size[0]
-    return out.op(
-        node.op, node.inputs, node.inputs[0], node.output.shape, "SpaceToDepth", blockSize=size
-    )
+    """As a transpose, which takes more types than LiteRT's operator of this name."""
+    data, size = node.inputs[0], node.attributes_as(Blocks).size[0]
+    batch, height, width, _ = node.output.shape
+    rows = out.reshape(data, (batch * height, size, width, size * data.shape[3]))
+    return out.transpose(rows, (0, 2, 1, 3))
 
 
 def _batch_to_space(out: Exporter, node: Node) -> Tensor:
-    data, blocks, shape = _of_rank(node, 4), node.attributes_as(Blocks), node.output.shape
+    data, blocks, shape = node.inputs[0], node.attributes_as(Blocks), node.output.shape
+    count = len(blocks.size)
+    if (len(shape), count) not in ((3, 1), (4, 2)):  # All that LiteRT's operator takes.
+        space, rest = data.shape[1 : count + 1], math.prod(shape[count + 1 :])
+        split = out.reshape(data, (*blocks.size, shape[0], *space, rest))
+        pairs = (axis for each in range(count) for axis in (count + 1 + each, each))
+        woven = out.transpose(split, (count, *pairs, 2 * count + 1))
+        whole = out.reshape(woven, (shape[0], *np.multiply(space, blocks.size).tolist(), rest))
+        kept = Slice((0, *blocks.before, 0), (1,) * (count + 2), (*shape[: count + 1], rest))
+        return sliced(out, whole, kept)
     crops = [
         (before, data.shape[axis] * size - before - shape[axis])
         for axis, (size, before) in enumerate(zip(blocks.size, blocks.before, strict=True), start=1)
@@ -121,7 +150,7 @@ TRANSLATORS: dict[str, Translator] = {
     "RESHAPE": lambda out, node: node.inputs[0],
     "TRANSPOSE": _transpose,
     "SLICE": _slice,
-    "TILE": _tile,
+    "TILE": lambda out, node: tiled(out, node.inputs[0], node.output.shape),
     "PAD": _pad,
     "CONCATENATION": _concatenation,
     "GATHER": _gather,

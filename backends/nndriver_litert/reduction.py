@@ -30,6 +30,13 @@ def _position(out: Exporter, node: Node) -> Tensor:
     if data.dtype.kind in "iu" and data.dtype.itemsize == 2:
         data = out.op("CAST", [data], constant(0, np.int32), data.shape)
     name, table = ("ARG_MAX", "ArgMax") if node.op == "ARGMAX" else ("ARG_MIN", "ArgMin")
+    if data.dtype == np.int64:  # LiteRT finds no position in these, but it finds the extreme.
+        outer, depth = math.prod(data.shape[:axis]), data.shape[axis]
+        data, axis = out.reshape(data, (outer, depth, node.output.size // outer)), 1
+        fold, kept = name.replace("ARG", "REDUCE"), (outer, 1, data.shape[2])
+        extreme = out.op(fold, [data, ints([1])], data, kept, "Reducer", keepDims=True)
+        data = out.op("EQUAL", [data, extreme], constant(False, bool), data.shape)
+        name, table = "ARG_MAX", "ArgMax"
     kind = getattr(schema.TensorType, node.output.dtype.name.upper())
     shape = data.shape[:axis] + data.shape[axis + 1 :]
     return out.op(name, [data, ints([axis])], node.output, shape, table, outputType=kind)
