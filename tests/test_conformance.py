@@ -44,7 +44,7 @@ NEGATION = document("negation", "NEG", [[1, -2]], [-1, 2])
 SUM = document("sum", "ADD", [[14, 250], [20, 250]], [24, 255], NONE, kind=(QU8, 0.5, 10))
 WRONG = document("wrong\x1b<", "ABS", [[1, -2]], [1, 3])
 ILLEGAL = document("illegal", "ADD", [[1, 2], [1, 2, 3]], [0, 0], NONE, expect_failure=True)
-QUOTIENT = document("quotient", "DIV", [[7], [2]], [3], NONE, kind=(I32,))
+CAPPED = document("capped", "SATURATING_ADD", [[7], [2]], [9], NONE, kind=(I32,), extended=True)
 
 
 def outcomes(source, **backends):
@@ -171,13 +171,13 @@ class Treacherous(ReferenceBackend):
     def compile(self, graph):
         if graph.nodes[0].op == "ABS":
             os._exit(1)
-        if graph.nodes[0].op == "DIV":
+        if graph.nodes[0].op == "SATURATING_ADD":
             time.sleep(600)
         return super().compile(graph)
 
 
 def test_a_crash_or_a_hang_costs_one_case():
-    cases = [Case.of("", each) for each in (WRONG, QUOTIENT, NEGATION)]
+    cases = [Case.of("", each) for each in (WRONG, CAPPED, NEGATION)]
     with Workers(partial(LocalDevice, {"treacherous": Treacherous()}), 1) as workers:
         crashed, hung, sound = (each for (each,) in workers.check(cases, [Run.STORED], 3))
     assert (crashed.outcome, hung.outcome, sound.outcome) == ("failed", "failed", "passed")
@@ -192,7 +192,7 @@ def write_spec(path, *documents):
 
 @pytest.fixture
 def conformance(tmp_path):
-    write_spec(tmp_path / "V1/good.jsonl.gz", NEGATION, SUM, ILLEGAL, QUOTIENT)
+    write_spec(tmp_path / "V1/good.jsonl.gz", NEGATION, SUM, ILLEGAL, CAPPED)
     write_spec(tmp_path / "V2/bad.jsonl.gz", WRONG)
 
     def run(*options):
@@ -212,15 +212,15 @@ def test_the_command_reports_on_a_service(conformance, tmp_path):
     assert report["counts"] == {"stored": {"passed": 3, "declined": 1, "failed": 1}}
     suites = ElementTree.parse(tmp_path / "report.xml").getroot()
     assert [suites.get(key) for key in ("tests", "failures", "skipped")] == ["5", "1", "1"]
-    assert suites.find("*/*[skipped]").get("name") == "quotient[stored]"
+    assert suites.find("*/*[skipped]").get("name") == "capped[stored]"
     assert suites.find("*/*[failure]").get("classname") == "V2/bad"
 
 
 def test_declined_fails_only_a_strict_run(conformance):
     lenient = conformance("-c", "litert", "-j", "1", "--without", "abs,NEG", "-k", "V./")
     assert lenient.returncode == 0
-    assert "declined: DIV (litert: " in lenient.stdout
-    assert conformance("-c", "litert", "--operation", "DIV", "--strict").returncode == 1
+    assert "declined: SATURATING_ADD (litert: " in lenient.stdout
+    assert conformance("-c", "litert", "--operation", "SATURATING_ADD", "--strict").returncode == 1
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import numpy as np
 
 from nndriver.graph.int16_tables import squashing_table
 from nndriver.graph.ir import Node
-from nndriver.graph.quantized import Addition, Multiplier, stored_bounds
+from nndriver.graph.quantized import Addition, Multiplier, SquaredDifference, stored_bounds
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Cast, Clamp, Coefficient
 from nndriver.runtime.backend import DIVISION_BY_ZERO, illegal_value
@@ -15,6 +15,7 @@ from nndriver_reference.codecs import (
     Body,
     decode,
     decode_real,
+    divide_half_away,
     encode,
     encode_real,
     in_steps_of,
@@ -32,11 +33,15 @@ def _on_reals(function: Callable[..., Array]) -> Body:
     return body
 
 
-def _additive(combine: Callable[[Array, Array], Array]) -> Body:
+def _additive(combine: Callable[[Array, Array], Array], saturates: bool = False) -> Body:
     def body(node: Node, *stored: Array) -> Array:
         first, second = map(decode, node.inputs, stored)
         if node.output.quantization is None:
-            return encode(node.output, combine(first, second))
+            total = combine(first, second)
+            if saturates and not node.output.is_float:
+                limits = np.iinfo(node.output.dtype)
+                total = np.clip(total, limits.min, limits.max)
+            return encode(node.output, total)
         plan = Addition.of(node)
         total = combine(
             rescale(first << plan.shift, plan.first), rescale(second << plan.shift, plan.second)
@@ -54,6 +59,16 @@ def _selective(choose: Callable[[Array, Array], Array]) -> Body:
         )
 
     return body
+
+
+def squared_difference(node: Node, *stored: Array) -> Array:
+    if node.output.quantization is None or node.output.dtype != np.int16:
+        first, second = map(decode_real, node.inputs, stored)
+        return encode_real(node.output, (first - second) ** 2)
+    plan, (first, second) = SquaredDifference.of(node), map(decode, node.inputs, stored)
+    distance = np.abs(first * plan.first - second * plan.second)
+    root = np.minimum(distance, plan.CAP) >> plan.DROPPED_BITS
+    return encode(node.output, divide_half_away(root * root, 2**plan.SQUARE_FRACTION_BITS))
 
 
 def _product(node: Node, first: Array, second: Array) -> Array:
@@ -152,6 +167,8 @@ def cast(node: Node, data: Array) -> Array:
 BODIES: dict[str, Body] = {
     "ADD": _additive(np.add),
     "SUB": _additive(np.subtract),
+    "SATURATING_ADD": _additive(np.add, saturates=True),
+    "SATURATING_SUB": _additive(np.subtract, saturates=True),
     "MUL": multiply,
     "DIV": _on_reals(_divide),
     "MAXIMUM": _selective(np.maximum),
@@ -175,7 +192,7 @@ BODIES: dict[str, Body] = {
     "ELU": _with_coefficient(lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x))),
     "LEAKY_RELU": _with_coefficient(lambda x, alpha: np.where(x > 0, x, alpha * x)),
     "GELU": _with_coefficient(_gelu),
-    "SQUARED_DIFFERENCE": _on_reals(lambda a, b: (a - b) ** 2),
+    "SQUARED_DIFFERENCE": squared_difference,
     "FLOOR_DIV": _division(np.floor_divide, lambda a, b: np.floor(a / b)),
     "FLOOR_MOD": _division(np.mod, np.mod),
     "TRUNCATE_DIV": _division(lambda a, b: np.sign(a * b) * (np.abs(a) // np.abs(b)), np.divide),

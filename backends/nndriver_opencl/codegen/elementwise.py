@@ -7,7 +7,7 @@ import numpy as np
 
 from nndriver.graph.int16_tables import squashing_table
 from nndriver.graph.ir import Node, Tensor
-from nndriver.graph.quantized import Addition, Multiplier, stored_bounds
+from nndriver.graph.quantized import Addition, Multiplier, SquaredDifference, stored_bounds
 from nndriver.model.types import Array, Shape
 from nndriver.operators.attributes import Cast, Clamp, Coefficient
 from nndriver.runtime.backend import DIVISION_BY_ZERO
@@ -75,6 +75,25 @@ def _additive(symbol: str) -> Expression:
         return saturated(node.output, rescaled(f"{first} {symbol} {second}", plan.result))
 
     return expression
+
+
+def _saturating(symbol: str, builtin: str) -> Expression:
+    def on_integers(writer: KernelWriter, node: Node) -> str:
+        if node.output.dtype.itemsize == 4:
+            return f"{builtin}(a, b)"
+        return f"convert_{storage_type(node.output)}_sat(a {symbol} b)"
+
+    return _by_type(_additive(symbol), on_integers)
+
+
+def _squared_difference(writer: KernelWriter, node: Node) -> str:
+    if node.output.dtype != np.int16:
+        return _real_function("(a - b) * (a - b)", lambda a, b: (a - b) ** 2)(writer, node)
+    plan = SquaredDifference.of(node)
+    bits = plan.SQUARE_FRACTION_BITS
+    distance = f"abs(a * {plan.first}L - b * {plan.second}L)"
+    root = f"(min({distance}, {plan.CAP}UL) >> {plan.DROPPED_BITS})"
+    return f"convert_short_sat(({root} * {root} + {1 << bits - 1}UL) >> {bits})"
 
 
 def _multiply(writer: KernelWriter, node: Node) -> str:
@@ -234,6 +253,8 @@ _GELU = (
 EXPRESSIONS: dict[str, Expression] = {
     "ADD": _additive("+"),
     "SUB": _additive("-"),
+    "SATURATING_ADD": _saturating("+", "add_sat"),
+    "SATURATING_SUB": _saturating("-", "sub_sat"),
     "MUL": _multiply,
     "DIV": _by_type(
         _real_function("a / b", np.divide),
@@ -251,7 +272,7 @@ EXPRESSIONS: dict[str, Expression] = {
     "POW": _text("pow(a, b)"),
     "PRELU": _prelu,
     "SQUARED_DIFFERENCE": _by_type(
-        _real_function("(a - b) * (a - b)", lambda a, b: (a - b) ** 2),
+        _squared_difference,
         _text("({kind})((({wide})a - b) * (({wide})a - b))"),
     ),
     "NEG": _by_type(_text("-a"), _text("{negated}")),

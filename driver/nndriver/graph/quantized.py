@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -56,6 +57,28 @@ class Addition:
             Multiplier.of(second.scale / common),
             Multiplier.of(common / (2**shift * node.output.scale)),
         )
+
+
+@dataclass(frozen=True)
+class SquaredDifference:
+    """For int16, whose pairs are too many for a table.
+
+    The weights bring both operands to steps of the root of the output's scale, in fixed point. The
+    difference is capped where its square must saturate, and loses bits so that the square fits.
+    """
+
+    first: int
+    second: int
+
+    FRACTION_BITS: ClassVar[int] = 32
+    DROPPED_BITS: ClassVar[int] = 10
+    CAP: ClassVar[int] = 2 ** (FRACTION_BITS + 8)
+    SQUARE_FRACTION_BITS: ClassVar[int] = 2 * (FRACTION_BITS - DROPPED_BITS)
+
+    @classmethod
+    def of(cls, node: Node) -> "SquaredDifference":
+        unit = math.sqrt(node.output.scale) / 2**cls.FRACTION_BITS
+        return cls(*(round(each.scale / unit) for each in node.inputs))
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -46,6 +47,10 @@ TWO_INPUTS: Signature = (Data("first"), Data("second"))
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
 _WIDER = (QI16, *PLAIN_INTEGERS)
+_U8, _I16 = OperandType.TENSOR_UINT8, OperandType.TENSOR_INT16
+_WIDENING = ((_U8, _U8, _I16), (_U8, _I16, _I16), (_I16, _U8, _I16))
+_SATURABLE = (*FLOATS_AND_QUANT8, *(kind for kind in _WIDER if kind is not I64))
+_SQUARABLE = (*FLOATS_AND_QUANT8, QI16, _U8, _I16, I32)
 _CHOICE = (Data("condition"), Data("if_true"), Data("if_false"))
 _CASTABLE = (*FLOATS, I32, QU8)
 
@@ -90,6 +95,28 @@ def _binary(
         extended_types=uniform(extended, 3),
         infer=broadcast,
     )
+
+
+def _widening(operator: Operator) -> Operator:
+    """As in Arm Compute Library, unsigned bytes may be operands of an int16 result."""
+    return replace(operator, extended_types=(*operator.extended_types, *_WIDENING))
+
+
+def _activated(operator: Operator) -> Operator:
+    return replace(operator, extended_signatures=((*TWO_INPUTS, ACTIVATION),))
+
+
+def _saturating(name: str) -> Operator:
+    return replace(_arithmetic(name, (), _SATURABLE), types=())
+
+
+def _check_squared_steps(call: Call) -> None:
+    """Beyond this, the difference would not fit the 64 bits that backends give it."""
+    if call.outputs[0].type is QI16:
+        require(
+            max(each.scale for each in call.inputs) ** 2 <= 2**28 * call.outputs[0].scale,
+            "the square of an input's scale may be at most 2^28 times the output's scale",
+        )
 
 
 def _unary(
@@ -166,14 +193,19 @@ def _squashing(name: str, output_range: Callable[[Call], None]) -> Operator:
 
 
 OPERATORS = (
-    _arithmetic("ADD", FLOATS_AND_QUANT8, _WIDER),
-    _arithmetic("SUB", FLOATS_AND_QUANT8, _WIDER),
+    _widening(_arithmetic("ADD", FLOATS_AND_QUANT8, _WIDER)),
+    _widening(_arithmetic("SUB", FLOATS_AND_QUANT8, _WIDER)),
+    _widening(_saturating("SATURATING_ADD")),
+    _widening(_saturating("SATURATING_SUB")),
     _arithmetic("MUL", FLOATS_AND_QUANT8, _WIDER),
     _arithmetic("DIV", FLOATS, QUANT8),
-    _binary("MAXIMUM", (*FLOATS_AND_QUANT8, I32), extended=_WIDER),
-    _binary("MINIMUM", (*FLOATS_AND_QUANT8, I32), extended=_WIDER),
-    _binary("POW", FLOATS),
-    _binary("SQUARED_DIFFERENCE", (), extended=(*FLOATS_AND_QUANT8, I32)),
+    _widening(_activated(_binary("MAXIMUM", (*FLOATS_AND_QUANT8, I32), extended=_WIDER))),
+    _widening(_activated(_binary("MINIMUM", (*FLOATS_AND_QUANT8, I32), extended=_WIDER))),
+    _activated(_binary("POW", FLOATS)),
+    replace(
+        _widening(_activated(_binary("SQUARED_DIFFERENCE", (), extended=_SQUARABLE))),
+        check_quantization=_check_squared_steps,
+    ),
     _binary("FLOOR_DIV", (), extended=(F32, I32, I64)),
     _binary("FLOOR_MOD", (), extended=(F32, I32, I64)),
     _binary("TRUNCATE_DIV", (), extended=(I32,)),
