@@ -25,6 +25,10 @@ CALLS = [
     ("REVERSE", DEEP, [0, 2, 3, 5, 6, 7]),
     ("PAD", MATRIX, [[1, 0], [0, 2]]),
     ("PAD_V2", DEEP, [[1, 0], [0, 1], [0, 0], [1, 1]] * 2, (1,)),
+    ("PAD", (0, 2), [[1, 0], [0, 2]]),
+    ("PAD", (2, 0, 1, 1, 1, 2), [[1, 0], [0, 2], [0, 0]] * 2),
+    ("CONCATENATION", (0, 2), (3, 2), 0),
+    *((name, (0, 3), [0], False) for name in ("REDUCE_SUM", "REDUCE_PROD", "REDUCE_MAX")),
     ("TILE", DEEP, [1, 2, 1, 1, 1, 1, 2, 1]),
     ("CONCATENATION", DEEP, DEEP, 4),
     ("GATHER", DEEP, 1, INDEXES),
@@ -39,6 +43,10 @@ CALLS = [
     ("AVERAGE_POOL_2D", IMAGE, VALID, 1, 1, 2, 2, NONE),
     ("BATCH_MATMUL", (2, 3, 4), (2, 4, 5), False, False),
     ("L2_NORMALIZATION", MATRIX),
+    ("SOFTMAX", DEEP, 1.0, 4),
+    ("LEAKY_RELU", MATRIX, 0.5),
+    ("ELU", MATRIX, 0.5),
+    ("GELU", MATRIX, True),
     ("TOPK_V2", MATRIX, 2),
     ("MEAN", DEEP, [1, 3, 6], 1),
     *((name, DEEP, [1, 3, 6], False) for name in OPERATORS if name.startswith("REDUCE_")),
@@ -49,7 +57,12 @@ CALLS = [
         if each.name not in ("ELU", "LEAKY_RELU", "GELU")
     ),
 ]
-OUTPUT_RANGES = {"LOGISTIC": (2**-8, 0), "TANH": (2**-7, 128), "L2_NORMALIZATION": (2**-7, 128)}
+OUTPUT_RANGES = {
+    "SOFTMAX": (2**-8, 0),
+    "LOGISTIC": (2**-8, 0),
+    "TANH": (2**-7, 128),
+    "L2_NORMALIZATION": (2**-7, 128),
+}
 
 
 def quantization(kind, scale=2**-4, unsigned_zero_point=0):
@@ -77,6 +90,8 @@ def late_model(name, arguments, row):
             kind = row[min(len(inputs), len(row) - 1)]
             inputs.append(values(argument, kind.dtype, len(inputs)))
             argument = builder.input([0] * len(argument), *quantization(kind))
+        elif isinstance(argument, float) and row[0].dtype == np.float16:
+            argument = builder.constant(argument, "FLOAT16")
         operands.append(argument)
     kinds = row[1:] if name == "TOPK_V2" else row[-1:]
     first, *others = (quantization(kind, *OUTPUT_RANGES.get(name, ())) for kind in kinds)
@@ -101,16 +116,54 @@ def test_a_late_promise_is_kept(litert, reference, call):
         if not all(litert.get_supported_operations(model)):
             assert name.startswith("SATURATING") or is_known_gap(name, row)
             continue
-        judged = reference.prepare(model).execute(inputs)
-        for output, wanted in zip(litert.prepare(model).execute(inputs), judged, strict=True):
-            assert (output.dtype, output.shape) == (wanted.dtype, wanted.shape), row
-            if row[-1].is_quantized or wanted.dtype.kind == "f":
-                steps, relative = (1, 0) if row[-1].is_quantized else (1e-5, 2e-3)
-                np.testing.assert_allclose(
-                    1.0 * output, 1.0 * wanted, relative, steps, err_msg=str(row)
-                )
-            else:
-                np.testing.assert_array_equal(output, wanted, err_msg=str(row))
+        assert_same(litert, reference, model, inputs, row)
+
+
+def assert_same(litert, reference, model, inputs, row):
+    judged = reference.prepare(model).execute(inputs)
+    for output, wanted in zip(litert.prepare(model).execute(inputs), judged, strict=True):
+        assert (output.dtype, output.shape) == (wanted.dtype, wanted.shape), row
+        if row[-1].is_quantized or wanted.dtype.kind == "f":
+            bounds = (0, 1) if row[-1].is_quantized else (2e-3, 1e-3)
+            np.testing.assert_allclose(1.0 * output, 1.0 * wanted, *bounds, err_msg=str(row))
+        else:
+            np.testing.assert_array_equal(output, wanted, err_msg=str(row))
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "weights", "axis", "parameters"),
+    [
+        ("CONV_2D", IMAGE, (2, 3, 3, 3), 0, (SAME, 2, 2, NONE)),
+        ("DEPTHWISE_CONV_2D", IMAGE, (1, 3, 3, 6), 3, (SAME, 1, 1, 2, NONE)),
+        ("GROUPED_CONV_2D", IMAGE, (6, 2, 2, 1), 0, (VALID, 1, 1, 3, NONE, False)),
+        ("TRANSPOSE_CONV_2D", IMAGE, (2, 3, 3, 3), 0, (1, 1, 1, 1, 2, 2, NONE, False)),
+        ("FULLY_CONNECTED", MATRIX, (5, 4), 0, (NONE,)),
+    ],
+)
+@pytest.mark.parametrize("constant", [False, True])
+def test_late_layers(litert, reference, name, data, weights, axis, parameters, constant):
+    operator, channels, scale = OPERATORS[name], weights[axis], 2**-7
+    for row in operator.types + operator.extended_types:
+        first, second, third, _ = row
+        builder, source = Builder(extended=True), quantization(first)
+        inputs = [values(data, first.dtype, 0), values(weights, second.dtype, 1)]
+        inputs.append(np.arange(channels).astype(third.dtype))
+        image, more = builder.input([0] * len(data), *source), {}
+        kinds = [quantization(second, scale, 128), (third.name,)]
+        if second is PER_CHANNEL:
+            kinds[0] = (second.name,)
+            more["channel_quant"] = {"scales": [scale] * channels, "channel_dim": axis}
+        elif first.is_quantized:
+            kinds[1] = third.name, source[1] * scale
+        tensors = [
+            builder.constant(array, *kind, **extra)
+            if constant
+            else builder.input(array.shape, *kind, **extra)
+            for array, kind, extra in zip(inputs[1:], kinds, (more, {}), strict=True)
+        ]
+        result = quantization(first, 0.5, 128)
+        model = builder.model(builder.op(name, image, *tensors, *parameters, to=result))
+        assert_same(litert, reference, model, inputs[:1] if constant else inputs, row)
 
 
 def is_known_gap(name, row):

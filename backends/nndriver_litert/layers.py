@@ -69,6 +69,9 @@ def _operands(out: Exporter, node: Node) -> tuple[Tensor, Tensor, Tensor, Tensor
         bias = constant(
             np.zeros(like.shape[-1]), np.int32 if data.dtype.itemsize == 1 else np.int64
         )
+    elif node.op == "DEPTHWISE_CONV_2D" and data.dtype == np.int16 and bias.dtype != np.int64:
+        wide = constant(0 if bias.data is None else bias.data, np.int64)  # Its kernel needs that.
+        bias = out.op("CAST", [bias], wide, bias.shape) if bias.data is None else wide
     assert weights.quantization is not None
     scaled = Quantization(tuple(data.scale * scale for scale in weights.quantization.scales))
     return data, weights, out.relabelled(bias, replace(bias, quantization=scaled)), like
@@ -117,7 +120,8 @@ def _integer_matmul(out: Exporter, first: Tensor, second: Tensor, output: Tensor
         products = out.op("MUL", factors, output, (*output.shape, count), "Mul")
         part = out.op("SUM", [products, ints([3])], output, None, "Reducer")
         total = part if total is None else out.op("ADD", [total, part], output, None, "Add")
-    return total or constant(np.zeros(output.shape), output.dtype)
+    assert total is not None
+    return total
 
 
 def _matmul(out: Exporter, node: Node) -> Tensor:
