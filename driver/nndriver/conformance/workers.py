@@ -7,6 +7,7 @@ crashes or hangs must cost one case and not the whole report.
 import multiprocessing
 import os
 import signal
+import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
@@ -25,6 +26,19 @@ Opener = Callable[[], Device]
 """Called in each worker, so it must be picklable."""
 
 _device: Device  # Set only in a worker.
+
+
+def _obey_parent() -> None:
+    """Ctrl-C is the parent's affair. However the parent ends, its workers must not stay behind."""
+
+    def end_with_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=end_with_parent, daemon=True).start()
 
 
 def _open_device(opener: Opener) -> tuple[int, Capabilities]:
@@ -61,10 +75,8 @@ class _Worker:
         self.start()
 
     def start(self) -> None:
-        # Spawned, because neither gRPC nor OpenCL survives a fork. Ctrl-C is the parent's affair.
-        self._process = ProcessPoolExecutor(
-            1, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_IGN)
-        )
+        # Spawned, because neither gRPC nor OpenCL survives a fork.
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _obey_parent)
         self._opened = self._process.submit(_open_device, self._opener)
         self._task: Future[list[Result]] | None = None
 
