@@ -6,15 +6,25 @@ from collections.abc import Sequence
 import numpy as np
 
 from nndriver.graph.ir import Graph, Node, Tensor
-from nndriver.model.types import Array
+from nndriver.model.types import UNKNOWN, Array
 from nndriver.runtime.backend import Backend, DeviceType, KernelTime, Workload
-from nndriver_reference import convolution, detection, elementwise, movement, reduction, resize
+from nndriver_reference import (
+    convolution,
+    detection,
+    elementwise,
+    fixed_point,
+    movement,
+    randomized,
+    reduction,
+    regions,
+    resize,
+)
 
-_BODIES = {
-    op: body
-    for family in (convolution, detection, elementwise, movement, reduction, resize)
-    for op, body in family.BODIES.items()
-}
+_FAMILIES = (
+    *(convolution, detection, elementwise, fixed_point, movement),
+    *(randomized, reduction, regions, resize),
+)
+_BODIES = {op: body for family in _FAMILIES for op, body in family.BODIES.items()}
 
 
 class ReferenceWorkload(Workload):
@@ -41,7 +51,8 @@ class ReferenceWorkload(Workload):
                 result = _BODIES[node.op](node, *arguments)
                 results = result if isinstance(result, list) else [result]
                 for tensor, array in zip(node.outputs, results, strict=True):
-                    assert (array.dtype, array.shape) == (tensor.dtype, tensor.shape), node.op
+                    assert array.dtype == tensor.dtype, node.op
+                    assert tensor.shape in (array.shape, (UNKNOWN,)), node.op
                     values[tensor] = np.asarray(array)
                 for tensor in self._dead_after[node]:
                     del values[tensor]

@@ -27,6 +27,8 @@ def _finish(node: Node, sums: Array, bias: Array) -> Array:
     elif node.output.quantization is not None:
         wrapped = sums.astype(np.int64).astype(np.int32)  # Accumulators are 32 bits wide.
         sums = rescale(wrapped.astype(np.int64), channel_multipliers(node))
+    elif not node.output.is_float:
+        sums = sums.astype(np.int64)  # From there they wrap, as a float would not.
     return encode(node.output, sums)
 
 

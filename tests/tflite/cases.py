@@ -189,3 +189,4 @@ case("GATHER-batched", [FLOAT], lambda n, k: n.op("GATHER", n.input((2, 3, 5), k
 case("GATHER_ND", MOVED, lambda n, k: n.op("GATHER_ND", n.input((3, 5, 4), k), n.input((3, 2), INT32, [2, 4, 0, 0, 1, 3])))
 case("EMBEDDING_LOOKUP", [FLOAT, (np.int8, 0.1, 0)], lambda n, k: n.op("EMBEDDING_LOOKUP", n.input((3,), INT32, [4, 0, 4]), n.constant(noise((5, 6), k[0]), k), to=FLOAT))
 case("HASHTABLE_LOOKUP", [FLOAT], lambda n, k: n.op("HASHTABLE_LOOKUP", n.input((3,), INT32, [9, 5, -2]), [-2, 4, 9], noise((3, 2)), to=[FLOAT, (np.uint8, 0, 0)]))
+unary("LOG_SOFTMAX", [INT8, UINT8], to=lambda kind: (kind[0], 1 / 16, np.iinfo(kind[0]).max))

@@ -9,7 +9,7 @@ from nndriver.formats.tflite.reader import TfliteFile
 from tests.support.nets import built, check_against_litert
 from tests.tflite.cases import CASES
 
-TESTED_ELSEWHERE = ("LSTM", "RNN", "SVDF", "custom:", "DENSIFY", "POW")
+TESTED_ELSEWHERE = ("LSTM", "RNN", "SVDF", "custom:", "DENSIFY", "POW", "LSH_PROJECTION")
 NO_LITERT_FORM = {"L2_NORMALIZATION-int8", "L2_NORMALIZATION-uint8"}
 
 

@@ -11,7 +11,7 @@ from flatbuffers import flexbuffers
 import nndriver
 from tests.support.litert import run_litert
 from tests.support.models import assert_agree, noise, refused
-from tests.support.nets import BOOL, FLOAT, INT8, INT32, Net, built, check_against_litert
+from tests.support.nets import BOOL, FLOAT, INT8, INT16, INT32, Net, built, check_against_litert
 from tests.support.service import running_service
 
 
@@ -161,7 +161,7 @@ def test_what_follows_an_opaque_operator_is_not_judged_by_a_stale_shape(litert, 
 
 def test_a_type_that_the_driver_lacks_makes_the_operator_opaque(with_fallback, reference):
     def build(n):
-        return n.op("LOG_SOFTMAX", n.input((2, 5), INT8), to=(np.int8, 16 / 256, 127))
+        return n.op("EXP", n.input((2, 5), INT16))
 
     assert check_against_litert(with_fallback, build)[0].placement == ["litert"]
     with refused("needs the litert backend: it does not take", "GENERAL_FAILURE"):

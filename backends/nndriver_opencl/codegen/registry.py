@@ -3,16 +3,27 @@
 from collections.abc import Callable
 
 from nndriver.graph.ir import Node
-from nndriver_opencl.codegen import convolution, depthwise, elementwise, movement, reduction, resize
+from nndriver_opencl.codegen import (
+    convolution,
+    depthwise,
+    elementwise,
+    fixed_point,
+    movement,
+    reduction,
+    regions,
+    resize,
+)
 from nndriver_opencl.codegen.softmax import softmax_kernel
 from nndriver_opencl.codegen.top import top_kernel
 from nndriver_opencl.codegen.writer import Emitter, Kernel, KernelWriter
 
-ELEMENTWISE = elementwise.EXPRESSIONS.keys()
+ELEMENTWISE = elementwise.EXPRESSIONS.keys() | fixed_point.EMITTERS.keys()
 
 EMITTERS: dict[str, Emitter] = {
-    **dict.fromkeys(ELEMENTWISE, elementwise.emit),
+    **dict.fromkeys(elementwise.EXPRESSIONS, elementwise.emit),
+    **fixed_point.EMITTERS,
     **movement.EMITTERS,
+    **regions.EMITTERS,
     **dict.fromkeys(reduction.REDUCTIONS, reduction.emit),
     "DEPTHWISE_CONV_2D": depthwise.emit,
     "RESIZE_BILINEAR": resize.emit,

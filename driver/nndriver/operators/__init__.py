@@ -8,8 +8,11 @@ from nndriver.operators import (
     elementwise,
     indexing,
     movement,
+    quantized_recurrent,
+    randomized,
     recurrent,
     reduction,
+    regions,
     spatial,
 )
 from nndriver.operators.declaration import Operator
@@ -21,8 +24,11 @@ _FAMILIES = (
     elementwise,
     indexing,
     movement,
+    quantized_recurrent,
+    randomized,
     recurrent,
     reduction,
+    regions,
     spatial,
 )
 

@@ -1,6 +1,7 @@
 """The typed attributes of graph nodes. Pairs are (height, width); axes are never negative."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 Pair = tuple[int, int]
 
@@ -34,6 +35,14 @@ class Reduce:
 class Softmax:
     axis: int
     beta: float
+
+
+@dataclass(frozen=True)
+class Top:
+    """TOPK_V2."""
+
+    later_first: bool
+    """How equals are ordered: the HAL puts the later one first, and LiteRT the earlier."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +152,81 @@ class Recurrence:
 
 
 @dataclass(frozen=True)
+class QuantizedRecurrence:
+    """QUANTIZED_LSTM. A clip of 0 is none."""
+
+    cell_clip: float
+    projection_clip: float
+    gate_scales: tuple[float, ...]
+    """Of what enters the layer normalization of the input, forget, cell and output gate."""
+    hidden_scale: float
+    hidden_zero_point: int
+
+
+@dataclass(frozen=True)
+class Normalization:
+    gamma: float
+    beta: float
+    epsilon: float
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    axis: int
+    groups: int
+
+
+@dataclass(frozen=True)
+class Projection:
+    """LSH_PROJECTION."""
+
+    dense: bool
+    offsets: bool
+    """Whether each function's signature is moved into a range of its own."""
+
+
+@dataclass(frozen=True)
+class Regions:
+    """ROI_ALIGN and ROI_POOLING."""
+
+    scale: tuple[float, float]
+    """From a box's coordinates to the feature map's, as float32 values."""
+    samples: Pair = (0, 0)
+    """The points that ROI_ALIGN averages in a bin. 0 is one for each pixel that the bin spans."""
+
+
+@dataclass(frozen=True)
+class Keypoints:
+    channels_first: bool
+
+
+@dataclass(frozen=True)
+class Suppression:
+    """BOX_WITH_NMS_LIMIT."""
+
+    score_threshold: float
+    limit: int | None
+    """For each image."""
+    kernel: Literal["hard", "linear", "gaussian"]
+    overlap_threshold: float
+    sigma: float
+    lowered_score_threshold: float
+
+
+@dataclass(frozen=True)
+class Proposals:
+    stride: tuple[float, float]
+    candidate_limit: int | None
+    limit: int | None
+    overlap_threshold: float
+    min_size: float
+    channels_first: bool
+
+
+@dataclass(frozen=True)
 class Detection:
+    """DETECTION_POSTPROCESSING, and its .tflite form."""
+
     max_detections: int
     classes_per_detection: int
     detections_per_class: int
@@ -154,6 +237,8 @@ class Detection:
     overlap_threshold: float
     scales: tuple[float, ...]
     """Of y, x, height and width."""
+    first_label: int = 0
+    """What the first class after the background is called."""
 
 
 @dataclass(frozen=True)

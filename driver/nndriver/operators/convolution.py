@@ -131,6 +131,12 @@ def _infer_transposed(call: Call) -> Inferred:
     _check_bias(call, channels)
     stated = parameters["output_shape"]
     require(len(stated) in (0, 4), f"the output shape {stated} needs four extents")
+    require(
+        call.extended
+        or not stated
+        or [stated[0], stated[1 if parameters["nchw"] else 3]] == [batch, channels],
+        f"the output shape {stated} needs a batch of {batch} and {channels} channels",
+    )
     stride = parameters["stride_height"], parameters["stride_width"]
     before, extents = [], []
     for axis, (size, sides) in enumerate([(height, ("top", "bottom")), (width, ("left", "right"))]):
@@ -232,7 +238,7 @@ OPERATORS = (
     ),
     Operator(
         name="BATCH_MATMUL",
-        signatures=(_MATRICES,),
+        signatures=with_optional(_MATRICES[:2], _MATRICES[2:3], _MATRICES[3:]),
         extended_signatures=((*_MATRICES, flag("asymmetric_inputs")),),
         types=uniform((*FLOATS, QI8, I32), 3),
         extended_types=((F32, QI8, F32), (QI16, QI16, QI16)),

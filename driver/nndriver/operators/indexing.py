@@ -252,6 +252,9 @@ OPERATORS = (
             (I32, I32, kind, kind, OperandType.TENSOR_UINT8) for kind in (F32, I32, QU8)
         ),
         output_counts=(2,),
+        check_quantization=lambda call: keeps_quantization_in_hal(
+            replace(call, outputs=call.outputs[:1])
+        ),
         infer=_infer_lookup,
     ),
 )

@@ -1,6 +1,7 @@
 """Recurrent layers. Their state comes in as inputs and leaves as outputs."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from nndriver.errors import require
@@ -37,21 +38,21 @@ def _optional(*names: str) -> Signature:
     return tuple(Data(name, optional=True) for name in names)
 
 
-def _per_gate(stem: str, gates: tuple[str, ...] = GATES) -> Signature:
+def per_gate(stem: str, gates: tuple[str, ...] = GATES) -> Signature:
     return _optional(*(f"{stem}_{gate}" for gate in gates))
 
 
-def _lstm_weights(prefix: str = "") -> Signature:
+def lstm_weights(prefix: str = "") -> Signature:
     return (
-        *_per_gate(f"{prefix}weights"),
-        *_per_gate(f"{prefix}recurrent"),
-        *_per_gate(f"{prefix}peephole", PEEPHOLE_GATES),
-        *_per_gate(f"{prefix}bias"),
+        *per_gate(f"{prefix}weights"),
+        *per_gate(f"{prefix}recurrent"),
+        *per_gate(f"{prefix}peephole", PEEPHOLE_GATES),
+        *per_gate(f"{prefix}bias"),
         *_optional(f"{prefix}projection", f"{prefix}projection_bias"),
     )
 
 
-def _lstm_state(prefix: str = "") -> Signature:
+def lstm_state(prefix: str = "") -> Signature:
     return Data(f"{prefix}hidden", rank=2), Data(f"{prefix}cell", rank=2)
 
 
@@ -66,26 +67,27 @@ def _both(slots: Callable[[str], Signature]) -> Signature:
 
 _STEP, _SEQUENCE = Data("input", rank=2), Data("input", rank=3)
 _ACTIVATION = Parameter("cell_activation", choices=(0, 1, 2, 3, 4, 6))
+_OPTIONAL_ACTIVATION = replace(_ACTIVATION, default=0)
 _LSTM_OPTIONS = (_ACTIVATION, float_scalar("cell_clip"), float_scalar("projection_clip"))
-_LSTM = (*_lstm_weights(), *_lstm_state(), *_LSTM_OPTIONS)
+_LSTM = (*lstm_weights(), *lstm_state(), *_LSTM_OPTIONS)
 
 _SIGNATURES: dict[str, tuple[Signature, ...]] = {
-    "LSTM": ((_STEP, *_LSTM), (_STEP, *_LSTM, *_per_gate("norm"))),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": ((_SEQUENCE, *_LSTM, flag("time_major"), *_per_gate("norm")),),
+    "LSTM": ((_STEP, *_LSTM), (_STEP, *_LSTM, *per_gate("norm"))),
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": ((_SEQUENCE, *_LSTM, flag("time_major"), *per_gate("norm")),),
     "BIDIRECTIONAL_SEQUENCE_LSTM": (
         (
             _SEQUENCE,
-            *_both(_lstm_weights),
-            *_both(_lstm_state),
+            *_both(lstm_weights),
+            *_both(lstm_state),
             *_optional("second_input"),
-            *_both(lambda prefix: _per_gate(f"{prefix}auxiliary")),
+            *_both(lambda prefix: per_gate(f"{prefix}auxiliary")),
             *_LSTM_OPTIONS,
             flag("merge_outputs"),
             flag("time_major"),
-            *_both(lambda prefix: _per_gate(f"{prefix}norm")),
+            *_both(lambda prefix: per_gate(f"{prefix}norm")),
         ),
     ),
-    "RNN": ((_STEP, *_rnn_tensors(), _ACTIVATION),),
+    "RNN": ((_STEP, *_rnn_tensors(), _OPTIONAL_ACTIVATION),),
     "UNIDIRECTIONAL_SEQUENCE_RNN": (
         (_SEQUENCE, *_rnn_tensors(), _ACTIVATION, Parameter("time_major", choices=(0, 1))),
     ),
@@ -107,7 +109,7 @@ _SIGNATURES: dict[str, tuple[Signature, ...]] = {
             Data("bias", rank=1, optional=True),
             Data("state", rank=2),
             Parameter("rank", minimum=1),
-            _ACTIVATION,
+            _OPTIONAL_ACTIVATION,
         ),
     ),
 }
@@ -140,7 +142,7 @@ def _state(shapes: Shapes, name: str, batch: int) -> int:
     return shape[1]
 
 
-def _check_lstm(shapes: Shapes, prefix: str, batch: int, depth: int, auxiliary: int | None) -> None:
+def check_lstm(shapes: Shapes, prefix: str, batch: int, depth: int, auxiliary: int | None) -> None:
     width, units = (_state(shapes, prefix + name, batch) for name in ("hidden", "cell"))
     has_peepholes = shapes[f"{prefix}peephole_output"] is not None
     has_norm = shapes.get(f"{prefix}norm_output") is not None
@@ -198,7 +200,7 @@ def _infer(name: str, call: Call) -> Inferred:
         # With no weights of its own, the second input is what the backward cell reads.
         own = auxiliary[-1] if auxiliary and not weighted and prefix == DIRECTIONS[1] else depth
         extra = auxiliary[-1] if auxiliary and weighted else None
-        (_check_lstm if is_lstm else _check_rnn)(shapes, prefix, batch, own, extra)
+        (check_lstm if is_lstm else _check_rnn)(shapes, prefix, batch, own, extra)
         states += [shapes[prefix + part] or () for part in ("hidden", "cell")[: 1 + is_lstm]]
         sequences.append((*steps, _state(shapes, f"{prefix}hidden", batch)))
 
@@ -223,7 +225,9 @@ def _infer_svdf(call: Call) -> Inferred:
     )
     _expect(shapes, "feature_weights", (filters, depth))
     _expect(shapes, "bias", (filters // options.rank,), optional=True)
-    _expect(shapes, "state", (batch, filters * memory))
+    # The specification's state holds only the older features. Android's has room for the newest.
+    if call.shape(4) != (batch, filters * (memory - 1)):
+        _expect(shapes, "state", (batch, filters * memory))
     return Inferred((call.shape(4), (batch, filters // options.rank)), options)
 
 

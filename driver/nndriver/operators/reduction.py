@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
+
 from nndriver.errors import require
 from nndriver.model.types import OperandType, Shape
-from nndriver.operators.attributes import LocalResponse, Reduce, Softmax
+from nndriver.operators.attributes import LocalResponse, Normalization, Reduce, Softmax, Top
 from nndriver.operators.declaration import (
     ACTIVATION,
     BOOL8,
@@ -39,6 +41,7 @@ from nndriver.operators.windows import PADDINGS, STRIDES, slide
 
 _LAST_AXIS = Parameter("axis", default=-1)
 _ORDERED = (*FLOATS_AND_QUANT8, QI16, BOOL8, *(k for k in PLAIN_INTEGERS if k is not I64))
+_NORMALIZATION = ("gamma", "beta", "epsilon")
 _FILTER_SIZE = (Parameter("filter_width", minimum=1), Parameter("filter_height", minimum=1))
 
 
@@ -131,7 +134,7 @@ def _position_of_extreme(name: str) -> Operator:
 def _infer_top(call: Call) -> Inferred:
     shape, count = call.shape(), single(call, "k")
     require(shape and 0 <= count <= shape[-1], f"k is {count}, which the last dimension lacks")
-    return Inferred(((*shape[:-1], count),) * 2)
+    return Inferred(((*shape[:-1], count),) * 2, Top(later_first=not call.extended))
 
 
 def _infer_l2_normalization(call: Call) -> Inferred:
@@ -145,10 +148,24 @@ def _infer_local_response(call: Call) -> Inferred:
     return Inferred((call.shape(),), LocalResponse(axis, *numbers))
 
 
+def _infer_instance_normalization(call: Call) -> Inferred:
+    return Inferred((call.shape(),), Normalization(*(call.parameters[n] for n in _NORMALIZATION)))
+
+
 def _infer_softmax(call: Call) -> Inferred:
     shape, beta = call.shape(), call.parameters["beta"]
     require(0 < beta < math.inf, f"beta must be above 0, not {beta}")
     return Inferred((shape,), Softmax(resolve_axis(call.parameters["axis"], len(shape)), beta))
+
+
+def _check_log_softmax(call: Call) -> None:
+    output = call.outputs[0]
+    if output.type.is_quantized:
+        highest = np.iinfo(output.type.dtype).max
+        require(
+            (output.scale, output.zero_point) == (1 / 16, highest),
+            f"the output needs scale 1/16 and zero point {highest}",
+        )
 
 
 OPERATORS = (
@@ -198,6 +215,8 @@ OPERATORS = (
         name="LOG_SOFTMAX",
         signatures=((Data("input"), float_scalar("beta"), Parameter("axis")),),
         types=uniform(FLOATS, 2),
+        extended_types=uniform(QUANT8, 2),
+        check_quantization=_check_log_softmax,
         infer=_infer_softmax,
     ),
     Operator(
@@ -207,6 +226,12 @@ OPERATORS = (
         max_rank=4,
         check_quantization=fixed_output_range(1 / 128, 128),
         infer=_infer_l2_normalization,
+    ),
+    Operator(
+        name="INSTANCE_NORMALIZATION",
+        signatures=((Data("input", rank=4), *map(float_scalar, _NORMALIZATION), NCHW),),
+        types=uniform(FLOATS, 2),
+        infer=_infer_instance_normalization,
     ),
     Operator(
         name="LOCAL_RESPONSE_NORMALIZATION",

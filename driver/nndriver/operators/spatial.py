@@ -7,7 +7,7 @@ import numpy as np
 
 from nndriver.errors import require
 from nndriver.model.types import OperandType
-from nndriver.operators.attributes import Blocks, Mirror, Pad, Resize
+from nndriver.operators.attributes import Blocks, Mirror, Pad, Resize, Shuffle
 from nndriver.operators.declaration import (
     FLOATS_AND_QUANT8,
     NCHW,
@@ -21,6 +21,7 @@ from nndriver.operators.declaration import (
     float_scalar,
     index_tensor,
     keeps_quantization,
+    resolve_axis,
     uniform,
     with_optional,
 )
@@ -78,6 +79,13 @@ def _infer_depth_to_space(call: Call) -> Inferred:
     require(depth % block**2 == 0, f"blocks of {block} by {block} do not divide the depth {depth}")
     shape = (batch, height * block, width * block, depth // block**2)
     return Inferred((shape,), Blocks((block, block)))
+
+
+def _infer_shuffle(call: Call) -> Inferred:
+    shape, groups = call.shape(), call.parameters["groups"]
+    axis = resolve_axis(call.parameters["axis"], len(shape))
+    require(shape[axis] % groups == 0, f"{groups} groups do not divide {shape[axis]} channels")
+    return Inferred((shape,), Shuffle(axis, groups))
 
 
 def _block_shape(call: Call) -> list[int]:
@@ -187,6 +195,12 @@ OPERATORS = (
     ),
     mover("SPACE_TO_DEPTH", _infer_space_to_depth, *_BY_BLOCK_SIZE),
     mover("DEPTH_TO_SPACE", _infer_depth_to_space, *_BY_BLOCK_SIZE),
+    mover(
+        "CHANNEL_SHUFFLE",
+        _infer_shuffle,
+        (INPUT, Parameter("groups", minimum=1), Parameter("axis")),
+        max_rank=4,
+    ),
     mover(
         "BATCH_TO_SPACE_ND",
         _infer_batch_to_space,

@@ -3,11 +3,26 @@
 import numpy as np
 
 from nndriver.graph.builder import NodeBuilder
-from nndriver.graph.decompositions import arithmetic, hybrid, movement, products, recurrent
+from nndriver.graph.decompositions import (
+    arithmetic,
+    hybrid,
+    movement,
+    products,
+    quantized_recurrent,
+    recurrent,
+)
 from nndriver.graph.decompositions.registry import DECOMPOSITIONS
 from nndriver.graph.ir import Node, Tensor
 
-__all__ = ["arithmetic", "decompose", "hybrid", "movement", "products", "recurrent"]
+__all__ = [
+    "arithmetic",
+    "decompose",
+    "hybrid",
+    "movement",
+    "products",
+    "quantized_recurrent",
+    "recurrent",
+]
 
 _ANY_TENSOR = Tensor(np.dtype(np.float32), ())
 

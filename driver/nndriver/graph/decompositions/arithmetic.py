@@ -7,8 +7,17 @@ import numpy as np
 from nndriver.graph.builder import NodeBuilder, constant
 from nndriver.graph.decompositions.registry import decomposes
 from nndriver.graph.ir import Node, Tensor
-from nndriver.operators.attributes import LocalResponse, Reduce, Softmax, Window
+from nndriver.graph.quantized import SOFTMAX_FRACTION_BITS, softmax_table
+from nndriver.operators.attributes import (
+    Coefficient,
+    LocalResponse,
+    Normalization,
+    Reduce,
+    Softmax,
+    Window,
+)
 
+_LOG_FRACTIONS = 16
 _SMALLEST_NORM = 1e-6
 _SQUARED_COSINE_STEPS = 2**16  # The first step is half a step of an output with scale 1/128.
 
@@ -26,13 +35,69 @@ def _add_all(build: NodeBuilder, node: Node) -> Tensor:
     return total
 
 
-@decomposes("LOG_SOFTMAX", into=["CAST", "REDUCE_MAX", "REDUCE_SUM", "SUB", "MUL", "EXP", "LOG"])
+@decomposes(
+    "ELU",
+    into=["CAST", "CLAMP", "EXP", "SUB", "MUL", "ADD"],
+    when=lambda n: not n.late and n.output.is_float and n.attributes_as(Coefficient).value < 0,
+)
+def _falling_elu(build: NodeBuilder, node: Node) -> Tensor:
+    """With a negative alpha, the HAL's formula puts the exponential on the positive side."""
+    apply, alpha = build.apply, node.attributes_as(Coefficient).value
+    positive = build.clamp(build.cast(node.inputs[0], np.float32), 0, math.inf)
+    curve = apply("MUL", apply("SUB", apply("EXP", positive), 1), alpha)
+    return build.cast(apply("ADD", positive, curve), node.output.dtype)
+
+
+@decomposes(
+    "LOG_SOFTMAX",
+    into=["CAST", "REDUCE_MAX", "REDUCE_SUM", "SUB", "MUL", "EXP", "LOG"],
+    when=lambda node: node.output.is_float,
+)
 def _log_softmax(build: NodeBuilder, node: Node) -> Tensor:
     data, options = build.cast(node.inputs[0], np.float32), node.attributes_as(Softmax)
     below = build.apply("SUB", data, build.reduce("REDUCE_MAX", data, options.axis))
     scaled = build.apply("MUL", below, options.beta)
     total = build.reduce("REDUCE_SUM", build.apply("EXP", scaled), options.axis)
     return build.cast(build.apply("SUB", scaled, build.apply("LOG", total)), node.output.dtype)
+
+
+@decomposes(
+    "LOG_SOFTMAX",
+    into=[
+        "CAST",
+        "REDUCE_MAX",
+        "REDUCE_SUM",
+        "SUB",
+        "ADD",
+        "GATHER",
+        "GREATER",
+        "FLOOR_DIV",
+        "CLAMP",
+    ],
+)
+def _log_softmax_of_integers(build: NodeBuilder, node: Node) -> Tensor:
+    """In fractions of an output step. A sum's logarithm is how many thresholds it has passed."""
+    source, output, options = node.inputs[0], node.output, node.attributes_as(Softmax)
+    apply, axis, unit = build.apply, options.axis, output.scale / _LOG_FRACTIONS
+    data = build.cast(source, np.int32)
+    distances = apply("SUB", build.reduce("REDUCE_MAX", data, axis), data)
+    powers = build.gather(constant(softmax_table(source, options.beta), np.int64), distances, 0)
+    total = build.reduce("REDUCE_SUM", powers, axis)
+
+    logarithms = np.arange(unit / 2, math.log(source.shape[axis]) + unit, unit)
+    thresholds = constant(np.exp(logarithms) * 2**SOFTMAX_FRACTION_BITS, np.int64)
+    passed = build.cast(apply("GREATER", build.reshape(total, (-1, 1)), thresholds), np.int32)
+    logarithm = build.reshape(build.reduce("REDUCE_SUM", passed, 1), total.shape)
+
+    drops = np.rint(np.arange(256) * source.scale * options.beta / unit)
+    drop = build.gather(constant(np.minimum(drops, 256 * _LOG_FRACTIONS), np.int32), distances, 0)
+    below = apply(
+        "FLOOR_DIV",
+        apply("ADD", drop, apply("ADD", logarithm, _LOG_FRACTIONS // 2)),
+        _LOG_FRACTIONS,
+    )
+    stored = apply("SUB", constant(output.zero_point, np.int32), build.clamp(below, 0, 255))
+    return build.cast(stored, output.dtype)
 
 
 @decomposes(
@@ -65,6 +130,23 @@ def _normalize_integers(build: NodeBuilder, node: Node) -> Tensor:
     limits = np.iinfo(output.dtype)
     table = constant(np.clip(roots, limits.min, limits.max), output.dtype)
     return build.gather(table, build.apply("ADD", ratio, _SQUARED_COSINE_STEPS), 0)
+
+
+@decomposes("INSTANCE_NORMALIZATION", into=["CAST", "MEAN", "SUB", "MUL", "ADD", "SQRT", "DIV"])
+def _normalize_instances(build: NodeBuilder, node: Node) -> Tensor:
+    source, options, apply = node.inputs[0], node.attributes_as(Normalization), build.apply
+
+    def pixels() -> Tensor:
+        """Anew for each reader, so that it fuses and no copy of the image is stored."""
+        return build.cast(build.reshape(source, (source.shape[0], -1, source.shape[3])), np.float32)
+
+    mean = build.reduce("MEAN", pixels(), 1)
+    centred = apply("SUB", pixels(), mean)
+    variance = build.reduce("MEAN", apply("MUL", centred, centred), 1)
+    deviation = apply("SQRT", apply("ADD", variance, options.epsilon))
+    gain = apply("DIV", constant(options.gamma, np.float32), deviation)
+    result = apply("ADD", apply("MUL", apply("SUB", pixels(), mean), gain), options.beta)
+    return build.cast(result, node.output.dtype)
 
 
 @decomposes(

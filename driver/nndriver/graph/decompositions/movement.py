@@ -1,5 +1,6 @@
 """Rearrangements, as reshapes, transposes, slices and gathers."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from nndriver.graph.decompositions.hybrid import dequantized
 from nndriver.graph.decompositions.registry import decomposes
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.sampling import nearest_positions
-from nndriver.operators.attributes import Axis, Blocks, Mirror, Resize
+from nndriver.operators.attributes import Axis, Blocks, Mirror, Resize, Shuffle, Top
 
 
 @decomposes("SHAPE", into=[])
@@ -63,6 +64,14 @@ def _depth_to_space(build: NodeBuilder, node: Node) -> Tensor:
     return build.transpose(
         build.reshape(data, (-1, data.shape[2], block, data.shape[3] // block)), (0, 2, 1, 3)
     )
+
+
+@decomposes("CHANNEL_SHUFFLE", into=["TRANSPOSE"])
+def _shuffle_channels(build: NodeBuilder, node: Node) -> Tensor:
+    data, shuffle = node.inputs[0], node.attributes_as(Shuffle)
+    outer, channels = math.prod(data.shape[: shuffle.axis]), data.shape[shuffle.axis]
+    grouped = build.reshape(data, (outer, shuffle.groups, channels // shuffle.groups, -1))
+    return build.transpose(grouped, (0, 2, 1, 3))
 
 
 @decomposes("SPACE_TO_BATCH_ND", into=["PAD", "TRANSPOSE"])
@@ -130,9 +139,13 @@ def _select_rows(build: NodeBuilder, node: Node) -> Tensor:
     return build.add("SELECT", inputs, node.output, inputs[1].shape)
 
 
-@decomposes("TOPK_V2", into=["TOP_INDEXES", "GATHER"])
+@decomposes("TOPK_V2", into=["TOP_INDEXES", "GATHER", "SLICE", "SUB"])
 def _top(build: NodeBuilder, node: Node) -> list[Tensor]:
     data, (_, like) = node.inputs[0], node.outputs
     rows = build.reshape(data, (-1, data.shape[-1]))
-    indexes = build.add("TOP_INDEXES", [rows], like, (rows.shape[0], like.shape[-1]))
+    (count, length), later_first = rows.shape, node.attributes_as(Top).later_first
+    searched = build.take(rows, 1, range(length)[::-1]) if later_first else rows
+    indexes = build.add("TOP_INDEXES", [searched], like, (count, like.shape[-1]))
+    if later_first:
+        indexes = build.apply("SUB", constant(length - 1, like.dtype), indexes)
     return [build.gather(rows, indexes, 1, batch_axes=1), indexes]

@@ -196,7 +196,8 @@ def _svdf(build: NodeBuilder, node: Node) -> list[Tensor]:
     hybrid = layer.stored("feature_weights").quantization is not None
     features = layer.product(layer.tensor("input"), layer.tensor("feature_weights"), hybrid)
     memory = build.reshape(layer.tensor("state"), (*features.shape, -1))
-    length = memory.shape[2]
+    length = layer.stored("time_weights").shape[1]
+    room = memory.shape[2] - (length - 1)
     older = build.take(memory, 2, range(length - 1))
     memory = build.concatenate([older, build.reshape(features, (*features.shape, 1))], 2)
     weighted = build.apply("MUL", memory, layer.tensor("time_weights"))
@@ -205,6 +206,6 @@ def _svdf(build: NodeBuilder, node: Node) -> list[Tensor]:
     total = build.reshape(total, node.outputs[1].shape)
     if layer.has("bias"):
         total = build.apply("ADD", total, layer.tensor("bias"))
-    # The HAL keeps the state already shifted, with room at the end for the next features.
-    state = build.pad(build.take(memory, 2, range(1, length)), [(0, 0), (0, 0), (0, 1)])
+    # The HAL keeps the state already shifted, with any room for the next features at its end.
+    state = build.pad(build.take(memory, 2, range(1, length)), [(0, 0), (0, 0), (0, room)])
     return [build.cast(each, node.outputs[0].dtype) for each in (state, layer.activate(total))]

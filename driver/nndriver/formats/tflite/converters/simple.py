@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 
 from nndriver.formats.tflite.converters.registry import activation, converts, without_activation
-from nndriver.formats.tflite.reader import integers
+from nndriver.formats.tflite.reader import NotModelled, integers
 from nndriver.formats.tflite.scope import SourceOperator
 from nndriver.model.types import Lifetime, OperandType
 from nndriver.operators.elementwise import COMPARISONS
+from nndriver.operators.randomized import DENSE, SPARSE
 
 _SAME_NAME = (
     *COMPARISONS,
@@ -49,6 +51,7 @@ _RENAMED = {
     "SELECT": "SELECT_ROWS",
     "SELECT_V2": "SELECT",
 }
+_PROJECTIONS = {schema.LSHProjectionType.SPARSE: SPARSE, schema.LSHProjectionType.DENSE: DENSE}
 
 
 def _with(source: SourceOperator, parameters: list[int], kind: str | None = None) -> None:
@@ -180,6 +183,14 @@ def _gather(source: SourceOperator) -> None:
     options, (data, indexes) = source.options("Gather"), source.inputs(2)
     axis, batch_axes = source.builder.ints(options.axis, options.batchDims)
     source.emit("GATHER", [data, axis, indexes, batch_axes])
+
+
+@converts("LSH_PROJECTION")
+def _lsh_projection(source: SourceOperator) -> None:
+    kind = source.options("LSHProjection").type
+    if kind not in _PROJECTIONS:
+        raise NotModelled(f"it has the projection type {kind}")
+    source.emit(source.name, source.inputs(3) + source.builder.ints(_PROJECTIONS[kind]))
 
 
 @converts("SPACE_TO_DEPTH", "DEPTH_TO_SPACE")

@@ -1,0 +1,43 @@
+"""The two nodes that the integer LSTMs are made of, beside ordinary ones."""
+
+import numpy as np
+
+from nndriver.graph.ir import Node
+from nndriver.graph.quantized import Multiplier
+from nndriver.model.types import Array
+from nndriver_reference.codecs import Body, rescale
+
+
+def rescale_columns(node: Node, data: Array, mantissas: Array, exponents: Array) -> Array:
+    multipliers = list(map(Multiplier, mantissas.tolist(), exponents.tolist()))
+    return rescale(data.astype(np.int64), multipliers).astype(np.int32)
+
+
+def _inverse_root(number: int) -> Multiplier:
+    """Five of Newton's steps in Q3.28 from a guess of 1, which is as exact as Android's is."""
+    if number <= 1:
+        return Multiplier(2**31 - 1, 0)
+
+    def times(first: int, second: int) -> int:
+        return (first * second + 2**30) >> 31
+
+    quadruplings = (29 - number.bit_length()) // 2  # They bring it into [2**27, 2**29).
+    scaled = number << 2 * quadruplings if quadruplings >= 0 else number >> -2 * quadruplings
+    half, root = (scaled // 2 + 1) // 2, 2**28
+    for _ in range(5):
+        cube = min(times(times(root, root), root) << 6, 2**31 - 1)
+        root = (times(3 * 2**27, root) - times(half, cube)) << 3
+    root, exponent = times(root, round(2**30.5)), quadruplings - 11
+    return Multiplier(root << max(exponent, 0), min(exponent, 0))
+
+
+def standardize(node: Node, rows: Array, totals: Array, squares: Array) -> Array:
+    count, results = rows.shape[1], []
+    for row, (total,), (square,) in zip(rows, totals.tolist(), squares.tolist(), strict=True):
+        mean = int(np.sign(total)) * (abs(total) * 2**10 // count)
+        variance = (square * (2**20 // count) - mean**2) >> 20
+        results.append(rescale(row.astype(np.int64) * 2**10 - mean, _inverse_root(variance)))
+    return np.array(results, np.int32)
+
+
+BODIES: dict[str, Body] = {"RESCALE": rescale_columns, "STANDARDIZE": standardize}

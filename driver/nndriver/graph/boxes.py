@@ -1,0 +1,40 @@
+"""What backends must agree on in the operators that take boxes. See docs/numerics.md."""
+
+import numpy as np
+
+from nndriver.graph.ir import Node, Tensor
+from nndriver.graph.quantized import Multiplier
+from nndriver.model.types import Array
+
+BAD_BOX = "a box has its corners the wrong way round, or its batch index is out of range"
+BAD_REGION = (
+    "a region has its corners the wrong way round or outside the feature map, "
+    "or its batch index is out of range"
+)
+
+POSITION_BITS = 32
+"""The fraction of a place in a feature map. As integers, places are the same on every device."""
+WEIGHT_BITS = 14
+MEAN_BITS = 16
+DELTA_BITS = 24
+
+
+def furthest_corner(extent: int) -> float:
+    """A box that ends at the edge may be scaled to just past it, by up to a float16 rounding."""
+    return float(np.float32(extent * (1 + 2**-10)))
+
+
+def mean_multiplier(node: Node) -> Multiplier:
+    """From the mean of ROI_ALIGN's samples, with a fraction of MEAN_BITS, to its output."""
+    return Multiplier.of(node.inputs[0].scale / node.output.scale / 2**MEAN_BITS)
+
+
+def delta_table(deltas: Tensor) -> Array:
+    """For each stored delta from the lowest: itself, and its exponential, in fixed point.
+
+    They saturate only far beyond where any box would leave the largest image.
+    """
+    codes = np.iinfo(deltas.dtype)
+    real = (np.arange(codes.min, codes.max + 1) - deltas.zero_point) * deltas.scale
+    table = np.stack([np.clip(real, -(2**19), 2**19), np.exp(np.minimum(real, 14.5))])
+    return np.asarray(np.rint(table * 2**DELTA_BITS), np.int64)

@@ -1,0 +1,43 @@
+"""The kernels for boxes and integer LSTMs stay inside their buffers, on illegal boxes too."""
+
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import nndriver
+from nndriver.runtime.local import LocalDevice
+from tests.opencl.test_oclgrind import pytestmark
+from tests.opencl.under_oclgrind import Exposed
+from tests.operators.single import Given, single
+from tests.operators.test_quantized_lstm import EVERYTHING, warmed
+from tests.operators.test_regions import CHAINS, ILLEGAL, chained
+
+__all__ = ["pytestmark"]
+
+
+def test_no_stray_access(tmp_path):
+    log = tmp_path / "oclgrind.log"
+    subprocess.run(
+        ["oclgrind", "--data-races", "--log", log, sys.executable, "-m", __name__],
+        cwd=Path(__file__).parents[2],
+        check=True,
+    )
+    assert log.read_text()[:3000] == ""
+
+
+def main():
+    backend = Exposed()
+    assert "Oclgrind" in backend.device
+    device = LocalDevice({"opencl": backend})
+    for model, arrays in (*(chained(*chain) for chain in CHAINS), warmed(EVERYTHING)):
+        device.prepare(model).execute(arrays)
+    for operands, faults in ILLEGAL.values():
+        for box, batch in (*faults, ([6, 4, 6.005, 4.003], 1), ([-1e30, 0, 1e30, 0], 2**31 - 1)):
+            model, arrays = single(*operands(Given([box]), [batch]))
+            with suppress(nndriver.DriverError):
+                device.prepare(model).execute(arrays)
+
+
+if __name__ == "__main__":
+    main()
