@@ -40,13 +40,21 @@ def require(condition: object, message: str) -> None:
         raise invalid(message)
 
 
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Starts the message of a DriverError raised inside with where it happened."""
-    try:
-        yield
-    except DriverError as error:
-        raise DriverError(error.status, f"{place}: {error.message}") from error.__cause__
+class located:
+    """Starts the message of a DriverError raised inside with where it happened.
+
+    A class, since validation enters thousands of these and a generator costs four times as much.
+    """
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, DriverError):
+            raise DriverError(error.status, f"{self._place}: {error.message}") from error.__cause__
 
 
 @contextmanager

@@ -114,7 +114,7 @@ def simplify(graph: Graph) -> Graph:
         if not any(tensor.size for tensor in node.outputs):
             continue
         inputs = tuple(_constant_if_empty(substitutes.get(t, t)) for t in node.inputs)
-        node = replace(node, inputs=inputs)
+        node = node if inputs == node.inputs else replace(node, inputs=inputs)
         for rule in RULES:
             node = rule(node, producers) or node
         if _is_identity(node) and node.output not in graph.outputs:

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import cache, cached_property, partial
+from operator import is_
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from nndriver.errors import DriverError, located, require
 from nndriver.formats.model import Model
+from nndriver.formats.tflite.builder import ImportedSubgraph
 from nndriver.model.operation_types import HAL_OPERATION_CODES
 from nndriver.model.structure import check_structure
 from nndriver.model.subgraph import Operand, Operation, Subgraph
@@ -53,8 +56,16 @@ class ValidSubgraph:
     extended: bool
     callees: Mapping[int, tuple["ValidSubgraph", ...]]
     """The subgraphs of each IF and WHILE, by its position."""
+    _latest: dict[int, tuple[list[Shape | None], list[Array | None], Resolved]] = field(
+        default_factory=dict, init=False, compare=False
+    )
+    """By position: the shapes and parameters that it was last resolved for, and the result."""
 
     def constants(self) -> Facts:
+        return self._constants.copy()
+
+    @cached_property
+    def _constants(self) -> Facts:
         facts = Facts({}, {})
         for index, operand in enumerate(self.subgraph.operands):
             if operand.lifetime.has_data:
@@ -68,18 +79,28 @@ class ValidSubgraph:
         binding = self.bindings[position]
         if binding is None or not _is_decided(binding, facts):
             return None
-        with located(self.subgraph.describe_operation(position)):
-            resolved = binding.resolve(facts.shapes, facts.values)
+        shapes = [facts.shapes[index] for _, index in binding.data]
+        values = [facts.values.get(index) for _, index in binding.parameters]
+        latest = self._latest.get(position)
+        if latest and latest[0] == shapes and all(map(is_, latest[1], values)):
+            resolved = latest[2]
+        else:
+            with located(self.subgraph.describe_operation(position)):
+                resolved = binding.resolve(facts.shapes, facts.values)
+            self._latest[position] = shapes, values, resolved
         if resolved.shapes is not None:
             facts.shapes.update(zip(binding.outputs, resolved.shapes, strict=True))
         return resolved
 
     def propagate(self, facts: Facts) -> list[Resolved | None]:
         """Resolves every operation that `facts` and the declared shapes decide."""
-        for index, operand in enumerate(self.subgraph.operands):
-            if is_known(operand.shape):
-                facts.shapes.setdefault(index, operand.shape)
+        facts.shapes.update(self._declared_shapes | facts.shapes)
         return [self.resolve(position, facts) for position in range(len(self.bindings))]
+
+    @cached_property
+    def _declared_shapes(self) -> dict[int, Shape | None]:
+        operands = enumerate(self.subgraph.operands)
+        return {index: operand.shape for index, operand in operands if is_known(operand.shape)}
 
     def shape_value(self, position: int, facts: Facts) -> Array:
         """The output of SHAPE or RANK."""
@@ -119,10 +140,15 @@ def _is_decided(binding: Binding, facts: Facts) -> bool:
     )
 
 
+_validated: WeakKeyDictionary[Model, ValidSubgraph] = WeakKeyDictionary()
+
+
 def validate(model: Model) -> ValidSubgraph:
     """The main subgraph, or INVALID_ARGUMENT with the first fault found."""
     require(isinstance(model, Model), f"expected a nndriver.Model, not {type(model).__name__}")
-    return validate_subgraphs(model.main, model.referenced, model.extended)
+    if model not in _validated:
+        _validated[model] = validate_subgraphs(model.main, model.referenced, model.extended)
+    return _validated[model]
 
 
 def validate_subgraphs(
@@ -144,11 +170,15 @@ def _validate_operations(
 ) -> ValidSubgraph:
     bindings: list[Binding | None] = []
     callees = {}
+    imported = subgraph.bindings if extended and isinstance(subgraph, ImportedSubgraph) else {}
     for position, operation in enumerate(subgraph.operations):
         with located(subgraph.describe_operation(position)):
             operator = find_operator(operation.type)
             require(operator or operation.type in HAL_OPERATION_CODES, "unknown operation type")
-            bindings.append(bind(operator, operation, subgraph, extended) if operator else None)
+            binding = imported.get(position)
+            if operator and not binding:
+                binding = bind(operator, operation, subgraph, extended)
+            bindings.append(binding)
             if operation.type in ("IF", "WHILE"):
                 callees[position] = tuple(map(callee, subgraph.callees(position)))
                 _check_call(

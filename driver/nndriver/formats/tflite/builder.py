@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from operator import is_
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +13,13 @@ from nndriver.formats.tflite.reader import NotModelled
 from nndriver.model.subgraph import Operand, Operation, Subgraph
 from nndriver.model.types import Lifetime, OperandType
 from nndriver.operators import find_operator
-from nndriver.operators.binding import bind
+from nndriver.operators.binding import Binding, bind
+
+
+@dataclass(frozen=True)
+class ImportedSubgraph(Subgraph):
+    bindings: dict[int, Binding] = field(default_factory=dict, init=False, compare=False)
+    """By position: those made on import that still hold. `dataclasses.replace` drops them."""
 
 
 class SubgraphBuilder:
@@ -24,6 +31,8 @@ class SubgraphBuilder:
         self.variables: dict[str, int] = {}
         self.incoming: dict[str, int] = {}
         """The inputs for variables that are read before they are written."""
+        self._bound: dict[int, tuple[Binding, Operation, list[Operand]]] = {}
+        self._scalars: dict[tuple[OperandType, bytes], int] = {}
 
     def add(self, operand: Operand) -> int:
         self.operands.append(operand)
@@ -32,7 +41,12 @@ class SubgraphBuilder:
     def constant(self, kind: OperandType, value: ArrayLike) -> int:
         array = np.asarray(value, kind.dtype)
         lifetime = Lifetime.SUBGRAPH if kind is OperandType.SUBGRAPH else Lifetime.CONSTANT_COPY
-        return self.add(Operand(kind, array.shape, lifetime, data=array.tobytes()))
+        if kind.is_tensor or kind is OperandType.SUBGRAPH:
+            return self.add(Operand(kind, array.shape, lifetime, data=array.tobytes()))
+        key = kind, array.tobytes()  # Most operands would otherwise be the same few options.
+        if key not in self._scalars:
+            self._scalars[key] = self.add(Operand(kind, array.shape, lifetime, data=key[1]))
+        return self._scalars[key]
 
     def ints(self, *values: int) -> list[int]:
         return [self.constant(OperandType.INT32, value) for value in values]
@@ -64,9 +78,10 @@ class SubgraphBuilder:
         operation, operator = Operation(kind, tuple(inputs), tuple(outputs)), find_operator(kind)
         assert operator is not None
         try:
-            bind(operator, operation, Subgraph(self.operands, (), (), ()), extended=True)
+            binding = bind(operator, operation, Subgraph(self.operands, (), (), ()), extended=True)
         except DriverError as error:
             raise NotModelled(error.message) from None
+        self._bound[len(self.operations)] = binding, operation, self._operands_of(operation)
         self.operations.append(operation)
 
     @contextmanager
@@ -79,11 +94,21 @@ class SubgraphBuilder:
         except NotModelled:
             del self.operands[counts[0] :], self.operations[counts[1] :]
             self.variables, self.incoming = variables, incoming
+            self._scalars = {key: i for key, i in self._scalars.items() if i < counts[0]}
             raise
 
     def finish(self, inputs: Sequence[int], results: Sequence[int]) -> Subgraph:
         outputs = tuple(map(self._as_output, results))
-        return Subgraph(tuple(self.operands), tuple(self.operations), tuple(inputs), outputs)
+        operands, operations = tuple(self.operands), tuple(self.operations)
+        subgraph = ImportedSubgraph(operands, operations, tuple(inputs), outputs)
+        for position, operation in enumerate(operations):
+            binding, emitted, judged = self._bound[position]
+            if emitted is operation and all(map(is_, judged, self._operands_of(operation))):
+                subgraph.bindings[position] = binding
+        return subgraph
+
+    def _operands_of(self, operation: Operation) -> list[Operand]:
+        return [self.operands[index] for index in operation.inputs + operation.outputs]
 
     def _as_output(self, index: int) -> int:
         if self.operands[index].lifetime is not Lifetime.TEMPORARY_VARIABLE:

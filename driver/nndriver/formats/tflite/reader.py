@@ -11,6 +11,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from nndriver.errors import invalid, require
+from nndriver.formats.tflite.decoding import decode
 from nndriver.formats.tflite.sparse import densify
 from nndriver.model.structure import check_size
 from nndriver.model.subgraph import ChannelQuantization, Operand
@@ -64,7 +65,7 @@ def has_identifier(content: bytes) -> bool:
 
 def integers(vector: Any) -> tuple[int, ...]:
     """A flatbuffer vector, which is None when absent."""
-    return () if vector is None else tuple(int(value) for value in vector)
+    return () if vector is None else tuple(np.asarray(vector).tolist())
 
 
 def text(value: bytes | None) -> str:
@@ -87,7 +88,7 @@ class TfliteFile:
     def __init__(self, content: bytes) -> None:
         require(has_identifier(content), "not a .tflite file: it lacks the identifier TFL3")
         self.content = content
-        self.root = schema.ModelT.InitFromPackedBuf(content, 0)
+        self.root = decode(content)
         require(
             self.root.version == _SCHEMA_VERSION,
             f"the .tflite schema version is {self.root.version}, not {_SCHEMA_VERSION}",
@@ -120,24 +121,22 @@ class TfliteFile:
     def tolerates_half(self) -> bool:
         """Converters list the types to compute in, then "acc" and the type of sums."""
         return any(
-            b"fp16" in self._buffer(each.buffer).partition(b"acc")[0]
+            b"fp16" in bytes(self._buffer(each.buffer)).partition(b"acc")[0]
             for each in self.root.metadata or ()
             if each.name == b"reduced_precision_support"
         )
 
     def custom_options(self, operator: Any) -> bytes:
         if operator.largeCustomOptionsOffset > 1:
-            return self._appended(
-                operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize
-            )
+            offset, size = operator.largeCustomOptionsOffset, operator.largeCustomOptionsSize
+            return bytes(self._appended(offset, size))
         return b"" if operator.customOptions is None else bytes(operator.customOptions)
 
     def stored_bytes(self, tensor: Any) -> bytes:
-        require(not tensor.externalBuffer, "its weights are in another file")
-        return self._buffer(tensor.buffer)
+        return bytes(self._stored(tensor))
 
     def has_value(self, tensor: Any) -> bool:
-        return bool(self.stored_bytes(tensor) or tensor.sparsity) or 0 in integers(tensor.shape)
+        return bool(self._stored(tensor) or tensor.sparsity) or 0 in integers(tensor.shape)
 
     def constant(self, tensor: Any) -> Operand:
         shape, data = integers(tensor.shape), self.stored_bytes(tensor)
@@ -164,19 +163,23 @@ class TfliteFile:
         shape, lifetime = stated if channels else None, Lifetime.TEMPORARY_VARIABLE
         return Operand(kind, shape, lifetime, scale, zero_point, channels, b"", name, stated)
 
-    def _buffer(self, index: int) -> bytes:
+    def _stored(self, tensor: Any) -> memoryview:
+        require(not tensor.externalBuffer, "its weights are in another file")
+        return self._buffer(tensor.buffer)
+
+    def _buffer(self, index: int) -> memoryview:
         if index == 0 and not self.root.buffers:
-            return b""
+            return memoryview(b"")
         buffer = self.root.buffers[index]
         if buffer.offset > 1:  # 1 is a placeholder.
             return self._appended(buffer.offset, buffer.size)
-        return b"" if buffer.data is None else bytes(buffer.data)
+        return memoryview(b"" if buffer.data is None else buffer.data)
 
-    def _appended(self, offset: int, size: int) -> bytes:
+    def _appended(self, offset: int, size: int) -> memoryview:
         require(
             offset + size <= len(self.content), "the file is truncated: its weights are cut off"
         )
-        return self.content[offset : offset + size]
+        return memoryview(self.content)[offset : offset + size]
 
 
 def _tensor_map(entries: Any) -> dict[str, int]:
@@ -187,7 +190,11 @@ def _quantized_type(tensor: Any) -> tuple[OperandType, float, int, ChannelQuanti
     plain, parameters = plain_type(tensor), tensor.quantization
     if parameters is not None and parameters.details is not None:
         raise NotModelled("it has a tensor with blockwise or custom quantization")
-    scales = [] if parameters is None or parameters.scale is None else list(parameters.scale)
+    scales = (
+        []
+        if parameters is None or parameters.scale is None
+        else np.asarray(parameters.scale).tolist()
+    )
     if not any(scales) or plain.dtype.kind not in "iu":
         return plain, 0.0, 0, None
     if plain not in _QUANTIZED_TYPES:  # A bias; the HAL leaves per-channel scales implicit.
@@ -201,6 +208,6 @@ def _quantized_type(tensor: Any) -> tuple[OperandType, float, int, ChannelQuanti
             f"it has a {plain.dtype} tensor with zero points or scales that the HAL lacks"
         )
     # A channel whose weights are all zero may be given a scale of 0.
-    positive = tuple(float(scale) or _SMALLEST_SCALE for scale in scales)
+    positive = tuple(scale or _SMALLEST_SCALE for scale in scales)
     channels = ChannelQuantization(positive, parameters.quantizedDimension)
     return OperandType.TENSOR_QUANT8_SYMM_PER_CHANNEL, 0.0, 0, channels

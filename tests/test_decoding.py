@@ -1,0 +1,40 @@
+"""The quick flatbuffer reader, against LiteRT's generated one."""
+
+from pathlib import Path
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+import nndriver
+from nndriver.formats.tflite.decoding import decode
+from nndriver.formats.tflite.writer import TfliteWriter
+
+DIGITS = Path(nndriver.__file__).parent / "demo/digits.tflite"
+
+
+def plain(value):
+    if isinstance(value, list):
+        return [*map(plain, value)]
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.tobytes()
+    return (type(value), plain([*vars(value).values()])) if hasattr(value, "__dict__") else value
+
+
+def assert_decoded_alike(content):
+    assert plain(decode(content)) == plain(schema.ModelT.InitFromPackedBuf(content, 0))
+
+
+def test_common_fields():
+    assert_decoded_alike(DIGITS.read_bytes())
+
+
+def test_rare_fields():
+    writer = TfliteWriter()
+    x = writer.tensor([-1, 2], np.int8, scales=[0.5, 2], axis=1, variable=True)
+    y = writer.tensor([])
+    writer.subgraph.tensors[y].externalBuffer = 7
+    writer.root.buffers[0].offset = 2**40
+    for offset in (0, 9):
+        operator = writer.operator("SQUEEZE", [x], [y], "Squeeze", squeezeDims=[1])
+        operator.largeCustomOptionsOffset, operator.intermediates = offset, [x]
+    assert_decoded_alike(writer.to_bytes())
