@@ -9,7 +9,18 @@ import nndriver
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.plans import MAX_PLANS
 from tests.support.backends import Picky
-from tests.support.models import I32, NONE, SAME, Builder, negation, noise, refused
+from tests.support.models import (
+    F32,
+    I32,
+    NONE,
+    PER_CHANNEL,
+    QU8,
+    SAME,
+    Builder,
+    negation,
+    noise,
+    refused,
+)
 
 
 def two_branches():
@@ -157,3 +168,22 @@ def test_closing_a_device_releases_its_models():
         prepared.execute([noise((4,))])
     with refused("closed", "DEVICE_UNAVAILABLE"):
         device.prepare(negation())
+
+
+def test_quantized_weights_are_widened_without_a_kernel():
+    b, backend = Builder(), Picky()
+    stored = b.constant([[1, 2], [3, 4]], PER_CHANNEL, channel_quant={"scales": [0.5, 3]})
+    real = b.op("DEQUANTIZE", stored, to=(F32,))
+    shifted = b.op("DEQUANTIZE", b.constant([3], QU8, 0.25, 5), to=(F32,))
+    total = b.op("ADD", b.op("ADD", b.input([2, 2]), real, NONE), shifted, NONE)
+    (output,) = LocalDevice({"picky": backend}).prepare(b.model(total)).execute([noise((2, 2)) * 0])
+    assert output.tolist() == [[0, 0.5], [8.5, 11.5]]
+    assert backend.compiled == [["ADD", "ADD"]]
+
+
+def test_inputs_and_outputs_keep_the_model_order(device):
+    b = Builder()
+    _, x, y = (b.input([1]) for _ in range(3))
+    first, second = b.op("SUB", y, x, NONE), b.op("NEG", x)
+    outputs = device.prepare(b.model(second, first)).execute([*np.float32([[9], [1], [4]])])
+    assert [each.item() for each in outputs] == [-1, 3]

@@ -19,6 +19,7 @@ _THREAD_COUNTS = (1, 2, 4, 8, 16)
 _WORTH_THREADS_SECONDS = 60e-6
 _TRIAL_SECONDS = 0.04
 _LEAST_GAIN = 1.03
+_MOST_IDLE_GROWTH = 4  # Two doublings that gain nothing end the search.
 _MAX_SESSIONS = 4
 
 
@@ -47,14 +48,19 @@ class Session:
             (d["index"], file_dtype(t) if d["dtype"] == np.float32 else t.dtype)
             for d, t in zip(details, inputs, strict=True)
         ]
-        self._outputs = [detail["index"] for detail in self._interpreter.get_output_details()]
+        details = self._interpreter.get_output_details()
+        self._outputs = [detail["index"] for detail in details]
+        self.output_dtypes = [np.dtype(detail["dtype"]) for detail in details]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         interpreter = self._interpreter
         for (index, dtype), array in zip(self._inputs, inputs, strict=True):
             interpreter.set_tensor(index, np.asarray(array, dtype, "C"))
         interpreter.invoke()
-        return [self._output(position) for position in range(len(self._outputs))]
+        try:
+            return [*map(interpreter.get_tensor, self._outputs)]
+        except ValueError:
+            return [*map(self._output, range(len(self._outputs)))]
 
     def _output(self, position: int) -> Array:
         try:
@@ -114,6 +120,8 @@ class LiteRTWorkload(Workload):
             raise invalid(f"LiteRT stopped: {one_line(error)}") from None
         finally:
             self._sessions.give_back(session if sound else None)
+        if session.output_dtypes == self._dtypes:
+            return outputs
         return [*map(_in_type, outputs, self._dtypes)]
 
     def _new_session(self) -> Session:
@@ -127,7 +135,8 @@ class LiteRTWorkload(Workload):
         except RuntimeError:  # Zeros are not legal for every model.
             return session
         for threads in _THREAD_COUNTS[1:]:
-            if threads > self._cores or best < _WORTH_THREADS_SECONDS:
+            gains_nothing = threads > _MOST_IDLE_GROWTH * self._threads
+            if threads > self._cores or best < _WORTH_THREADS_SECONDS or gains_nothing:
                 break
             rival = Session(self._content, self._inputs, threads, self._xnnpack)
             seconds = _typical_seconds(rival, blanks)

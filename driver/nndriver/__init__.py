@@ -2,6 +2,7 @@
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.model import Model
+from nndriver.graph.batching import with_batch
 from nndriver.interpreter import Interpreter
 from nndriver.runtime.interface import Device, FallbackWarning, PreparedModel, Stream
 from nndriver.runtime.local import open_device as open
@@ -18,4 +19,5 @@ __all__ = [
     "Stream",
     "connect",
     "open",
+    "with_batch",
 ]

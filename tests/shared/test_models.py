@@ -19,6 +19,8 @@ from nndriver.formats.tflite.reader import TfliteFile
 from nndriver.formats.tflite.writer import TfliteWriter
 from tests.shared.data import DATA
 from tests.support.litert import litert_stream, run_litert
+from tests.support.models import assert_agree, refused
+from tests.test_decoding import assert_decoded_alike
 
 MODELS = DATA / "models"
 MANIFEST = read_manifest(MODELS)
@@ -118,3 +120,31 @@ def test_100_steps_with_state_that_the_caller_carries(service, compute):
         outputs = prepared.execute(inputs)
         assert_within_bounds(entry, outputs, judge(inputs))
         states[turn % 2] = outputs[1]
+
+
+NOT_BATCHED = {
+    "ssd_mobilenet_v1_coco_uint8": BOX_SELECTION,
+    "toy_transformer_kv_cache": "GATHER_ND",
+}
+
+
+@pytest.mark.parametrize("name", MANIFEST)
+def test_two_rows_at_once(litert, name):
+    """For three steps, so that each row's variables are seen to be its own."""
+    entry, model = MANIFEST[name], nndriver.Model.load(MODELS / f"{name}.tflite")
+    if name in NOT_BATCHED:
+        with refused(NOT_BATCHED[name]):
+            nndriver.with_batch(model, 2)
+        return
+    alone, together = litert.prepare(model), litert.prepare(nndriver.with_batch(model, 2)).stream()
+    streams, photos = [alone.stream(), alone.stream()], [*samples(entry, alone.inputs).values()]
+    for step in range(3 if model.variables.written else 1):
+        rows = [random_inputs(entry, 2 * step + row) for row in range(2)] if step else photos[:2]
+        outputs = together.execute([*map(np.concatenate, zip(*rows, strict=True))])
+        for row, (stream, inputs) in enumerate(zip(streams, rows, strict=True)):
+            assert_agree([each[row : row + 1] for each in outputs], stream.execute(inputs))
+
+
+@pytest.mark.parametrize("name", MANIFEST)
+def test_the_quick_reader(name):
+    assert_decoded_alike((MODELS / f"{name}.tflite").read_bytes())

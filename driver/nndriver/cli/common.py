@@ -3,7 +3,7 @@
 import json
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, TypeVar
@@ -11,11 +11,12 @@ from typing import Annotated, TypeVar
 import typer
 from rich import box
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TimeElapsedColumn, track
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, track
 from rich.table import Table
 
-from nndriver.errors import require
+from nndriver.errors import located, require
 from nndriver.formats.model import Model
+from nndriver.graph.batching import with_batch
 from nndriver.runtime.interface import Device, PreparedModel
 from nndriver.runtime.local import open_device
 from nndriver.service.client import connect
@@ -40,6 +41,9 @@ Signature = Annotated[
 Half = Annotated[
     bool,
     typer.Option("--half", help="Let the GPU keep float32 values inside the model as float16."),
+]
+Batch = Annotated[
+    int | None, typer.Option(min=1, help="Run a model whose batch is 1 on this many rows at once.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -85,6 +89,21 @@ def working(description: str) -> Iterator[None]:
 def tracked(steps: Sequence[_Step], description: str) -> Iterable[_Step]:
     """A progress bar, on a terminal."""
     return track(steps, description, console=err, transient=True, disable=not err.is_terminal)
+
+
+@contextmanager
+def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+    """Like `tracked`, for work that itself says how many steps are done, and how many there are."""
+    columns = (TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:])
+    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+        task = progress.add_task(printable(description), total=None)
+        yield lambda done, total: progress.update(task, completed=done, total=total)
+
+
+def load(path: Path, signature: str | None, batch: int | None) -> Model:
+    model = Model.load(path, signature=signature)
+    with located(str(path)):
+        return model if batch is None else with_batch(model, batch)
 
 
 def open_or_connect(compute: str | None, server: str | None) -> Device:

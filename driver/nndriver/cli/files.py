@@ -8,7 +8,7 @@ import typer
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nndriver.errors import invalid, located, require
-from nndriver.model.types import UNKNOWN, Array, fits, shape_text
+from nndriver.model.types import UNKNOWN, Array, shape_text
 from nndriver.runtime.interface import TensorInfo
 
 InputPaths = Annotated[
@@ -53,8 +53,8 @@ def _read_image(path: Path, info: TensorInfo, pixel_range: tuple[float, float]) 
         image = ImageOps.exif_transpose(opened)
     shape = info.shape or ()
     require(
-        len(shape) == 4 and fits((1,), shape[:1]) and shape[3] in _IMAGE_MODES,
-        f"an image fits an input of [1, height, width, 1, 3 or 4], not {shape_text(info.shape)}",
+        len(shape) == 4 and shape[3] in _IMAGE_MODES,
+        f"an image fits [batch, height, width, 1, 3 or 4], not {shape_text(info.shape)}",
     )
     require(image.mode not in ("I", "F"), "32-bit pixels have no set range; pass a .npy file")
     if image.mode.startswith("I;16"):  # Pillow would clip these to 255.
@@ -66,7 +66,7 @@ def _read_image(path: Path, info: TensorInfo, pixel_range: tuple[float, float]) 
     resized = image.convert(_IMAGE_MODES[shape[3]]).resize(
         (width, height), Image.Resampling.BILINEAR
     )
-    pixels = np.asarray(resized).reshape(1, height, width, -1)
+    pixels = np.asarray(resized).reshape(1, height, width, -1).repeat(abs(shape[0]), axis=0)
     if info.dtype.kind == "f":
         black, white = pixel_range
         return np.asarray(black + pixels / 255 * (white - black), info.dtype)

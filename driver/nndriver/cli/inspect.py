@@ -3,7 +3,6 @@
 from typing import Any
 
 from nndriver.cli import common
-from nndriver.formats.model import Model
 from nndriver.graph.validation import validate
 from nndriver.model.types import shape_text
 from nndriver.runtime.interface import TensorInfo
@@ -13,12 +12,13 @@ from nndriver.runtime.local import describe_model
 def inspect(
     model: common.ModelPath,
     signature: common.Signature = None,
+    batch: common.Batch = None,
     compute: common.Compute = None,
     server: common.ServerAddress = None,
     as_json: common.AsJson = False,
 ) -> None:
     """Show a model's tensors, and for each operation its backend and why earlier ones refuse it."""
-    loaded = Model.load(model, signature=signature)
+    loaded = common.load(model, signature, batch)
     with common.open_or_connect(compute, server) as device, common.working("Asking the backends"):
         answers = device.explain_support(loaded)
     inputs, outputs = describe_model(loaded)

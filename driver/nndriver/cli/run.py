@@ -9,7 +9,6 @@ import typer
 from nndriver.cli import common, files
 from nndriver.cli.labels import Labels, class_count, embedded_labels, read_labels
 from nndriver.errors import require
-from nndriver.formats.model import Model
 from nndriver.model.types import Array, shape_text
 from nndriver.runtime.interface import TensorInfo
 
@@ -28,6 +27,7 @@ def run(
     top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 5,
     pixel_range: files.PixelRange = (0.0, 1.0),
     signature: common.Signature = None,
+    batch: common.Batch = None,
     half: common.Half = False,
     compute: common.Compute = None,
     server: common.ServerAddress = None,
@@ -35,7 +35,7 @@ def run(
 ) -> None:
     """Run a model once."""
     inputs, outputs = inputs or [], outputs or []
-    loaded = Model.load(model, signature=signature)
+    loaded = common.load(model, signature, batch)
     files.check_outputs(
         outputs, len(loaded.outputs), [model, *inputs, *([labels] if labels else [])]
     )

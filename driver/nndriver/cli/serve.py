@@ -47,7 +47,7 @@ def serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: stop.set())
     with (
-        LocalDevice(backends, fp16_enabled=fp16_enabled) as device,
+        LocalDevice(backends, fp16_enabled=fp16_enabled, by_cost=compute is None) as device,
         Server(device, address) as server,
     ):
         listed = ", ".join(f"{name} ({backend.device})" for name, backend in backends.items())

@@ -38,6 +38,8 @@ class Model:
     whole_file: Subgraph | None = None
     """`main` as one opaque operation, for a backend that can run the file as it is."""
     signatures: tuple[str, ...] = ()
+    batch: int = 1
+    """How many runs of `source` one run of this model is."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, signature: str | None = None) -> Self:

@@ -8,7 +8,7 @@ from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.decompositions import decompose
 from nndriver.graph.ir import OMITTED, Node, Quantization, Tensor
 from nndriver.graph.validation import Facts, ValidSubgraph
-from nndriver.model.subgraph import Operand
+from nndriver.model.subgraph import Operand, Subgraph
 from nndriver.model.types import UNKNOWN, Array, Lifetime, Shape
 from nndriver.operators.attributes import Opaque
 from nndriver.operators.binding import TO_NCHW, TO_NHWC, Binding, Resolved, permuted
@@ -22,6 +22,23 @@ def tensor_for(operand: Operand, shape: Shape, data: Array | None = None) -> Ten
     elif operand.type.is_quantized:
         quantization = Quantization((operand.scale,), operand.zero_point)
     return Tensor(operand.type.dtype, shape, quantization, data)
+
+
+def dequantized(binding: Binding, subgraph: Subgraph) -> Array | None:
+    """The result of a DEQUANTIZE that is only a way of storing weights, and so needs no kernel."""
+    if binding.operator.name != "DEQUANTIZE":
+        return None
+    stored, result = subgraph.operands[binding.data[0][1]], subgraph.operands[binding.outputs[0]]
+    if not stored.lifetime.is_constant or binding.outputs[0] in subgraph.outputs:
+        return None
+    real = stored.value().astype(np.float64) - stored.zero_point
+    if stored.channels is not None:
+        trailing = (1,) * (real.ndim - 1 - stored.channels.axis)
+        real *= np.reshape(stored.channels.scales, (-1, *trailing))
+    elif stored.type.is_quantized:
+        real *= stored.scale
+    with np.errstate(over="ignore"):
+        return np.asarray(real, result.type.dtype)
 
 
 class Lowering:

@@ -5,13 +5,18 @@ import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import version
+from typing import Any
+
+import numpy as np
 
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, invalid, only_driver_errors
 from nndriver.formats.model import Model
 from nndriver.graph.validation import Facts, ValidSubgraph, validate, validate_subgraphs
 from nndriver.model.types import Array
+from nndriver.runtime.choice import Choice, Chooser
 from nndriver.runtime.discovery import Backends, start_backends
 from nndriver.runtime.inputs import checked_inputs
 from nndriver.runtime.interface import (
@@ -42,8 +47,14 @@ def _whole_file(model: Model, backends: Backends) -> tuple[ValidSubgraph, Backen
     name, backend = next(iter(backends.items()))
     if model.whole_file is None or not backend.runs_tflite:
         return None
-    whole = validate_subgraphs(model.whole_file, (), extended=True), {name: backend}
-    return whole if ask_backends(*whole)[0].backend else None
+    return validate_subgraphs(model.whole_file, (), extended=True), {name: backend}
+
+
+def _explain(model: Model, backends: Backends) -> list[OperationSupport]:
+    valid, whole = validate(model), _whole_file(model, backends)
+    if whole and (name := ask_backends(*whole)[0].backend):
+        return [OperationSupport(each.type, name, {}) for each in model.main.operations]
+    return ask_backends(valid, backends)
 
 
 def initial_variables(
@@ -56,15 +67,13 @@ def initial_variables(
     return dict(zip(model.variables.initialized, values, strict=True))
 
 
-def variable_inputs(model: Model, *sources: dict[str, Array]) -> list[Array]:
-    """The value of each variable that the model reads, from the first source that has it."""
-    arrays = []
-    for name in model.variables.read:
-        value = next((source[name] for source in sources if name in source), None)
-        if value is None:
-            raise invalid(f"the variable {name} is read before anything has given it a value")
-        arrays.append(value)
-    return arrays
+def variable_inputs(model: Model, values: dict[str, Array]) -> list[Array]:
+    """The value of each variable that the model reads."""
+    try:
+        return [values[name] for name in model.variables.read]
+    except KeyError as error:
+        name = error.args[0]
+        raise invalid(f"the variable {name} is read before anything has given it a value") from None
 
 
 def describe_model(
@@ -104,6 +113,13 @@ class LocalPreparedModel(PreparedModel):
         self._initial = initial_variables(model, backends, warn)
         self._note_placement(runner)
         self.inputs, self.outputs = describe_model(model, facts)
+        self._is_stateful = bool(model.variables.read or model.variables.written)
+        # Booleans and strings are never used as they come.
+        is_plain = all(each.dtype.kind not in "bO" for each in self.inputs)
+        self._usual_inputs = None
+        if runner.replay and is_plain:
+            dtypes = (each.dtype for each in self.inputs)
+            self._usual_inputs = list(zip(dtypes, runner.replay.shapes, strict=False))
 
     def execute(self, inputs: Inputs) -> list[Array]:
         return self.run(inputs, None, None)
@@ -114,7 +130,10 @@ class LocalPreparedModel(PreparedModel):
         stopwatch, start = Stopwatch(kernels), time.perf_counter_ns()
         outputs = self.run(inputs, store, stopwatch)
         elapsed = time.perf_counter_ns() - start
-        return outputs, Timing(stopwatch.device_ns, elapsed, tuple(stopwatch.kernels))
+        times = stopwatch.kernels
+        if self._runs_whole:
+            times = [replace(each, operations=(*range(len(self.placement)),)) for each in times]
+        return outputs, Timing(stopwatch.device_ns, elapsed, tuple(times))
 
     def stream(self, sharing: Stream | None = None) -> Stream:
         if sharing is not None and not isinstance(sharing, LocalStream):
@@ -128,17 +147,25 @@ class LocalPreparedModel(PreparedModel):
         self, inputs: Inputs, store: VariableStore | None, stopwatch: Stopwatch | None
     ) -> list[Array]:
         """A run that fails leaves the store as it was."""
-        arrays, model = checked_inputs(self._operands, inputs), self._model
-        if not (model.variables.read or model.variables.written):
+        arrays = self._checked(inputs)
+        if not self._is_stateful:
             return self._run_subgraph(arrays, stopwatch)
-        store = store or VariableStore()
+        store, model = store or VariableStore(), self._model
         with store.lock:
-            state = variable_inputs(model, store.values, self._initial)
+            state = variable_inputs(model, self._initial | store.values)
             results = self._run_subgraph([*arrays, *state], stopwatch)
             store.values.update(
                 zip(model.variables.written, results[len(self.outputs) :], strict=True)
             )
         return results[: len(self.outputs)]
+
+    def _checked(self, inputs: Any) -> list[Array | None]:
+        """Arrays of the usual types and shapes need no closer look."""
+        if type(inputs) is list and self._usual_inputs == [
+            type(each) is np.ndarray and (each.dtype, each.shape) for each in inputs
+        ]:
+            return inputs
+        return checked_inputs(self._operands, inputs)
 
     def _run_subgraph(self, arrays: list[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
         runner = self._runner
@@ -181,8 +208,12 @@ class LocalStream(Stream):
 
 
 class LocalDevice(Device):
-    def __init__(self, backends: Backends, *, fp16_enabled: bool = False) -> None:
+    def __init__(
+        self, backends: Backends, *, fp16_enabled: bool = False, by_cost: bool = False
+    ) -> None:
+        """`by_cost` keeps small models off a GPU. Without it, the order of `backends` is strict."""
         self._backends = backends
+        self._chooser = Chooser(backends) if by_cost else None
         self._fp16_enabled = fp16_enabled
         self._prepared: weakref.WeakSet[LocalPreparedModel] = weakref.WeakSet()
         self._closed = False
@@ -195,16 +226,21 @@ class LocalDevice(Device):
 
     def explain_support(self, model: Model) -> list[OperationSupport]:
         with only_driver_errors():
-            backends, valid = self._open_backends(), validate(model)
-            if whole := _whole_file(model, backends):
-                (name,) = whole[1]
-                return [OperationSupport(each.type, name, {}) for each in model.main.operations]
-            return ask_backends(valid, backends)
+            choice = self._choose(model, half=False)
+            answers = _explain(model, choice.backends)
+            for name in reversed([each for each in self._backends if each not in choice.backends]):
+                own = ask_backends(validate(model), {name: self._backends[name]})
+                answers = [
+                    replace(answer, refusals={name: choice.reason} | its.refusals | answer.refusals)
+                    for answer, its in zip(answers, own, strict=True)
+                ]
+            return answers
 
     def prepare(self, model: Model, *, half: bool = False) -> LocalPreparedModel:
         with only_driver_errors():
             half = half or (self._fp16_enabled and isinstance(model, Model) and model.relaxed)
-            prepared = LocalPreparedModel(model, self._open_backends(), half)
+            choice = self._choose(model, half)
+            prepared = choice.prepared or LocalPreparedModel(model, choice.backends, half)
         self._prepared.add(prepared)
         return prepared
 
@@ -212,6 +248,12 @@ class LocalDevice(Device):
         self._closed = True
         for prepared in list(self._prepared):
             prepared.release()
+
+    def _choose(self, model: Model, half: bool) -> Choice[LocalPreparedModel]:
+        backends = self._open_backends()
+        if self._chooser is None:
+            return Choice(backends)
+        return self._chooser.choose(model, lambda cpus: LocalPreparedModel(model, cpus, half))
 
     def _open_backends(self) -> Backends:
         if self._closed:
@@ -226,4 +268,4 @@ def open_device(
 
     `fp16_enabled` runs in half precision the models that are marked as tolerating it.
     """
-    return LocalDevice(start_backends(compute), fp16_enabled=fp16_enabled)
+    return LocalDevice(start_backends(compute), fp16_enabled=fp16_enabled, by_cost=compute is None)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 import numpy as np
@@ -19,6 +19,8 @@ from nndriver.runtime.partition import Part
 from nndriver.runtime.support import first_refusal
 
 MAX_PLANS = 8
+WHOLE_GRAPH = "whole graph"
+"""The name of the one kernel of a workload that cannot tell its kernels apart."""
 
 Values = dict[int, Array | None]
 """Arrays by operand index. None is an omitted operand."""
@@ -47,23 +49,36 @@ class Stopwatch:
     per_kernel: bool
     device_ns: int = 0
     kernels: list[KernelTime] = field(default_factory=list)
+    _end_ns: int = 0
 
-    def run(self, workload: Workload, inputs: list[Array]) -> list[Array]:
+    def run(
+        self, workload: Workload, inputs: list[Array], operations: tuple[int, ...]
+    ) -> list[Array]:
         start = time.perf_counter_ns()
         outputs, kernels = (
             workload.profile(inputs) if self.per_kernel else (workload.run(inputs), [])
         )
         self.device_ns += time.perf_counter_ns() - start
-        self.kernels += kernels
+        self._append(
+            [replace(k, operations=operations) if k.name == WHOLE_GRAPH else k for k in kernels]
+        )
         return outputs
 
     def absorb(self, inner: "Stopwatch", name: str, position: int) -> None:
         """Counts a subgraph's kernels as one, since their number varies from run to run."""
         self.device_ns += inner.device_ns
         if self.per_kernel:
-            self.kernels.append(
-                KernelTime(name, (position,), sum(k.duration_ns for k in inner.kernels))
-            )
+            moved = sum(each.bytes_moved for each in inner.kernels)
+            arithmetic = sum(each.arithmetic for each in inner.kernels)
+            self._append([KernelTime(name, (position,), inner._end_ns, 0, moved, arithmetic)])
+
+    def _append(self, kernels: list[KernelTime]) -> None:
+        """After all earlier ones. Where the backend gives no starts, they ran one by one."""
+        origin, has_starts = self._end_ns, any(each.start_ns for each in kernels)
+        for kernel in kernels:
+            start = origin + kernel.start_ns if has_starts else self._end_ns
+            self.kernels.append(replace(kernel, start_ns=start))
+            self._end_ns = max(self._end_ns, start + kernel.duration_ns)
 
 
 @dataclass
@@ -73,6 +88,7 @@ class Plan:
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     empty_outputs: dict[int, Tensor]
+    operations: tuple[int, ...]
     last_use: int = 0
 
     def run(self, values: Values, stopwatch: Stopwatch | None) -> None:
@@ -81,7 +97,9 @@ class Plan:
         if self.workload is not None:
             inputs = [array for index in self.inputs if (array := values[index]) is not None]
             results = (
-                stopwatch.run(self.workload, inputs) if stopwatch else self.workload.run(inputs)
+                stopwatch.run(self.workload, inputs, self.operations)
+                if stopwatch
+                else self.workload.run(inputs)
             )
             values.update(zip(self.outputs, results, strict=True))
 
@@ -141,7 +159,8 @@ class PlanCache:
         results = tuple(tensors[index] for index in outputs)
         graph = simplify(Graph(tuple(sources), nodes, results, self._half))
         workload = self._workload(graph) if outputs else None
-        return Plan(workload, tuple(sources[tensor] for tensor in graph.inputs), outputs, empty)
+        inputs = tuple(sources[tensor] for tensor in graph.inputs)
+        return Plan(workload, inputs, outputs, empty, self.part.operations)
 
     def _workload(self, graph: Graph) -> Workload:
         if refused := first_refusal(self._backend, graph.nodes):

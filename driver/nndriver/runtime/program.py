@@ -1,13 +1,24 @@
 """A subgraph with each operation on a backend: constants folded, the rest cut into parts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
 
+from nndriver.graph.lowering import dequantized
 from nndriver.graph.validation import ValidSubgraph
 from nndriver.model.types import Array, Shape, is_known
 from nndriver.runtime.control_flow import Callee, ControlStep
 from nndriver.runtime.discovery import Backends
 from nndriver.runtime.partition import partition
-from nndriver.runtime.plans import CompileFailure, PlanCache, Stopwatch, Values
+from nndriver.runtime.plans import CompileFailure, Plan, PlanCache, Stopwatch, Values
+
+
+class Replay(NamedTuple):
+    """A run with nothing left to look up."""
+
+    shapes: list[Shape | None]
+    """Of the inputs that it is for."""
+    run: Callable[[Sequence[Array]], list[Array]]
 
 
 class Program:
@@ -39,9 +50,13 @@ class Program:
             if index in self._constants.values
         }
 
-    def compile_expected(self) -> None:
-        """Compiles now for the shapes that are fixed or likely, so that the first run is quick."""
+    def compile_expected(self) -> Replay | None:
+        """Compiles now for the shapes that are fixed or likely, so that the first run is quick.
+
+        It gives a replay where the inputs' shapes alone decide every plan.
+        """
         facts, _ = self._valid.likely(self.static)
+        plans = []
         for step in self._steps:
             part = step.part
             if (
@@ -51,20 +66,49 @@ class Program:
             ):
                 continue
             try:
-                step.plan({index: facts.shapes[index] for index in part.data}, {})
+                plans.append(step.plan({index: facts.shapes[index] for index in part.data}, {}))
             except CompileFailure:
                 # A guess may be stale, so only real shapes count against a backend.
                 if not part.data - self.static.shapes.keys():
                     raise
+        shapes = [facts.shapes.get(index) for index in self._valid.subgraph.inputs]
+        is_decided = len(plans) == len(self._steps) and not any(map(self._runs_alone, plans[:-1]))
+        return Replay(shapes, self._replayer(plans)) if is_decided and None not in shapes else None
 
-    def run(self, inputs: Sequence[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
+    def run(
+        self,
+        inputs: Sequence[Array | None],
+        stopwatch: Stopwatch | None,
+        plans: Sequence[Plan] | None = None,
+    ) -> list[Array]:
         subgraph = self._valid.subgraph
         values = dict(zip(subgraph.inputs, inputs, strict=True))
-        for step in self._steps:
+        for step in plans or self._steps:
             step.run(values, stopwatch)
         for index, constant in self._constant_outputs.items():
             values[index] = constant.copy()
         return [array for index in subgraph.outputs if (array := values[index]) is not None]
+
+    def _runs_alone(self, plan: Plan) -> bool:
+        binding = self._valid.bindings[plan.operations[0]]
+        return binding is not None and binding.operator.runs_alone
+
+    def _replayer(self, plans: list[Plan]) -> Callable[[Sequence[Array]], list[Array]]:
+        subgraph = self._valid.subgraph
+        workload = plans[0].workload if len(plans) == 1 else None
+        if workload is None or not {*subgraph.outputs} <= {*plans[0].outputs}:
+            return partial(self.run, stopwatch=None, plans=plans)
+        (plan,), run = plans, workload.run
+        if (plan.inputs, plan.outputs) == (subgraph.inputs, subgraph.outputs):
+            return run
+        sources = [*map(subgraph.inputs.index, plan.inputs)]
+        targets = [*map(plan.outputs.index, subgraph.outputs)]
+
+        def reordered(inputs: Sequence[Array]) -> list[Array]:
+            results = run([inputs[position] for position in sources])
+            return [results[position] for position in targets]
+
+        return reordered
 
     def _cut(self, positions: set[int], half: bool) -> list[PlanCache | ControlStep]:
         return [
@@ -89,10 +133,9 @@ class Program:
             if resolved is None or binding.operator.runs_alone or not parameters <= constant:
                 continue
             if binding.operator.reads_only_shapes:
-                self._constants.learn(
-                    {binding.outputs[0]: self._valid.shape_value(position, self.static)}
-                )
-                self.static.learn({binding.outputs[0]: self._constants.values[binding.outputs[0]]})
+                self._learn({binding.outputs[0]: self._valid.shape_value(position, self.static)})
+            elif (weights := dequantized(binding, self._valid.subgraph)) is not None:
+                self._learn({binding.outputs[0]: weights})
             elif constant.issuperset(index for _, index in binding.data):
                 pending.add(position)
             else:
@@ -106,6 +149,9 @@ class Program:
         values: Values = {}
         for step in self._cut(positions, half=False) if positions else ():
             step.run(values)
+        self._learn(values)
+        positions.clear()
+
+    def _learn(self, values: Values) -> None:
         self._constants.learn(values)
         self.static.learn(values)
-        positions.clear()

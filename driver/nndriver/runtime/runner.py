@@ -10,7 +10,7 @@ from nndriver.model.types import Array, Shape, is_known
 from nndriver.runtime import support
 from nndriver.runtime.discovery import Backends
 from nndriver.runtime.plans import MAX_PLANS, CompileFailure, Stopwatch
-from nndriver.runtime.program import Program
+from nndriver.runtime.program import Program, Replay
 
 InputShapes = tuple[Shape | None, ...]
 
@@ -40,13 +40,15 @@ class Runner:
             binding and binding.operator.reads_only_shapes for binding in valid.bindings
         )
         self._programs = self._new_programs()
+        self.replay: Replay | None = None
         self.static: Facts = self._compile_expected(tuple(each.default_shape for each in inputs))
         """What holds for every run."""
 
     def run(self, inputs: Sequence[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
-        shapes: InputShapes = ()
-        if self._follows_shapes:
-            shapes = tuple(None if each is None else each.shape for each in inputs)
+        given, replay = [None if each is None else each.shape for each in inputs], self.replay
+        if replay and stopwatch is None and given == replay.shapes:
+            return replay.run(inputs)  # type: ignore[arg-type]  # Each has a shape.
+        shapes = tuple(given) if self._follows_shapes else ()
         while True:  # Each failure strikes a backend from an operation, so this ends.
             programs = self._programs
             try:
@@ -61,9 +63,9 @@ class Runner:
             try:
                 program = self._programs(())
                 if not self._follows_shapes:
-                    program.compile_expected()
+                    self.replay = program.compile_expected()
                 elif None not in likely and self._valid.likely_shapes_fit():
-                    self._programs(likely).compile_expected()
+                    self.replay = self._programs(likely).compile_expected()
                 return program.static
             except CompileFailure as failure:
                 self._fall_back(failure)
@@ -92,7 +94,7 @@ class Runner:
             self.placement = support.place(self._valid, self._backends, failures)
         except DriverError as error:
             raise DriverError(failure.cause.status, error.message) from failure
-        self._failures, self._programs = failures, self._new_programs()
+        self._failures, self._programs, self.replay = failures, self._new_programs(), None
         takers = ", ".join(dict.fromkeys(self.placement[each] for each in failure.operations))
         self._warn(
             f"{failure.backend} failed to compile {len(failure.operations)} operation(s), "

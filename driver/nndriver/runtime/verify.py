@@ -20,6 +20,7 @@ from nndriver.runtime.discovery import Backends
 from nndriver.runtime.inputs import checked_inputs
 from nndriver.runtime.interface import Inputs
 from nndriver.runtime.local import LocalPreparedModel, initial_variables, variable_inputs
+from nndriver.runtime.plans import WHOLE_GRAPH
 from nndriver.runtime.runner import Runner
 
 _FLOAT32_ERROR, _FLOAT16_ERROR, _HYBRID_ERROR = 1e-4, 5 * 2**-10, 2e-2
@@ -90,9 +91,8 @@ class Verifier:
             for (position,) in track(singles, "Operations"):
                 yield from self._check_operation(position)
             outputs, timing = self._prepared.execute_timed(self._inputs, kernels=True)
-            for group in track(
-                self._fused_groups([k.operations for k in timing.kernels]), "Kernels"
-            ):
+            kernels = [each.operations for each in timing.kernels if each.name != WHOLE_GRAPH]
+            for group in track(self._fused_groups(kernels), "Kernels"):
                 yield self._compare("kernel", group, self._run(group, self._backends)[0])
             yield self._check_plan(dict(zip(self._model.outputs, outputs, strict=True)))
 

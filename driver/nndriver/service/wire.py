@@ -7,6 +7,7 @@ import numpy as np
 
 from nndriver.errors import DriverError, ErrorStatus, invalid, require
 from nndriver.formats.model import Model, TfliteSource
+from nndriver.graph.batching import with_batch
 from nndriver.model.subgraph import array_from_bytes
 from nndriver.model.types import Array, OperandType
 from nndriver.runtime.backend import DeviceType, KernelTime
@@ -46,12 +47,18 @@ def encode_model(model: Model) -> pb.Model:
     require(isinstance(model, Model), f"expected a nndriver.Model, not {type(model).__name__}")
     source = model.source
     if not isinstance(source, TfliteSource):
-        return pb.Model(operation_list=source)
+        return pb.Model(operation_list=source, batch=model.batch)
     shapes = [model_pb2.Shape(extents=shape) for shape in source.input_shapes or ()]
-    return pb.Model(tflite=source.content, signature=source.signature, input_shapes=shapes)
+    return pb.Model(
+        tflite=source.content, signature=source.signature, input_shapes=shapes, batch=model.batch
+    )
 
 
 def decode_model(message: pb.Model) -> Model:
+    return with_batch(_source_model(message), message.batch or 1)
+
+
+def _source_model(message: pb.Model) -> Model:
     if message.HasField("tflite"):
         return Model.from_tflite(
             message.tflite,

@@ -32,10 +32,15 @@ class Model(_message.Message):
     TFLITE_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     INPUT_SHAPES_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
     tflite: _builtins.bytes
     """The bytes of a .tflite file."""
     signature: _builtins.str
     """For a .tflite: the signature to run. Unset means the first subgraph."""
+    batch: _builtins.int
+    """Above 1, a model whose batch is 1 takes and gives this many rows. The call fails where rows
+    might not be independent.
+    """
     @_builtins.property
     def operation_list(self) -> _model_pb2.OperationList: ...
     @_builtins.property
@@ -49,10 +54,11 @@ class Model(_message.Message):
         tflite: _builtins.bytes = ...,
         signature: _builtins.str | None = ...,
         input_shapes: _abc.Iterable[_model_pb2.Shape] | None = ...,
+        batch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "format", b"format", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "format", b"format", "input_shapes", b"input_shapes", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "batch", b"batch", "format", b"format", "input_shapes", b"input_shapes", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__signature: _TypeAlias = _typing.Literal["signature"]  # noqa: Y015
     _WhichOneofArgType__signature: _TypeAlias = _typing.Literal["_signature", b"_signature"]  # noqa: Y015
@@ -525,7 +531,9 @@ class KernelTime(_message.Message):
     name: _builtins.str
     duration_ns: _builtins.int
     start_ns: _builtins.int
-    """From the start of the execution's first backend call. Kernels may overlap."""
+    """From the start of the execution's first kernel, without the time between backends.
+    Kernels may overlap.
+    """
     bytes_moved: _builtins.int
     """The size of every tensor that it reads or writes, each counted once. 0 is unknown."""
     arithmetic: _builtins.int
