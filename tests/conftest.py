@@ -1,11 +1,16 @@
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 import nndriver
 from nndriver.runtime.discovery import start_backends
 from nndriver.runtime.local import LocalDevice
+
+# Tests change how kernels are written, which a cached plan or a user's tuning would hide.
+os.environ["NNDRIVER_CACHE_DIR"] = ""
+os.environ["NNDRIVER_TUNING_DIR"] = str(Path(__file__).parent / "no-tuning")
 
 
 @pytest.fixture(scope="session")

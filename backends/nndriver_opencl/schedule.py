@@ -1,14 +1,19 @@
 """From a graph to kernels and the place of every tensor. This needs no device."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
 
 from nndriver.graph.ir import Graph, Tensor
 from nndriver_opencl.codegen import write_kernel
-from nndriver_opencl.codegen.writer import FAULT, Group, Kernel
+from nndriver_opencl.codegen.tiling_cost import default_tiling
+from nndriver_opencl.codegen.writer import FAULT, Group, Kernel, Target, TilingChooser
 from nndriver_opencl.fusion import fuse
 from nndriver_opencl.hardware import Hardware
 from nndriver_opencl.memory import Block, aligned, plan_arena
+from nndriver_opencl.work import is_short
 
 
 @dataclass(frozen=True)
@@ -33,9 +38,11 @@ class Schedule:
     outputs: Span
 
 
-def schedule(graph: Graph, hardware: Hardware) -> Schedule:
+def schedule(
+    graph: Graph, hardware: Hardware, choose_tiling: TilingChooser = default_tiling
+) -> Schedule:
     storage: dict[Tensor, Tensor] = {}
-    kernels = []
+    groups = []
     for group in fuse(graph):
         source = _reshaped_tensor(group)
         owner = storage.get(source, source) if source else None
@@ -43,8 +50,30 @@ def schedule(graph: Graph, hardware: Hardware) -> Schedule:
         if owner is not None and owner.data is None and not leaves_as_it_came:
             storage[group.output] = owner
         else:
-            kernels.append(write_kernel(group, hardware))
+            groups.append(group)
+    halves = _halves(graph, groups, storage) if graph.allows_half else {}
+    storage = {halves.get(view, view): halves.get(owner, owner) for view, owner in storage.items()}
+
+    launched = Target(hardware, choose_tiling, graph.allows_half, halves)
+    persistent = replace(launched, hardware=hardware.within_persistent_kernel())
+    kernels = []
+    for short, run in groupby(groups, lambda group: is_short(group, launched)):
+        members = list(run)
+        share_a_launch = short and len(members) > 1 and hardware.resident_groups
+        kernels += [write_kernel(g, persistent if share_a_launch else launched) for g in members]
     return lay_out(kernels, storage, graph.inputs, graph.outputs)
+
+
+def _halves(
+    graph: Graph, groups: list[Group], storage: dict[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    """A float16 twin for each float32 tensor that is stored and that the caller never sees."""
+    owners = {group.output for group in groups} - {storage.get(t, t) for t in graph.outputs}
+    return {
+        tensor: replace(tensor, dtype=np.dtype(np.float16))
+        for tensor in (*(group.output for group in groups), *storage)
+        if tensor.dtype == np.float32 and storage.get(tensor, tensor) in owners
+    }
 
 
 def _reshaped_tensor(group: Group) -> Tensor | None:
@@ -67,7 +96,8 @@ def lay_out(
             first_step.setdefault(storage.get(tensor, tensor), step)
             last_step[storage.get(tensor, tensor)] = step
 
-    if FAULT in first_step:  # It comes back with the outputs, and nothing else may touch it.
+    if FAULT in first_step or any(kernel.target.hardware.persistent for kernel in kernels):
+        # It comes back with the outputs, and nothing else may touch it.
         outputs, first_step[FAULT] = (*outputs, FAULT), 0
 
     constants, constants_size = _side_by_side(t for t in first_step if t.data is not None)

@@ -2,10 +2,38 @@ from dataclasses import replace
 
 import pytest
 
+from nndriver_opencl import backend
+
 
 @pytest.fixture
-def like_a_gpu(opencl, opencl_backend, monkeypatch):
+def change_hardware(opencl_backend, monkeypatch):
+    def change(**changes):
+        device = opencl_backend.opencl
+        monkeypatch.setattr(device, "hardware", replace(device.hardware, **changes))
+
+    return change
+
+
+@pytest.fixture
+def like_a_gpu(opencl, change_hardware):
     """The device under test, given the kernels that a large GPU would get."""
-    hardware = replace(opencl_backend.opencl.hardware, is_gpu=True, compute_units=132)
-    monkeypatch.setattr(opencl_backend.opencl, "hardware", hardware)
+    change_hardware(is_gpu=True, compute_units=132)
     return opencl
+
+
+@pytest.fixture
+def force_tiling(monkeypatch):
+    return lambda tiling: monkeypatch.setattr(backend, "tuned_tiling", lambda *_: tiling)
+
+
+@pytest.fixture
+def workloads(opencl_backend, monkeypatch):
+    """Those that the backend compiles during the test."""
+    made, compile_graph = [], opencl_backend.compile
+
+    def compile_and_keep(graph):
+        made.append(compile_graph(graph))
+        return made[-1]
+
+    monkeypatch.setattr(opencl_backend, "compile", compile_and_keep)
+    return made

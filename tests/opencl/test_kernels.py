@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from nndriver_opencl.codegen import convolution
 from nndriver_opencl.codegen import depthwise as depthwise_codegen
 from nndriver_opencl.codegen.tiling import Tiling
 from tests.opencl.layers import KINDS, conv, depthwise
@@ -18,15 +17,15 @@ every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
     [
         (Tiling(1, 1, 1, 1), 3, 45, {"size": (3, 2), "stride": 2}),
         (Tiling(4, 2, 3, 4), 6, 22, {"size": (3, 3), "dilation": 2}),
-        (Tiling(2, 4, 4, 1), 20, 20, {}),
-        (Tiling(8, 8, 2, 8), 300, 12, {"size": (1, 3)}),  # Deeper than local memory holds.
+        (Tiling(4, 4, 3, 1, 2), 20, 28, {}),
+        (Tiling(8, 8, 4, 16), 300, 12, {"size": (1, 3)}),  # In several chunks and rounds.
         (Tiling(2, 2, 2, 4), 5, 7, {"size": (2, 2), "late": True}),
     ],
 )
 def test_convolution_tilings(
-    like_a_gpu, reference, monkeypatch, kind, tiling, depth, channels, options
+    like_a_gpu, reference, force_tiling, kind, tiling, depth, channels, options
 ):
-    monkeypatch.setattr(convolution, "default_tiling", lambda *_: tiling)
+    force_tiling(tiling)
     b = Builder()
     model = b.model(conv(b, b.input([2, 7, 5, depth], *kind), depth, channels, **options))
     assert assert_matches_reference(like_a_gpu, reference, model) == 1

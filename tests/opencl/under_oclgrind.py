@@ -15,8 +15,10 @@ import nndriver
 from nndriver.runtime.backend import Workload
 from nndriver.runtime.local import LocalDevice
 from nndriver_opencl import OpenCLBackend
-from nndriver_opencl.codegen import convolution, depthwise
+from nndriver_opencl.codegen import depthwise
+from nndriver_opencl.codegen.frames import lone_source
 from nndriver_opencl.codegen.tiling import Tiling
+from nndriver_opencl.codegen.tiling_cost import default_tiling
 from nndriver_opencl.schedule import schedule
 from tests.support.nets import FLOAT, INT8, INT32, built
 from tests.tflite.cases import CASES
@@ -43,12 +45,12 @@ class SeparateBuffers(Workload):
 
         for kernel in plan.kernels:
             source = re.sub(
-                r"\((?:arena|constants) \+ \(size_t\)(t\d+) \* \d+\)", r"\1", kernel.source
+                r"\((?:arena|constants) \+ \(size_t\)(t\d+) \* \d+\)", r"\1", lone_source(kernel)
             )
             source = re.sub(r", uint (t\d+)\b", r", __global uchar* \1", source).replace(
                 " restrict", ""
             )
-            launch = cl.Kernel(self.device.programs([source])[source], kernel.name)
+            launch = cl.Kernel(self.device.compiler.programs([source])[source], kernel.name)
             launch.set_args(None, None, *map(buffer, kernel.arguments))
             sizes = (kernel.groups * kernel.group_size,), (kernel.group_size,)
             cl.enqueue_nd_range_kernel(queue, launch, *sizes)
@@ -60,10 +62,12 @@ class SeparateBuffers(Workload):
 
 class Exposed(OpenCLBackend):
     short_by = 0
+    tiling = None
 
     def compile(self, graph):
         hardware = replace(self.opencl.hardware, is_gpu=True, compute_units=132)
-        return SeparateBuffers(self.opencl, schedule(graph, hardware), self.short_by)
+        plan = schedule(graph, hardware, lambda *product: self.tiling or default_tiling(*product))
+        return SeparateBuffers(self.opencl, plan, self.short_by)
 
 
 def separable_block(n, kind):
@@ -91,8 +95,7 @@ def main(mode):
     with suppress(nndriver.DriverError):
         run(lambda n: n.op("GATHER", n.input((3, 4)), n.input((2,), INT32, [3, -1])))
     depthwise.default_columns = lambda *_: 4
-    for tiling in (Tiling(4, 2, 2, 1), Tiling(2, 4, 1, 2)):
-        convolution.default_tiling = lambda *_, tiling=tiling: tiling
+    for backend.tiling in (Tiling(4, 2, 2, 1, 2), Tiling(2, 4, 1, 2)):
         for kind in (FLOAT, INT8):
             run(lambda n, kind=kind: separable_block(n, kind))
 

@@ -46,7 +46,13 @@ def saturated(tensor: Tensor, value: str) -> str:
 
 
 def rescaled(value: str, multiplier: Multiplier) -> str:
-    return f"rescale({value}, {multiplier.mantissa}, {multiplier.exponent})"
+    return f"{_scaler([multiplier])}({value}, {multiplier.mantissa}, {multiplier.exponent})"
+
+
+def _scaler(multipliers: list[Multiplier]) -> str:
+    """The cheapest function that applies them all."""
+    largest = max(each.exponent for each in multipliers)
+    return "rescale" if largest > 0 else "scale_well_down" if largest < 0 else "scale_down"
 
 
 def requantized(source: Tensor, target: Tensor, stored: str, guard_bits: int = 0) -> str:
@@ -87,8 +93,7 @@ def finisher(writer: KernelWriter, node: Node, width: int, bias: Tensor) -> str:
             if np.any(column != column[0]):
                 value = writer.read(writer.constant(node, part, column.copy), width, "channel")
             lines.append(f"const {vector_of('int', width)} {part} = {value};")
-        scale = "rescale" if any(each.exponent > 0 for each in multipliers) else "scale_down"
-        scale = scale if output.dtype.itemsize == 1 else "rescale_wide"
+        scale = _scaler(multipliers) if output.dtype.itemsize == 1 else "rescale_wide"
         lanes = [
             saturated(
                 output,

@@ -5,15 +5,28 @@ their zero points, the sum is Σa'w' - zw Σa' - za Σ(w' - zw), and the last te
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from nndriver.graph.ir import OMITTED, Node, Tensor
-from nndriver.model.types import Array
+from nndriver.graph.ir import Node, Tensor
 from nndriver.operators.attributes import Window
 from nndriver_opencl.codegen.arithmetic import finisher, sum_type
-from nndriver_opencl.codegen.syntax import ceil_div, coordinates, value_type, widest
-from nndriver_opencl.codegen.tiling import Product, Tiling, default_tiling
+from nndriver_opencl.codegen.packing import (
+    bias_with_input_zero,
+    packed_weights,
+    sign_offset,
+    signed_zero,
+)
+from nndriver_opencl.codegen.syntax import (
+    ceil_div,
+    coordinates,
+    repeated_byte,
+    value_type,
+    vector_of,
+    widest,
+)
+from nndriver_opencl.codegen.tiling import Layout, Operands, Product
 from nndriver_opencl.codegen.writer import Kernel, KernelWriter
 
 PRODUCTS = ("CONV_2D", "FULLY_CONNECTED", "MATMUL")
@@ -23,115 +36,126 @@ def depth_of(node: Node) -> int:
     return math.prod(node.inputs[1].shape[2 if node.op == "MATMUL" else 1 :])
 
 
-def _is_bytewise(node: Node) -> bool:
-    return node.output.dtype.itemsize == 1
-
-
-def _quad_type(node: Node) -> str:
-    return "int" if _is_bytewise(node) else value_type(node.output, 4)
-
-
-def _sign_offset(tensor: Tensor) -> int:
-    return 128 if tensor.dtype == np.uint8 else 0
-
-
-def _signed_zero(tensor: Tensor) -> int:
-    return tensor.zero_point - _sign_offset(tensor)
-
-
 def product_of(writer: KernelWriter, node: Node) -> Product:
+    source, weights = node.inputs[:2]
     channels = node.output.shape[-1]
-    loads = 4 // widest(node.inputs[1].shape[-1])
+    loads = 4 // widest(weights.shape[-1])
     for fused in writer.group.nodes:
         if fused.op == "DEPTHWISE_CONV_2D":
             loads *= 2 * math.prod(fused.attributes_as(Window).size)
     batches = node.output.shape[0] if node.op == "MATMUL" else 1
+    packed = weights.data is not None and node.op != "MATMUL"
+    if node.output.dtype.itemsize == 1:  # Packing moves the input's zero point into the bias.
+        packed = packed and node.inputs[2].data is not None
+    if not node.output.is_float:
+        operands = Operands.BYTE if node.output.dtype.itemsize == 1 else Operands.WIDE
+    elif packed and (writer.target.half or source.dtype == weights.dtype == np.float16):
+        operands = Operands.HALF
+    else:
+        operands = Operands.FLOAT
+    stored, stored_quads = writer.stored(source), 0
+    element_bytes = {Operands.BYTE: 1, Operands.HALF: 2, Operands.FLOAT: 4}.get(operands)
+    if stored is not None and stored.dtype.itemsize == element_bytes:
+        stored_quads = math.gcd(weights.shape[-1], 16 // stored.dtype.itemsize) // 4
     return Product(
         node.output.size // channels // batches,
         ceil_div(depth_of(node), 4),
         ceil_div(channels, 4),
-        _is_bytewise(node),
+        operands,
         loads,
+        stored_quads,
+        packed,
         batches,
-        32 if sum_type(node, 1) == "long" else 16,
+        writer.hardware.persistent,
     )
 
 
-def convolution_kernel(writer: KernelWriter, node: Node, tiling: Tiling | None = None) -> Kernel:
+def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
     shape = product_of(writer, node)
-    tiling = tiling or default_tiling(shape, writer.hardware)
-    chunk = tiling.chunk_quads(shape, writer.hardware)
+    layout = Layout(shape, writer.target.choose_tiling(shape, writer.hardware), writer.hardware)
     source, weights, bias = node.inputs
-    is_packed = weights.data is not None and node.op != "MATMUL"
-    values: dict[str, object] = {"packed": None, "input_zero": 0}
-    if is_packed:
-        padded_quads = ceil_div(shape.depth_quads, chunk) * chunk
-        packed = writer.constant(node, "weights", lambda: _packed(node, tiling, padded_quads))
-        values |= {"packed": writer.pointer(packed), "padded_quads": padded_quads}
-    if shape.bytewise and is_packed and bias.data is not None:
-        bias = writer.constant(node, "bias", lambda: _bias_with_input_zero(node))
-    elif shape.bytewise:
-        values["input_zero"] = _signed_zero(source)
+    input_zero = signed_zero(source) if shape.bytewise else 0
+    if shape.bytewise and shape.packed:
+        folded = bias_with_input_zero(bias, input_zero, weights, axis=0)
+        bias, input_zero = writer.constant(node, "bias", folded.copy), 0
+    if shape.packed:
+        packed = writer.constant(node, "weights", lambda: packed_weights(weights, layout))
+        weight_source = writer.pointer(packed)
+    else:
+        weight_source = _quad_function(writer, node, layout, weights, "channel", window=None)
 
-    row_length = chunk | 1  # Odd, so that the rows of different threads fall in different banks.
-    local_arrays = {"rows": (_quad_type(node), tiling.pixels * row_length)}
-    if tiling.partial_sums:
-        local_arrays["partial_sums"] = (sum_type(node, 4), tiling.partial_sums)
-    channels = node.output.shape[-1]
-    return writer.finish(
+    kernel = writer.finish(
         "convolution",
-        tiling.groups(shape),
-        tiling.threads,
-        local_arrays,
+        layout.groups,
+        layout.group_size,
+        {"tile": ("long4", ceil_div(layout.local_bytes, 32))},
         shape=shape,
-        tiling=tiling,
-        chunk=chunk,
-        row_length=row_length,
+        tiling=layout.tiling,
+        layout=layout,
         depth=depth_of(node),
-        channels=channels,
+        channels=node.output.shape[-1],
         sum_type=sum_type(node, 4),
-        quad_type=_quad_type(node),
-        weight_zero=_signed_zero(weights),
-        gather=_gatherer(writer, node),
-        gather_weights=None if is_packed else _weight_gatherer(writer, node),
+        unit_type=_unit_type(node, layout),
+        input_zero=input_zero,
+        weight_zero=signed_zero(weights),
+        flips_signs=bool(shape.stored_quads and sign_offset(source)),
+        gather=_gatherer(writer, node, layout),
+        weight_source=weight_source,
         store=_storer(writer, node, bias),
-        **values,
     )
+    return replace(kernel, layout=layout)
 
 
-def _gatherer(writer: KernelWriter, node: Node) -> str:
-    """A function of (pixel, quad) that gives that part of the left matrix."""
+def _unit_type(node: Node, layout: Layout) -> str:
+    if layout.tiling.tensor_cores or layout.shape.bytewise:
+        return vector_of("int", layout.unit_quads * layout.quad_bytes // 4)
+    return value_type(node.output, 4)
+
+
+def _gatherer(writer: KernelWriter, node: Node, layout: Layout) -> str:
+    """A function of (pixel, unit) that gives that part of the left matrix."""
     source, window = node.inputs[0], node.attributes
     values: dict[str, object] = {"window": None}
     if isinstance(window, Window) and (
         window != Window((1, 1)) or source.shape[:3] != node.output.shape[:3]
     ):
-        position = coordinates("pixel", node.output.shape[:3])
-        values = {"window": window, "position": position}
-    return _quad_function(writer, node, source, "pixel", **values)
-
-
-def _weight_gatherer(writer: KernelWriter, node: Node) -> str:
-    """A function of (channel, quad), for weights that arrive at run time and so are not packed."""
-    return _quad_function(writer, node, node.inputs[1], "channel", window=None)
+        values = {"window": window, "position": coordinates("pixel", node.output.shape[:3])}
+    if not layout.shape.stored_quads:
+        return _quad_function(writer, node, layout, source, "pixel", **values)
+    kind = _unit_type(node, layout)
+    widens = layout.shape.operands is Operands.HALF and not layout.tiling.tensor_cores
+    body = writer.render(
+        "gather_stored",
+        source=source,
+        depth=depth_of(node),
+        width=4 * layout.unit_quads,
+        kind="int2" if widens else kind,
+        widens=widens,
+        padding=repeated_byte(source.zero_point),
+        past_the_end=repeated_byte(sign_offset(source)),
+        **values,
+    )
+    return writer.function("gather", kind, "uint pixel, uint unit", body)
 
 
 def _quad_function(
-    writer: KernelWriter, node: Node, source: Tensor, row: str, **values: object
+    writer: KernelWriter, node: Node, layout: Layout, source: Tensor, row: str, **values: object
 ) -> str:
-    width = widest(node.inputs[1].shape[-1])
+    """For a matrix that is computed as it is read, or lies too unevenly for plain loads."""
     body = writer.render(
         "gather",
         source=source,
         row=row,
         depth=depth_of(node),
-        width=width,
+        width=widest(node.inputs[1].shape[-1]),
         scalar=value_type(source),
-        bytewise=_is_bytewise(node),
-        sign_offset=_sign_offset(source),
+        bytewise=layout.shape.bytewise,
+        tensor_cores=layout.tiling.tensor_cores,
+        sign_offset=sign_offset(source),
         **values,
     )
-    return writer.function("gather", _quad_type(node), f"uint {row}, uint quad", body, large=True)
+    parameters = f"uint {row}, uint quad"
+    return writer.function("gather", _unit_type(node, layout), parameters, body, large=True)
 
 
 def _storer(writer: KernelWriter, node: Node, bias: Tensor) -> str:
@@ -148,30 +172,3 @@ def _storer(writer: KernelWriter, node: Node, bias: Tensor) -> str:
     return writer.function(
         "store", "void", f"uint pixel, uint channel, {sum_type(node, 4)} sums", body, large=True
     )
-
-
-def _packed(node: Node, tiling: Tiling, depth_quads: int) -> Array:
-    """In the order of reading, and padded with zeros to whole tiles."""
-    weights, bytewise = node.inputs[1], _is_bytewise(node)
-    assert weights.data is not None
-    matrix = weights.data.reshape(weights.shape[0], -1)
-    if bytewise:
-        matrix = matrix.astype(np.int16) - _sign_offset(weights)
-    block = 4 * tiling.channel_threads
-    blocks = ceil_div(len(matrix), block)
-    padded = np.zeros(
-        (blocks * block, 4 * depth_quads),
-        np.int8 if bytewise else np.float32 if weights.is_float else np.int32,
-    )
-    padded[: matrix.shape[0], : matrix.shape[1]] = matrix
-    tiles = padded.reshape(blocks, block, depth_quads, 4)
-    # Bytes: [block, quad, channel, step], for dot products. Others: [block, quad, step, channel].
-    return np.ascontiguousarray(tiles.transpose((0, 2, 1, 3) if bytewise else (0, 2, 3, 1)))
-
-
-def _bias_with_input_zero(node: Node) -> Array:
-    source, weights, bias = node.inputs
-    assert weights.data is not None
-    totals = weights.data.reshape(weights.shape[0], -1).sum(axis=1, dtype=np.int64)
-    folded = -_signed_zero(source) * (totals - depth_of(node) * weights.zero_point)
-    return np.asarray(folded if bias is OMITTED else folded + bias.data).astype(np.int32)

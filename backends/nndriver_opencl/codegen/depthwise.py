@@ -1,12 +1,26 @@
 """Depthwise convolution: a thread computes a vector of channels for a run of columns.
 
-The filter's own layout is already the order in which threads read it.
+The filter's own layout is already the order in which threads read it. Bytes are multiplied where
+they lie in their word, by 16-bit weights, with the input's zero point folded into the bias.
 """
 
-from nndriver.graph.ir import Node
+import numpy as np
+
+from nndriver.graph.ir import Node, Tensor
+from nndriver.model.types import Array
 from nndriver.operators.attributes import Window
 from nndriver_opencl.codegen.arithmetic import finisher, steps, sum_type
-from nndriver_opencl.codegen.syntax import ceil_div, coordinates, value_type, vector, widest
+from nndriver_opencl.codegen.packing import bias_with_input_zero
+from nndriver_opencl.codegen.syntax import (
+    ceil_div,
+    coordinates,
+    from_raw,
+    raw_type,
+    repeated_byte,
+    value_type,
+    vector,
+    widest,
+)
 from nndriver_opencl.codegen.writer import Kernel, KernelWriter
 from nndriver_opencl.hardware import Hardware
 
@@ -21,15 +35,42 @@ def default_columns(node: Node, hardware: Hardware) -> int:
     return next(fitting, 1)
 
 
+def _weights_by_lane(weights: Tensor) -> Array:
+    assert weights.data is not None
+    halves = (weights.data.astype(np.int16) - weights.zero_point).view(np.uint16)
+    shifts = np.arange(weights.shape[3], dtype=np.uint32) % 2 * 16
+    return np.asarray(halves.astype(np.uint32) << shifts).view(np.int32)
+
+
 def _tile_function(writer: KernelWriter, node: Node, width: int, columns: int) -> str:
     """A function of (image, row, column, channel, results) that fills `columns` results."""
     source, weights, bias = node.inputs
     multiplier, kind = weights.shape[3] // source.shape[3], value_type(node.output, width)
-    if multiplier == 1:
-        element = writer.read(source, width, "pixel + channel")
+    stored = writer.stored(source) if multiplier == 1 else None
+    bytewise = (
+        stored is not None
+        and (stored.dtype.itemsize, width) == (1, 4)
+        and weights.data is not None
+        and bias.data is not None
+    )
+    if bytewise:
+        folded = bias_with_input_zero(bias, source.zero_point, weights, axis=3)
+        bias = writer.constant(node, "bias", folded.copy)
+        given = weights
+        weights = writer.constant(node, "weights", lambda: _weights_by_lane(given))
+    if stored is not None:
+        raw = "int" if bytewise else raw_type(stored, width)
+        zero = repeated_byte(source.zero_point) if bytewise else str(source.zero_point)
+        loading = {"stored": raw, "padding": f"({raw})({zero})"}
+        element = from_raw(stored, width, "raw")
     else:
+        loading = {"stored": ""}
         indexes = (f"pixel + (channel + {each}) / {multiplier}" for each in range(width))
-        element = vector(value_type(source), [writer.read(source, 1, each) for each in indexes])
+        element = (
+            writer.read(source, width, "pixel + channel")
+            if multiplier == 1
+            else vector(value_type(source), [writer.read(source, 1, each) for each in indexes])
+        )
     window = node.attributes_as(Window)
     # Offsets from the run's first input column: each is loaded once, for all the taps that meet it.
     taps_by_offset: dict[int, list[tuple[int, int]]] = {}
@@ -43,12 +84,14 @@ def _tile_function(writer: KernelWriter, node: Node, width: int, columns: int) -
         sum_type=sum_type(node, width),
         columns=columns,
         window=window,
-        image_shape=source.shape,
+        source=source,
+        bytewise=bytewise,
         channels=weights.shape[3],
         taps_by_offset=taps_by_offset,
         element=steps(source, element),
         weight=steps(weights, writer.read(weights, width, "tap_start + channel")),
         finish=finisher(writer, node, width, bias),
+        **loading,
     )
     parameters = f"uint image, uint row, uint column, uint channel, {kind}* results"
     return writer.function("depthwise_tile", "void", parameters, body)

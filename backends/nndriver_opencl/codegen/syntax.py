@@ -37,6 +37,25 @@ def value_type(tensor: Tensor, width: int = 1) -> str:
     return storage_type(tensor, width) if tensor.dtype.itemsize >= 4 else vector_of("int", width)
 
 
+def raw_type(tensor: Tensor, width: int) -> str:
+    """What one load or store moves. OpenCL has no variables of type half."""
+    if tensor.dtype == np.float16:
+        return "ushort" if width == 1 else vector_of("int", width // 2)
+    return storage_type(tensor, width)
+
+
+def from_raw(tensor: Tensor, width: int, raw: str) -> str:
+    if tensor.dtype == np.float16:
+        return f"{vector_of('from_half', width)}({raw})"
+    return converted(raw, storage_type(tensor, width), value_type(tensor, width))
+
+
+def to_raw(tensor: Tensor, width: int, value: str) -> str:
+    if tensor.dtype == np.float16:
+        return f"{vector_of('to_half', width)}({value})"
+    return converted(value, value_type(tensor, width), storage_type(tensor, width))
+
+
 def float_literal(value: float) -> str:
     with np.errstate(over="ignore"):
         rounded = float(np.float32(value))
@@ -54,6 +73,15 @@ def literal(tensor: Tensor, value: float) -> str:
     if value == -(2**63):
         return "LONG_MIN"
     return f"(({value_type(tensor)}){int(value)}L)"
+
+
+def repeated_byte(value: int) -> str:
+    """A word of four such bytes."""
+    return f"(int){value % 256 * 0x01010101:#x}"
+
+
+def converted(expression: str, source: str, target: str) -> str:
+    return expression if source == target else f"convert_{target}({expression})"
 
 
 def lane(expression: str, width: int, index: int) -> str:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import jinja2
 import numpy as np
 
 from nndriver.errors import DriverError
@@ -11,21 +10,30 @@ from nndriver.graph.ir import Node, Tensor
 from nndriver.model.types import Array
 from nndriver.runtime.backend import illegal_value
 from nndriver_opencl.codegen import syntax
-from nndriver_opencl.codegen.syntax import storage_type, value_type
+from nndriver_opencl.codegen.rendering import render
+from nndriver_opencl.codegen.syntax import from_raw, raw_type, storage_type, to_raw, value_type
+from nndriver_opencl.codegen.tiling import Layout, Product, Tiling
+from nndriver_opencl.codegen.tiling_cost import default_tiling
 from nndriver_opencl.hardware import Hardware
-from nndriver_opencl.memory import ALIGNMENT
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("nndriver_opencl.codegen"),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
-_TEMPLATES.globals.update(ceil_div=syntax.ceil_div, vector_of=syntax.vector_of)
+FAULT = Tensor(np.dtype(np.int32), (2,))
+"""0, or one more than the position of an operation that met an illegal value; then whether a
+persistent kernel stalled.
+"""
 
-FAULT = Tensor(np.dtype(np.int32), (1,))
-"""0, or one more than the position of an operation that met an illegal value."""
+TilingChooser = Callable[[Product, Hardware], Tiling]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What decides a kernel, apart from its nodes."""
+
+    hardware: Hardware
+    choose_tiling: TilingChooser = default_tiling
+    half: bool = False
+    """Products may round their float32 operands to float16."""
+    halves: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """The float16 tensor that each of these float32 ones is stored as."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +48,34 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Parameter:
+    type: str
+    buffer: str
+
+
+@dataclass(frozen=True)
 class Kernel:
-    """It takes the arena, the constants, and each argument's offset in units of ALIGNMENT."""
+    """A function of a group, a thread and pointers to its arguments, for a frame to call."""
 
     name: str
-    source: str = field(repr=False)
+    stage: str = field(repr=False)
     arguments: tuple[Tensor, ...]
+    parameters: tuple[Parameter, ...]
+    group: Group
+    target: Target
+    local_arrays: Mapping[str, tuple[str, int]]
+    """The element type and length of each array in local memory."""
     groups: int
     group_size: int
     operations: tuple[int, ...]
     faults: dict[int, DriverError]
     """What each value that the kernel may leave in FAULT means."""
+    layout: Layout | None = None
+    """Of its matrix product."""
+
+    @property
+    def output(self) -> Tensor:
+        return self.target.halves.get(self.group.output, self.group.output)
 
 
 Emitter = Callable[["KernelWriter", Node, int], str | None]
@@ -60,9 +85,10 @@ Emitter = Callable[["KernelWriter", Node, int], str | None]
 
 
 class KernelWriter:
-    def __init__(self, group: Group, hardware: Hardware, emitters: Mapping[str, Emitter]) -> None:
+    def __init__(self, group: Group, target: Target, emitters: Mapping[str, Emitter]) -> None:
         self.group = group
-        self.hardware = hardware
+        self.target = target
+        self.hardware = target.hardware
         self._emitters = emitters
         self._producers = {node.output: node for node in group.nodes}
         self._arguments: dict[Tensor, str] = {}
@@ -78,7 +104,14 @@ class KernelWriter:
             self._constants[node, purpose] = Tensor(array.dtype, array.shape, data=array)
         return self._constants[node, purpose]
 
+    def stored(self, tensor: Tensor) -> Tensor | None:
+        """The tensor as it lies in memory, or None if it is empty or this kernel computes it."""
+        if tensor.size == 0 or tensor in self._producers:
+            return None
+        return self.target.halves.get(tensor, tensor)
+
     def pointer(self, tensor: Tensor) -> str:
+        tensor = self.target.halves.get(tensor, tensor)
         return self._arguments.setdefault(tensor, f"t{len(self._arguments)}")
 
     def fault(self, node: Node, cause: str) -> str:
@@ -90,7 +123,7 @@ class KernelWriter:
         self, stem: str, returns: str, parameters: str, body: str, *, large: bool = False
     ) -> str:
         """Defines a function that can reach every tensor. Call it as name(TENSORS, ...)."""
-        name = f"{stem.lower()}_{len(self._functions)}"
+        name = f"OWN({stem.lower()}_{len(self._functions)})"
         qualifier = "LARGE_FUNCTION" if large else "FUNCTION"
         lines = "".join(f"    {line}\n" for line in body.strip().splitlines())
         self._functions.append(
@@ -145,19 +178,16 @@ class KernelWriter:
         """The statement that finishes and stores the output. An anchor's value is `result`."""
         output = self.group.output
         pointer, value = self.pointer(output), self.read(output, width, index)
-        if storage_type(output) == "half":
-            return (
-                f"{syntax.vector_of('vstore_half', width)}_rte({value}, 0, {pointer} + ({index}));"
-            )
-        kind = storage_type(output, width)
-        return f"*(__global {kind}*)({pointer} + ({index})) = convert_{kind}({value});"
+        stored = self.target.halves.get(output, output)
+        place = f"*(__global {raw_type(stored, width)}*)({pointer} + ({index}))"
+        return f"{place} = {to_raw(stored, width, value)};"
 
     def unroll(self, count: int) -> str:
         """Unrolling keeps a GPU's loads in flight. On a CPU it only slows the build."""
         return f"#pragma unroll {count if self.hardware.is_gpu else 1}"
 
     def render(self, template: str, **values: object) -> str:
-        return _TEMPLATES.get_template(f"{template}.cl").render(writer=self, **values)
+        return render(template, writer=self, **values)
 
     def finish(
         self,
@@ -167,41 +197,43 @@ class KernelWriter:
         local_arrays: Mapping[str, tuple[str, int]] | None = None,
         **values: object,
     ) -> Kernel:
-        """`local_arrays` gives the element type and length of each array in local memory."""
+        """A template may say WAIT_FOR_INPUTS, to do some work before it touches the arena."""
         body = self.render(template, group_size=group_size, **values)
         nodes = sorted(self.group.nodes, key=lambda node: node.origin)
-        name = "_".join(dict.fromkeys(node.op.lower() for node in nodes))[:80] + "_kernel"
-        arguments = [
-            {
-                "name": pointer,
-                "type": f"{'' if tensor in (self.group.output, FAULT) else 'const '}"
-                f"__global {storage_type(tensor)}*",
-                "buffer": "arena" if tensor.data is None else "constants",
-            }
-            for tensor, pointer in self._arguments.items()
-        ]
-        source = self.render(
-            "kernel",
-            name=name,
-            arguments=arguments,
-            alignment=ALIGNMENT,
+        output = self.target.halves.get(self.group.output, self.group.output)
+        parameters = tuple(
+            Parameter(
+                f"{'' if tensor in (output, FAULT) else 'const '}__global {storage_type(tensor)}*",
+                "arena" if tensor.data is None else "constants",
+            )
+            for tensor in self._arguments
+        )
+        stage = self.render(
+            "stage",
+            parameters=parameters,
             functions=self._functions,
             body=body,
-            group_size=group_size,
             local_arrays=local_arrays or {},
         )
-        operations = tuple(dict.fromkeys(node.origin for node in nodes))
         return Kernel(
-            name, source, tuple(self._arguments), groups, group_size, operations, self._faults
+            "_".join(dict.fromkeys(node.op.lower() for node in nodes))[:80] + "_kernel",
+            stage,
+            tuple(self._arguments),
+            parameters,
+            self.group,
+            self.target,
+            local_arrays or {},
+            groups,
+            group_size,
+            tuple(dict.fromkeys(node.origin for node in nodes)),
+            self._faults,
         )
 
     def _load(self, tensor: Tensor, width: int, index: str) -> str:
-        address = f"{self.pointer(tensor)} + ({index})"
-        if storage_type(tensor) == "half":
-            return f"{syntax.vector_of('vload_half', width)}(0, {address})"
+        stored = self.target.halves.get(tensor, tensor)
         # A cast, because vloadn promises only scalar alignment and so compiles to scalar loads.
-        element = f"*(const __global {storage_type(tensor, width)}*)({address})"
-        return f"convert_{value_type(tensor, width)}({element})"
+        raw = f"(*(const __global {raw_type(stored, width)}*)({self.pointer(tensor)} + ({index})))"
+        return from_raw(stored, width, raw)
 
     def _define_reader(self, node: Node, width: int) -> str:
         output, kind = node.output, value_type(node.output, width)

@@ -102,3 +102,7 @@ class Backend(ABC):
         It returns where they are kept, or None if the backend has nothing to tune.
         """
         return None
+
+    def allocate(self, size: int) -> Array | None:
+        """Bytes that its workloads read faster than ordinary memory, if there is such a thing."""
+        return None

@@ -1,118 +1,173 @@
 {# A group computes `tiling.pixels` pixels by one block of channels. It gathers the pixels' rows
    into local memory, a chunk of the depth at a time; each thread multiplies its slice of them by
-   its quad of channels, in registers; and the slices' sums meet in local memory. #}
-{% set blocks = tiling.channel_blocks(shape) %}
-{% set each_count = tiling.pixels_per_thread %}
-{% set weight_type = "int4" if shape.bytewise else quad_type %}
-{% set chunks = ceil_div(shape.depth_quads, chunk) %}
-{% set tile_quads = tiling.pixels * chunk %}
-const uint block = group % {{ blocks }};
-{% set tiles = ceil_div(shape.pixels, tiling.pixels) %}
-const uint batch = {{ "group / " ~ blocks * tiles if shape.batches > 1 else 0 }};
-const uint first_pixel = batch * {{ shape.pixels }} + (group / {{ blocks }} - batch * {{ tiles }}) * {{ tiling.pixels }};
-const uint last_pixel = batch * {{ shape.pixels }} + {{ shape.pixels - 1 }};
-const uint channel_thread = thread % {{ tiling.channel_threads }};
-const uint pixel_thread = thread / {{ tiling.channel_threads }} % {{ tiling.pixel_threads }};
-const uint slice = thread / {{ tiling.channel_threads * tiling.pixel_threads }};
-const uint channel = (block * {{ tiling.channel_threads }} + channel_thread) * 4;
-
-{{ sum_type }} sums[{{ each_count }}];
-{% if weight_zero %}
-int row_sums[{{ each_count }}] = {0};
-{% endif %}
-{% if input_zero %}
-int4 weight_sums = 0;
-{% endif %}
-#pragma unroll
-for (uint each = 0; each < {{ each_count }}; ++each) sums[each] = 0;
-
-for (uint first_quad = 0; first_quad < {{ chunks * chunk }}; first_quad += {{ chunk }}) {
-    {{ writer.unroll(1 if shape.loads_per_quad > 4 else 4) }}
-    for (uint turn = 0; turn < {{ ceil_div(tile_quads, group_size) }}; ++turn) {
-        const uint slot = turn * {{ group_size }} + thread;
-        if ({{ "true" if tile_quads % group_size == 0 else "slot < " ~ tile_quads }}) {
-            const uint pixel = min(first_pixel + slot / {{ chunk }}, last_pixel);
-            rows[slot / {{ chunk }} * {{ row_length }} + slot % {{ chunk }}] =
-                {{ gather }}(TENSORS, pixel, first_quad + slot % {{ chunk }});
-        }
-    }
-    barrier(CLK_LOCAL_MEM_FENCE);
-
-    {{ writer.unroll(8 if shape.bytewise else 4) }}
-    for (uint turn = 0; turn < {{ chunk // tiling.slices }}; ++turn) {
-        const uint column = turn * {{ tiling.slices }} + slice;
-        const uint quad = first_quad + column;
-{% if packed %}
-        const __global {{ weight_type }}* w = (const __global {{ weight_type }}*){{ packed }} + channel_thread
-            + (block * {{ padded_quads }} + quad) * {{ tiling.channel_threads * (1 if shape.bytewise else 4) }};
-{% if shape.bytewise %}
-        const int4 weights = *w;
-{% else %}
-{% for step in range(4) %}
-        const {{ quad_type }} weights{{ step }} = w[{{ step * tiling.channel_threads }}];
+   its quads of channels, in registers; and the slices' sums meet in local memory. Weights, and
+   the next chunk if it is only loaded, are fetched ahead of their use. #}
+{% set pixels, quads, ahead = tiling.pixels_per_thread, tiling.quads_per_thread, layout.steps_ahead %}
+{% set all_turns = layout.chunks * layout.turns %}
+{% set row_units = layout.row_bytes // (layout.unit_quads * layout.quad_bytes) %}
+{% set tile_units = tiling.pixels * layout.chunk_units %}
+{% set weight_type = "float4" if shape.operands == "float" else "int4" %}
+{% set multiplies = "true" if tiling.threads == group_size else "thread < " ~ tiling.threads %}
+{% set quad_stride = 4 * tiling.channel_threads %}
+{% macro load_weights(target, turn) %}
+{
+{% if shape.packed %}
+{% set lanes = tiling.channel_threads * (4 if tiling.tensor_cores else 1) %}
+    const uint step = (block * {{ all_turns }} + {{ turn }}) * {{ tiling.slices }} + slice;
+    const __global {{ weight_type }}* from = (const __global {{ weight_type }}*){{ weight_source }}
+        + (step * {{ quads * layout.weight_loads * lanes }} + thread % {{ lanes }});
+{% for load in range(quads * layout.weight_loads) %}
+    {{ target }}[{{ load // layout.weight_loads }}][{{ load % layout.weight_loads }}] = from[{{ load * lanes }}];
 {% endfor %}
-{% endif %}
 {% else %}
 {% for offset in range(4) %}
-        const {{ quad_type }} w{{ offset }} = {{ gather_weights }}(TENSORS, batch * {{ channels }} + min(channel + {{ offset }}, {{ channels - 1 }}u), quad);
+    const {{ unit_type }} w{{ offset }} = {{ weight_source }}(
+        TENSORS, batch * {{ channels }} + min(channel + {{ offset }}, {{ channels - 1 }}u), ({{ turn }}) * {{ tiling.slices }} + slice);
 {% endfor %}
-{% if shape.bytewise %}
-        const int4 weights = (int4)(w0, w1, w2, w3);
-{% else %}
-{% for step in range(4) %}
-        const {{ quad_type }} weights{{ step }} = ({{ quad_type }})(w0.s{{ step }}, w1.s{{ step }}, w2.s{{ step }}, w3.s{{ step }});
+{% for load in range(layout.weight_loads) %}
+{% set term = "" if shape.bytewise else ".s" ~ load %}
+    {{ target }}[0][{{ load }}] = ({{ weight_type }})(w0{{ term }}, w1{{ term }}, w2{{ term }}, w3{{ term }});
 {% endfor %}
 {% endif %}
+}
+{%- endmacro %}
+{% macro for_each_unit(statement, unroll) %}
+{{ writer.unroll(unroll) }}
+for (uint turn = 0; turn < {{ layout.gathers }}; ++turn) {
+{% if group_size % layout.chunk_units == 0 %}
+    const uint row = turn * {{ group_size // layout.chunk_units }} + thread / {{ layout.chunk_units }}, unit = thread % {{ layout.chunk_units }};
+{% else %}
+    const uint slot = turn * {{ group_size }} + thread, row = slot / {{ layout.chunk_units }}, unit = slot % {{ layout.chunk_units }};
+{% endif %}
+    {{ "if (row < " ~ tiling.pixels ~ ") " if tile_units % group_size }}{{ statement }};
+}
+{%- endmacro %}
+{% macro gathered(chunk) %}{{ gather }}(TENSORS, min(first_pixel + row, last_pixel), {{ chunk }} * {{ layout.chunk_units }} + unit){% endmacro %}
+{% macro into_tile(value) %}rows[row * {{ row_units }} + unit] = {{ value }}{{ " ^ (int)0x80808080" if flips_signs }}{% endmacro %}
+{% macro row_of(each) %}
+{% if tiling.tensor_cores %}({{ each }} / 2 * {{ tiling.pixel_threads }} + pixel_thread) * 2 + {{ each }} % 2
+{%- else %}{{ each }} * {{ tiling.pixel_threads }} + pixel_thread{% endif %}
+{% endmacro %}
+const uint block = group % {{ layout.channel_blocks }};
+const uint batch = {{ "group / " ~ layout.channel_blocks * layout.pixel_tiles if shape.batches > 1 else 0 }};
+const uint first_pixel = batch * {{ shape.pixels }} + (group / {{ layout.channel_blocks }} - batch * {{ layout.pixel_tiles }}) * {{ tiling.pixels }};
+const uint last_pixel = batch * {{ shape.pixels }} + {{ shape.pixels - 1 }};
+{% if tiling.tensor_cores %}
+const uint channel_thread = thread / 4 % {{ tiling.channel_threads }};
+const uint pixel_thread = thread / {{ 4 * tiling.channel_threads }} % {{ tiling.pixel_threads // 4 }} * 4 + thread % 4;
+{% else %}
+const uint channel_thread = thread % {{ tiling.channel_threads }};
+const uint pixel_thread = thread / {{ tiling.channel_threads }} % {{ tiling.pixel_threads }};
+{% endif %}
+const uint slice = {{ "thread / " ~ tiling.channel_threads * tiling.pixel_threads if tiling.slices > 1 else 0 }};
+const uint first_channel = block * {{ 4 * tiling.channel_quads }}, channel = first_channel + channel_thread * 4;
+__local {{ unit_type }}* rows = (__local {{ unit_type }}*)tile;
+
+{{ sum_type }} sums[{{ pixels }}][{{ quads }}] = {0};
+{% if weight_zero %}
+int row_sums[{{ pixels }}] = {0};
 {% endif %}
 {% if input_zero %}
-        weight_sums = dot_bytes4(0x01010101, weights, weight_sums);
+int4 weight_sums[{{ quads }}] = {0};
 {% endif %}
-        #pragma unroll
-        for (uint each = 0; each < {{ each_count }}; ++each) {
-            const uint row = each * {{ tiling.pixel_threads }} + pixel_thread;
-{% if shape.bytewise %}
-            const int a = rows[row * {{ row_length }} + column];
-            sums[each] = dot_bytes4(a, weights, sums[each]);
-{% if weight_zero %}
-            row_sums[each] = dot_bytes(a, 0x01010101, row_sums[each]);
+{# A register that some thread never sets would stay reserved through every other stage. #}
+{{ weight_type }} weights[{{ ahead }}][{{ quads }}][{{ layout.weight_loads }}] = {0};
+{{ "WAIT_FOR_INPUTS;" if not shape.packed }}
+if ({{ multiplies }}) {
+    #pragma unroll
+    for (uint held = 0; held < {{ ahead }}; ++held) {{ load_weights("weights[held]", "held") | indent(4) }}
+}
+{{ "WAIT_FOR_INPUTS;" if shape.packed }}
+{% if layout.gathers_ahead %}
+{{ unit_type }} staged[{{ layout.gathers }}] = {0};
+{{ for_each_unit("staged[turn] = " ~ gathered(0), layout.gathers) }}
 {% endif %}
+
+#pragma unroll 1
+for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
+{% if layout.gathers_ahead %}
+    {{ for_each_unit(into_tile("staged[turn]"), layout.gathers) | indent(4) }}
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (chunk < {{ layout.chunks - 1 }}) {
+        {{ for_each_unit("staged[turn] = " ~ gathered("(chunk + 1)"), layout.gathers) | indent(8) }}
+    }
 {% else %}
-            const {{ quad_type }} a = rows[row * {{ row_length }} + column];
-{% for step in range(4) %}
-            sums[each] += a.s{{ step }} * convert_{{ sum_type }}(weights{{ step }});
-{% endfor %}
+    {{ for_each_unit(into_tile(gathered("chunk")), 8 if shape.stored_quads else 2 if shape.loads_per_quad == 1 else 1) | indent(4) }}
+    barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
+    if ({{ multiplies }}) {
+        #pragma unroll {{ 2 if ahead == 1 and layout.turns % 2 == 0 and writer.hardware.is_gpu and not shape.persistent else 1 }}
+        for (uint first_turn = 0; first_turn < {{ layout.turns }}; first_turn += {{ ahead }}) {
+            #pragma unroll
+            for (uint held = 0; held < {{ ahead }}; ++held) {
+                const uint turn = first_turn + held, column = turn * {{ tiling.slices }} + slice;
+                const {{ weight_type }} w[{{ quads }}][{{ layout.weight_loads }}] = {
+{% for quad in range(quads) %}
+                    { {% for load in range(layout.weight_loads) %}weights[held][{{ quad }}][{{ load }}], {% endfor %}},
+{% endfor %}
+                };
+{% if all_turns > ahead %}
+                {{ load_weights("weights[held]", "min(chunk * %d + turn + %d, %du)" % (layout.turns, ahead, all_turns - 1)) | indent(16) }}
+{% endif %}
+{% filter indent(16, first=true) %}{% include "multiply.cl" %}{% endfilter %}
+            }
         }
     }
-{% if chunks > 1 %}
+{% if layout.chunks > 1 or layout.pixels_per_round %}
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 }
+{% if weight_zero or input_zero %}
 
-{{ writer.unroll(each_count) }}
-for (uint each = 0; each < {{ each_count }}; ++each) {
+#pragma unroll
+for (uint each = 0; each < {{ pixels }}; ++each) {
+{% for quad in range(quads) %}
 {% if weight_zero %}
-    sums[each] -= ({{ weight_zero }}) * row_sums[each];
+    sums[each][{{ quad }}] -= ({{ weight_zero }}) * row_sums[each];
 {% endif %}
 {% if input_zero %}
-    sums[each] -= ({{ input_zero }}) * (weight_sums - (slice == 0 ? {{ depth * weight_zero }} : 0));
+    sums[each][{{ quad }}] -= ({{ input_zero }}) * (weight_sums[{{ quad }}] - (slice == 0 ? {{ depth * weight_zero }} : 0));
 {% endif %}
-    const uint row = each * {{ tiling.pixel_threads }} + pixel_thread;
-{% if tiling.slices == 1 %}
-    if (first_pixel + row <= last_pixel) {{ store }}(TENSORS, first_pixel + row, channel, sums[each]);
-{% else %}
-    partial_sums[(slice * {{ tiling.pixels }} + row) * {{ tiling.channel_threads }} + channel_thread] = sums[each];
-{% endif %}
+{% endfor %}
 }
-{% if tiling.slices > 1 %}
-{% set outputs = tiling.pixels * tiling.channel_threads %}
-barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
 
-for (uint slot = thread; slot < {{ outputs }}; slot += {{ group_size }}) {
-    {{ sum_type }} total = 0;
-    {{ writer.unroll(8) }}
-    for (uint part = 0; part < {{ tiling.slices }}; ++part) total += partial_sums[part * {{ outputs }} + slot];
-    const uint pixel = first_pixel + slot / {{ tiling.channel_threads }};
-    if (pixel <= last_pixel) {{ store }}(TENSORS, pixel, channel, total);
+{% if not layout.pixels_per_round %}
+{{ writer.unroll(pixels) }}
+for (uint each = 0; each < {{ pixels }}; ++each) {
+    const uint pixel = first_pixel + {{ row_of("each") }};
+    if ({{ multiplies }} && {{ "pixel <= last_pixel" if shape.pixels % tiling.pixels else "true" }}) {
+{% for quad in range(quads) %}
+        {{ store }}(TENSORS, pixel, channel + {{ quad * quad_stride }}, sums[each][{{ quad }}]);
+{% endfor %}
+    }
+}
+{% else %}
+{% set per_round = layout.pixels_per_round %}
+{% set outputs = per_round * tiling.pixel_threads * tiling.channel_quads %}
+__local {{ sum_type }}* partial_sums = (__local {{ sum_type }}*)tile;
+#pragma unroll 1
+for (uint first = 0; first < {{ pixels }}; first += {{ per_round }}) {
+    #pragma unroll
+    for (uint each = 0; each < {{ pixels }}; ++each) {
+        if ({{ multiplies }} && each / {{ per_round }} * {{ per_round }} == first) {
+            const uint slot = slice * {{ outputs }} + ({{ row_of("each % " ~ per_round) }}) * {{ tiling.channel_quads }} + channel_thread;
+{% for quad in range(quads) %}
+            partial_sums[slot + {{ quad * tiling.channel_threads }}] = sums[each][{{ quad }}];
+{% endfor %}
+        }
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+    #pragma unroll 1
+    for (uint slot = thread; slot < {{ outputs }}; slot += {{ group_size }}) {
+        {{ sum_type }} total = 0;
+        {{ writer.unroll(4) }}
+        for (uint part = 0; part < {{ tiling.slices }}; ++part) total += partial_sums[part * {{ outputs }} + slot];
+        const uint pixel = first_pixel + first * {{ tiling.pixel_threads }} + slot / {{ tiling.channel_quads }};
+        if (pixel <= last_pixel) {{ store }}(TENSORS, pixel, first_channel + slot % {{ tiling.channel_quads }} * 4, total);
+    }
+{% if per_round < pixels %}
+    barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
 }
 {% endif %}

@@ -1,0 +1,71 @@
+"""Whole programs: a frame round one kernel, or round many that run in one launch."""
+
+import re
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+
+from nndriver.graph.ir import Tensor
+from nndriver_opencl.codegen.rendering import render
+from nndriver_opencl.codegen.syntax import ceil_div
+from nndriver_opencl.codegen.writer import FAULT, Kernel
+from nndriver_opencl.hardware import Hardware
+from nndriver_opencl.memory import ALIGNMENT
+
+PERSISTENT_NAME = "persistent_kernel"
+COUNTER_BYTES = 128
+"""A cache line for each step, so that those who await one do not slow those who finish another."""
+_MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
+
+
+def lone_source(kernel: Kernel) -> str:
+    """It takes the arena, the constants, and each argument's offset in units of ALIGNMENT."""
+    return render(
+        "lone_kernel", kernel=kernel, hardware=kernel.target.hardware, alignment=ALIGNMENT
+    )
+
+
+def persistent_source(
+    steps: Sequence[Kernel],
+    awaited: Sequence[Sequence[int]],
+    offsets: Mapping[Tensor, int],
+    hardware: Hardware,
+) -> str:
+    """`awaited` gives for each step the earlier ones that must be over before it starts."""
+    groups = hardware.resident_groups
+    stages = {(kernel.stage, kernel.groups): kernel for kernel in steps}
+    # Each step starts at the first group that the last one left idle, and so is ready the soonest.
+    dealt = accumulate((kernel.groups for kernel in steps), initial=0)
+    table = []
+    for kernel, earlier, tiles_before in zip(steps, awaited, dealt, strict=False):
+        stage = list(stages).index((kernel.stage, kernel.groups))
+        row = [stage, kernel.groups, -tiles_before % groups]
+        row += [len(earlier), *(n for i in earlier for n in (i, min(steps[i].groups, groups)))]
+        row += [offsets[tensor] // ALIGNMENT for tensor in kernel.arguments]
+        table.append([len(row) + 1, *row])
+    return render(
+        "persistent_kernel",
+        name=PERSISTENT_NAME,
+        hardware=hardware,
+        stages=stages.values(),
+        table=table,
+        local_starts=_local_starts,
+        scratch_length=max(1, *(sum(_local_lengths(kernel)) for kernel in steps)),
+        alignment=ALIGNMENT,
+        counter_stride=COUNTER_BYTES // 4,
+        stalled_offset=offsets[FAULT] + 4,
+        most_tries=_MOST_TRIES,
+    )
+
+
+def _local_lengths(kernel: Kernel) -> list[int]:
+    """In units of 32 bytes, which is the widest element."""
+    lengths = []
+    for kind, length in kernel.local_arrays.values():
+        width = int(re.sub(r"\D", "", kind) or 1)
+        lengths.append(ceil_div(length * width * (8 if "long" in kind else 4), 32))
+    return lengths
+
+
+def _local_starts(kernel: Kernel) -> list[tuple[str, int]]:
+    kinds = (kind for kind, _ in kernel.local_arrays.values())
+    return list(zip(kinds, accumulate(_local_lengths(kernel), initial=0), strict=False))

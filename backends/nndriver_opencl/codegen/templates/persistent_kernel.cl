@@ -1,0 +1,65 @@
+{# Many stages in one launch. Each step deals its tiles round the groups, and awaits only the steps
+   that it conflicts with, so independent branches run together. #}
+{% include "prelude.cl" +%}
+
+{% include "gate.cl" +%}
+
+{% for kernel in stages %}
+#undef OWN
+#define OWN(name) name##_of_stage_{{ loop.index0 }}
+{{ kernel.stage }}
+
+{% endfor %}
+// For each step: its length here, its stage, its tiles, what turns a group into its first tile,
+// how many steps it awaits, each with its number of groups, and then its arguments.
+__constant uint STEPS[] = {
+{% for row in table %}
+    {{ row | join(", ") }},
+{% endfor %}
+};
+
+// `run` counts from 1, since the counters are never cleared. Steps before `first` are over.
+__kernel __attribute__((reqd_work_group_size({{ hardware.group_size }}, 1, 1)))
+void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
+    uint run, __global uint* counters, __global uint* times, uint first, uint last)
+{
+    __local long4 scratch[{{ scratch_length }}];
+    const uint own = get_group_id(0);
+    if (times && get_local_id(0) == 0) times[own] = nanoseconds();
+    __constant uint* step = STEPS;
+    #pragma unroll 1
+    for (uint number = 0; number < last; ++number, step += step[0]) {
+        const uint tiles = step[2], awaited = step[4];
+        const uint first_tile = (own + step[3]) % {{ hardware.resident_groups }};
+        if (number < first || first_tile >= tiles) continue;
+        __constant uint* offsets = step + 5 + 2 * awaited;
+        const uint thread = thread_number();
+        Gate gate = {0, 0, (__global int*)(arena + {{ stalled_offset }}UL)};
+        if (thread < awaited && step[5 + 2 * thread] >= first) {
+            gate.counter = counters + step[5 + 2 * thread] * {{ counter_stride }};
+            gate.target = step[6 + 2 * thread] * run;
+        }
+        uint tile = first_tile;
+        switch (step[1]) {
+{% for kernel in stages %}
+        case {{ loop.index0 }}:
+            #pragma unroll 1
+            do {
+                stage_of_stage_{{ loop.index0 }}(
+{% for each in kernel.parameters %}
+                    ({{ each.type }})({{ each.buffer }} + (size_t)offsets[{{ loop.index0 }}] * {{ alignment }}),
+{% endfor %}
+                    tile, thread{% for kind, start in local_starts(kernel) %}, (__local {{ kind }}*)(scratch + {{ start }}){% endfor %}, gate);
+                gate.counter = 0;
+                barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
+            } while ({{ "(tile += %d) < tiles" % hardware.resident_groups if kernel.groups > hardware.resident_groups else "false" }});
+            break;
+{% endfor %}
+        }
+        if (thread == 0) {
+            release(counters + number * {{ counter_stride }});
+            if (times) times[(number + 1) * {{ hardware.resident_groups }} + own] = nanoseconds();
+        }
+        {{ "barrier(CLK_LOCAL_MEM_FENCE);  // Or PoCL 3.1 miscompiles the loop." if not hardware.has_ptx }}
+    }
+}

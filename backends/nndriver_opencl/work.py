@@ -1,0 +1,48 @@
+"""How much a kernel has to do, known before it is written."""
+
+import math
+
+from nndriver.graph.ir import Node, Tensor
+from nndriver.operators.attributes import Window
+from nndriver_opencl.codegen.convolution import PRODUCTS, depth_of
+from nndriver_opencl.codegen.reduction import term_count
+from nndriver_opencl.codegen.registry import ELEMENTWISE
+from nndriver_opencl.codegen.writer import Group, Target
+
+# What one compute unit does in about the time of a launch.
+_ARITHMETIC_PER_LAUNCH = 2_500_000
+_BYTES_PER_LAUNCH = 100_000
+_TENSOR_CORE_GAIN = 4
+
+
+def _arithmetic(node: Node) -> int:
+    if node.op in PRODUCTS:
+        each = 2 * depth_of(node)
+    elif node.op == "DEPTHWISE_CONV_2D":
+        each = 2 * math.prod(node.attributes_as(Window).size)
+    else:
+        each = term_count(node) or (node.op in ELEMENTWISE or node.op == "SOFTMAX")
+    return each * node.output.size
+
+
+def arithmetic(group: Group) -> int:
+    return sum(map(_arithmetic, group.nodes))
+
+
+def outside_tensors(group: Group) -> list[Tensor]:
+    """What the group reads from memory."""
+    inside = {node.output for node in group.nodes}
+    return list(dict.fromkeys(t for node in group.nodes for t in node.inputs if t not in inside))
+
+
+def bytes_moved(group: Group, target: Target) -> int:
+    return sum(target.halves.get(t, t).nbytes for t in (*outside_tensors(group), group.output))
+
+
+def is_short(group: Group, target: Target) -> bool:
+    """Whether a launch of its own would be much of its time."""
+    hardware = target.hardware
+    narrow = target.half or group.output.dtype.itemsize < 4
+    gain = _TENSOR_CORE_GAIN if narrow and hardware.has_tensor_cores else 1
+    launches = arithmetic(group) / gain / _ARITHMETIC_PER_LAUNCH
+    return launches + bytes_moved(group, target) / _BYTES_PER_LAUNCH < hardware.compute_units
