@@ -7,7 +7,6 @@ import pytest
 from nndriver.conformance.cases import covering_sample, load_cases
 from nndriver.conformance.runs import Outcome, check_case
 from nndriver.model.operation_types import HAL_OPERATION_CODES
-from nndriver.operators import OPERATORS
 from tests.shared.data import DATA
 
 OPENCL_MAY_DECLINE = {
@@ -15,9 +14,9 @@ OPENCL_MAY_DECLINE = {
     *("HEATMAP_MAX_KEYPOINT", "HASHTABLE_LOOKUP", "LSH_PROJECTION", "RANDOM_MULTINOMIAL"),
 }
 
-CORPUS = load_cases(DATA / "conformance")
-CASES = [case for case in CORPUS if case.operations <= OPERATORS.keys()]
+CASES = load_cases(DATA / "conformance")
 FOR_OPENCL = [case for case in CASES if not case.operations & OPENCL_MAY_DECLINE]
+BEYOND_OPENCL = [case for case in CASES if case.operations & OPENCL_MAY_DECLINE]
 
 
 def by_spec(cases):
@@ -31,9 +30,8 @@ def not_passed(device, cases):
 
 
 def test_the_corpus_is_whole():
-    assert len(CORPUS) == 9104
-    assert sum(not case.operations & OPENCL_MAY_DECLINE for case in CORPUS) == 8644
-    assert {name for case in CORPUS for name in case.operations} == HAL_OPERATION_CODES.keys()
+    assert (len(CASES), len(FOR_OPENCL)) == (9104, 8644)
+    assert {name for case in CASES for name in case.operations} == HAL_OPERATION_CODES.keys()
 
 
 def test_the_sample_covers_every_operation_and_type():
@@ -51,6 +49,12 @@ def test_reference(service, cases):
 @by_spec(covering_sample(FOR_OPENCL))
 def test_opencl(service, cases):
     assert not_passed(service("opencl"), cases) == []
+
+
+@by_spec(covering_sample(BEYOND_OPENCL))
+def test_opencl_beside_the_reference(service, cases):
+    """Among these are the tensors that turn out empty, which all come from box selection."""
+    assert not_passed(service("opencl,reference"), cases) == []
 
 
 @by_spec(covering_sample(CASES))
