@@ -63,6 +63,15 @@ def test_each_case_gets_the_runs_that_apply():
     assert outcomes(document("", "RANK", [[1]], 1, to=("INT32",))) == {"stored": passed}
 
 
+def test_a_short_buffer_must_be_noticed(monkeypatch):
+    assert "short-buffer" not in outcomes(document("", "RELU", [[1]], [1], kind=(QU8, 1.0)))
+    monkeypatch.setattr("nndriver.runtime.local.check_room", lambda outputs, sizes: None)
+    assert outcomes(NEGATION)["short-buffer"] == (
+        "failed",
+        "it ran, though output 0 had too little room",
+    )
+
+
 def test_the_variants_of_an_example():
     example = Example(parse_json_form(SUM))
     assert example.model(unknown_output_shapes=True).main.operands[-1].shape == (-1,)

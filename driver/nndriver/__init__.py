@@ -6,6 +6,7 @@ from nndriver.graph.batching import with_batch
 from nndriver.interpreter import Interpreter
 from nndriver.runtime.interface import Device, FallbackWarning, PreparedModel, Stream
 from nndriver.runtime.local import open_device as open
+from nndriver.runtime.outputs import ShortOutputError
 from nndriver.service.client import connect
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "Interpreter",
     "Model",
     "PreparedModel",
+    "ShortOutputError",
     "Stream",
     "connect",
     "open",

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from nndriver.errors import invalid, located, require
+from nndriver.model.types import OperandType
 
 _SUFFIX = ".jsonl.gz"
 
@@ -24,6 +26,8 @@ class Case:
     """Each operation of every subgraph, with the types of the tensors that it reads and writes."""
     outputs: tuple[tuple[str, tuple[int, ...]], ...]
     """The type and the dimensions of each output."""
+    output_sizes: tuple[int, ...]
+    """The bytes of the buffer that Android gives each output: at least one."""
 
     @classmethod
     def of(cls, spec: str, document: Mapping[str, Any]) -> Self:
@@ -39,7 +43,9 @@ class Case:
                 for each in (main["operands"][index] for index in main["outputs"])
             )
             require(main["operations"] and outputs, "a case needs an operation and an output")
-            return cls(spec, str(document["name"]), document, forms, outputs)
+            sizes = (math.prod(shape) * OperandType[kind].dtype.itemsize for kind, shape in outputs)
+            room = tuple(max(size, 1) for size in sizes)
+            return cls(spec, str(document["name"]), document, forms, outputs, room)
         except (LookupError, TypeError, ValueError) as error:
             raise invalid(f"not a conformance case ({type(error).__name__}: {error})") from None
 

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from enum import StrEnum
@@ -14,8 +14,9 @@ from nndriver.conformance.rule import departure
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error
 from nndriver.formats.model import Model
 from nndriver.formats.operation_list import parse_json_form
-from nndriver.model.types import Array
+from nndriver.model.types import Array, shape_text
 from nndriver.runtime.interface import Device, FallbackWarning, PreparedModel
+from nndriver.runtime.outputs import ShortOutputError
 
 _STATIC_ONLY = {"IF", "WHILE", "RANK"}
 _WITHOUT_TWIN = {"HASHTABLE_LOOKUP", "LSH_PROJECTION", "PAD_V2", "CAST", "QUANTIZED_16BIT_LSTM"}
@@ -25,6 +26,7 @@ _TIMEOUTS = (ErrorStatus.MISSED_DEADLINE_TRANSIENT, ErrorStatus.MISSED_DEADLINE_
 class Run(StrEnum):
     STORED = "stored"
     DYNAMIC_SHAPES = "dynamic-shapes"
+    SHORT_BUFFER = "short-buffer"
     SIGNED_TWIN = "signed-twin"
 
 
@@ -50,6 +52,7 @@ def runs_of(case: Case, among: Collection[Run]) -> list[Run]:
     applies = {
         Run.STORED: True,
         Run.DYNAMIC_SHAPES: is_dynamic,
+        Run.SHORT_BUFFER: is_dynamic and case.output_sizes[0] > 1,
         Run.SIGNED_TWIN: not case.expects_failure
         and len(case.document["main"]["operations"]) == 1
         and any(UNSIGNED in types and name not in _WITHOUT_TWIN for name, types in case.forms),
@@ -64,9 +67,15 @@ def check_case(device: Device, case: Case, among: Collection[Run] = tuple(Run)) 
         checks = {
             Run.STORED: trial.must_fail if case.expects_failure else trial.stored,
             Run.DYNAMIC_SHAPES: trial.dynamic_shapes,
+            Run.SHORT_BUFFER: trial.short_buffer,
             Run.SIGNED_TWIN: trial.signed_twin,
         }
-        return [_judge(case, run, checks[run]) for run in runs_of(case, among)]
+        results = []
+        for run in runs_of(case, among):
+            results.append(_judge(case, run, checks[run]))
+            if results[-1].outcome is Outcome.FAILED:
+                trial.dynamic = None  # If it fell back, the next run must see that too.
+        return results
 
 
 class _Declined(Exception):
@@ -106,10 +115,12 @@ class _Trial:
         self._device = device
         self._case = case
         self._prepared_models = prepared_models
+        self.dynamic: PreparedModel | None = None
+        """The model with unknown output shapes, which two runs share."""
 
     def stored(self) -> None:
         prepared = self._prepare(self._example.model())
-        self._compare(self._example, prepared.execute(self._example.inputs()))
+        self._compare(self._example, self._execute(prepared, self._example))
 
     def must_fail(self) -> None:
         model, inputs = self._example.model(), self._example.inputs()
@@ -130,13 +141,20 @@ class _Trial:
             raise _Failed("it ran, where it must give an error")
 
     def dynamic_shapes(self) -> None:
+        self._compare(self._example, self._execute_dynamic(self._case.output_sizes))
+
+    def short_buffer(self) -> None:
+        first, *others = self._case.output_sizes
         try:
-            outputs = self._dynamic.execute(self._example.inputs())
-        except DriverError as error:
-            if error.status is ErrorStatus.GENERAL_FAILURE:  # The HAL's way to do without them.
-                raise _Declined(_with_status(error)) from None
-            raise
-        self._compare(self._example, outputs)
+            self._execute_dynamic([first - 1, *others])
+        except ShortOutputError as short:
+            if short.sufficient != [False] + [True] * len(others):
+                raise _Failed(f"only output 0 is short, but it says {short.sufficient}") from None
+            if short.shapes != [shape for _, shape in self._case.outputs]:
+                shapes = ", ".join(map(shape_text, short.shapes))
+                raise _Failed(f"it reports the wrong shapes: {shapes}") from None
+        else:
+            raise _Failed("it ran, though output 0 had too little room")
 
     def signed_twin(self) -> None:
         twin = self._example.signed()
@@ -145,15 +163,11 @@ class _Trial:
         if (unsigned is None) != (signed is None):
             taken = "signed" if unsigned else "unsigned"
             raise _Failed(f"only the {taken} form is supported: {unsigned or signed}")
-        self._compare(twin, self._prepare(model).execute(twin.inputs()))
+        self._compare(twin, self._execute(self._prepare(model), twin))
 
     @cached_property
     def _example(self) -> Example:
         return Example(parse_json_form(self._case.document))
-
-    @cached_property
-    def _dynamic(self) -> PreparedModel:
-        return self._prepare(self._example.model(unknown_output_shapes=True))
 
     def _refusal(self, model: Model) -> str | None:
         for answer in self._device.explain_support(model):
@@ -169,6 +183,19 @@ class _Trial:
             return self._prepared_models.enter_context(self._device.prepare(model))
         except DriverError as error:
             raise _Failed(f"supported, but it did not prepare: {_with_status(error)}") from None
+
+    def _execute(self, prepared: PreparedModel, example: Example) -> list[Array]:
+        return prepared.execute(example.inputs(), output_sizes=self._case.output_sizes)
+
+    def _execute_dynamic(self, sizes: Sequence[int]) -> list[Array]:
+        if self.dynamic is None:
+            self.dynamic = self._prepare(self._example.model(unknown_output_shapes=True))
+        try:
+            return self.dynamic.execute(self._example.inputs(), output_sizes=sizes)
+        except DriverError as error:
+            if error.status is ErrorStatus.GENERAL_FAILURE:  # The HAL's way to do without them.
+                raise _Declined(_with_status(error)) from None
+            raise
 
     def _compare(self, example: Example, outputs: list[Array]) -> None:
         if found := departure(self._case, example, outputs):

@@ -89,10 +89,11 @@ class PreparedModel(ABC):
     outputs: list[TensorInfo]
 
     @abstractmethod
-    def execute(self, inputs: Inputs) -> list[Array]:
+    def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
         """Runs on one array for each input, in the model's order. None omits an optional one.
 
-        A model with variables starts from their initial values every time.
+        A model with variables starts from their initial values every time. `output_sizes` is the
+        room for each output in bytes, and a ShortOutputError says where it is too little.
         """
 
     @abstractmethod

@@ -31,6 +31,7 @@ from nndriver.runtime.interface import (
     TensorInfo,
     Timing,
 )
+from nndriver.runtime.outputs import check_output_sizes, check_room
 from nndriver.runtime.plans import Stopwatch
 from nndriver.runtime.runner import Runner
 from nndriver.runtime.state import VariableStore
@@ -121,14 +122,19 @@ class LocalPreparedModel(PreparedModel):
             dtypes = (each.dtype for each in self.inputs)
             self._usual_inputs = list(zip(dtypes, runner.replay.shapes, strict=False))
 
-    def execute(self, inputs: Inputs) -> list[Array]:
-        return self.run(inputs, None, None)
+    def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
+        return self.run(inputs, None, None, output_sizes)
 
     def execute_timed(
-        self, inputs: Inputs, *, kernels: bool = False, store: VariableStore | None = None
+        self,
+        inputs: Inputs,
+        *,
+        kernels: bool = False,
+        store: VariableStore | None = None,
+        output_sizes: Sequence[int] | None = None,
     ) -> tuple[list[Array], Timing]:
         stopwatch, start = Stopwatch(kernels), time.perf_counter_ns()
-        outputs = self.run(inputs, store, stopwatch)
+        outputs = self.run(inputs, store, stopwatch, output_sizes)
         elapsed = time.perf_counter_ns() - start
         times = stopwatch.kernels
         if self._runs_whole:
@@ -144,16 +150,26 @@ class LocalPreparedModel(PreparedModel):
         self._runner = None
 
     def run(
-        self, inputs: Inputs, store: VariableStore | None, stopwatch: Stopwatch | None
+        self,
+        inputs: Inputs,
+        store: VariableStore | None,
+        stopwatch: Stopwatch | None,
+        output_sizes: Sequence[int] | None = None,
     ) -> list[Array]:
         """A run that fails leaves the store as it was."""
         arrays = self._checked(inputs)
-        if not self._is_stateful:
+        if output_sizes is not None:
+            operands = self._model.main.operands
+            check_output_sizes([operands[index] for index in self._model.outputs], output_sizes)
+        elif not self._is_stateful:
             return self._run_subgraph(arrays, stopwatch)
-        store, model = store or VariableStore(), self._model
+        # Only variables need a shared store, and with it, one run at a time.
+        store, model = (self._is_stateful and store) or VariableStore(), self._model
         with store.lock:
             state = variable_inputs(model, self._initial | store.values)
             results = self._run_subgraph([*arrays, *state], stopwatch)
+            if output_sizes is not None:
+                check_room(results[: len(self.outputs)], output_sizes)
             store.values.update(
                 zip(model.variables.written, results[len(self.outputs) :], strict=True)
             )

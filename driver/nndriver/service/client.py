@@ -1,6 +1,7 @@
 """The driver behind a socket, with the interface that it has in process."""
 
 import warnings
+from collections.abc import Sequence
 
 from nndriver.errors import DriverError, invalid
 from nndriver.formats.model import Model
@@ -16,6 +17,7 @@ from nndriver.runtime.interface import (
     Stream,
     Timing,
 )
+from nndriver.runtime.outputs import ShortOutputError, check_byte_counts
 from nndriver.service import wire
 from nndriver.service.address import DEFAULT_ADDRESS, Address
 from nndriver.service.connection import Connection, Handle
@@ -31,8 +33,10 @@ class RemotePreparedModel(PreparedModel):
         self.outputs = [wire.decode_tensor_info(each) for each in response.outputs]
         self._note_placement(response)
 
-    def execute(self, inputs: Inputs) -> list[Array]:
-        return self.call(inputs, pb.ExecuteRequest())[0]
+    def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
+        if output_sizes is not None:
+            check_byte_counts(output_sizes, len(self.outputs))
+        return self.call(inputs, pb.ExecuteRequest(output_sizes=output_sizes))[0]
 
     def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:
         request = pb.ExecuteRequest(measure_timing=True, measure_kernels=kernels)
@@ -73,6 +77,10 @@ class RemotePreparedModel(PreparedModel):
             response = self._connection.stub.Execute(request)
         if len(response.warnings) > self._warnings_shown:
             self._note_placement(response)
+        if short := response.output_shapes:
+            raise ShortOutputError(
+                [tuple(each.shape) for each in short], [each.is_sufficient for each in short]
+            )
         return [wire.decode_tensor(each).copy() for each in response.outputs], response.timing
 
     def _note_placement(self, response: pb.PrepareResponse | pb.ExecuteResponse) -> None:

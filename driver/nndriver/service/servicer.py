@@ -10,6 +10,7 @@ import grpc
 from nndriver.errors import DriverError, as_driver_error, located
 from nndriver.model.types import Array
 from nndriver.runtime.local import LocalDevice, LocalPreparedModel
+from nndriver.runtime.outputs import ShortOutputError
 from nndriver.runtime.state import VariableStore
 from nndriver.service import wire
 from nndriver.service.sessions import Sessions
@@ -101,14 +102,19 @@ class Servicer(DriverServicer):
             for position, tensor in enumerate(request.inputs):
                 with located(f"input {position}"):
                     inputs.append(None if tensor.omitted else wire.decode_tensor(tensor))
-            response = pb.ExecuteResponse()
-            if request.measure_timing or request.measure_kernels:
-                outputs, timing = prepared.execute_timed(
-                    inputs, kernels=request.measure_kernels, store=store
-                )
-                response.timing.CopyFrom(wire.encode_timing(timing))
-            else:
-                outputs = prepared.run(inputs, store, None)
+            response, sizes = pb.ExecuteResponse(), list(request.output_sizes) or None
+            try:
+                if request.measure_timing or request.measure_kernels:
+                    outputs, timing = prepared.execute_timed(
+                        inputs, kernels=request.measure_kernels, store=store, output_sizes=sizes
+                    )
+                    response.timing.CopyFrom(wire.encode_timing(timing))
+                else:
+                    outputs = prepared.run(inputs, store, None, sizes)
+            except ShortOutputError as short:
+                outputs = []
+                for shape, fitted in zip(short.shapes, short.sufficient, strict=True):
+                    response.output_shapes.add(shape=shape, is_sufficient=fitted)
             wire.check_fits_message([*outputs])
             for output in outputs:
                 wire.fill_tensor(response.outputs.add(), output)

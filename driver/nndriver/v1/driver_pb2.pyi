@@ -426,6 +426,7 @@ class ExecuteRequest(_message.Message):
     MEASURE_TIMING_FIELD_NUMBER: _builtins.int
     MEASURE_KERNELS_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
+    OUTPUT_SIZES_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     measure_timing: _builtins.bool
     """Asks for ExecuteResponse.timing."""
@@ -437,6 +438,12 @@ class ExecuteRequest(_message.Message):
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """One for each input of the model, in its order."""
 
+    @_builtins.property
+    def output_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The room for each output, in bytes. Optional. Where the model states an output's whole shape,
+        any size but its own is INVALID_ARGUMENT.
+        """
+
     def __init__(
         self,
         *,
@@ -445,10 +452,11 @@ class ExecuteRequest(_message.Message):
         measure_timing: _builtins.bool = ...,
         measure_kernels: _builtins.bool = ...,
         stream: _builtins.str = ...,
+        output_sizes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "inputs", b"inputs", "measure_kernels", b"measure_kernels", "measure_timing", b"measure_timing", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "inputs", b"inputs", "measure_kernels", b"measure_kernels", "measure_timing", b"measure_timing", "output_sizes", b"output_sizes", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -462,6 +470,7 @@ class ExecuteResponse(_message.Message):
     TIMING_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    OUTPUT_SHAPES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
@@ -474,6 +483,12 @@ class ExecuteResponse(_message.Message):
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def output_shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputShape]:
+        """Set, for every output, only when one is larger than its output_sizes. That is the HAL's
+        OUTPUT_INSUFFICIENT_SIZE: there are no outputs, and a stream's variables stay as they were.
+        """
+
     def __init__(
         self,
         *,
@@ -481,14 +496,40 @@ class ExecuteResponse(_message.Message):
         timing: Global___Timing | None = ...,
         placement: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        output_shapes: _abc.Iterable[Global___OutputShape] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs", "placement", b"placement", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output_shapes", b"output_shapes", "outputs", b"outputs", "placement", b"placement", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExecuteResponse: _TypeAlias = ExecuteResponse  # noqa: Y015
+
+@_typing.final
+class OutputShape(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHAPE_FIELD_NUMBER: _builtins.int
+    IS_SUFFICIENT_FIELD_NUMBER: _builtins.int
+    is_sufficient: _builtins.bool
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The real extents."""
+
+    def __init__(
+        self,
+        *,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        is_sufficient: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_sufficient", b"is_sufficient", "shape", b"shape"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___OutputShape: _TypeAlias = OutputShape  # noqa: Y015
 
 @_typing.final
 class Timing(_message.Message):
