@@ -187,3 +187,10 @@ def test_inputs_and_outputs_keep_the_model_order(device):
     first, second = b.op("SUB", y, x, NONE), b.op("NEG", x)
     outputs = device.prepare(b.model(second, first)).execute([*np.float32([[9], [1], [4]])])
     assert [each.item() for each in outputs] == [-1, 3]
+
+
+def test_both_of_numpys_names_for_int64(device):
+    b = Builder(extended=True)
+    prepared = device.prepare(b.model(b.op("NEG", b.input([2], "TENSOR_INT64"))))
+    for dtype in (np.int64, np.longlong):
+        assert prepared.execute([np.array([1, -2], dtype)])[0].tolist() == [-1, 2]

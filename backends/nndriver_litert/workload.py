@@ -44,18 +44,24 @@ class Session:
             if tuple(detail["shape"]) != tensor.shape:
                 self._interpreter.resize_tensor_input(detail["index"], tensor.shape)
         self._interpreter.allocate_tensors()
-        self._inputs = [
-            (d["index"], file_dtype(t) if d["dtype"] == np.float32 else t.dtype)
+        self._inputs = [detail["index"] for detail in details]
+        dtypes = [
+            file_dtype(t) if d["dtype"] == np.float32 else t.dtype
             for d, t in zip(details, inputs, strict=True)
         ]
+        # NumPy has two equal types for 64-bit integers, of which LiteRT knows one.
+        as_given = all(t.dtype == d and d.itemsize < 8 for t, d in zip(inputs, dtypes, strict=True))
+        self._conversions = None if as_given else dtypes
         details = self._interpreter.get_output_details()
         self._outputs = [detail["index"] for detail in details]
         self.output_dtypes = [np.dtype(detail["dtype"]) for detail in details]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         interpreter = self._interpreter
-        for (index, dtype), array in zip(self._inputs, inputs, strict=True):
-            interpreter.set_tensor(index, np.asarray(array, dtype, "C"))
+        if self._conversions:
+            inputs = [*map(np.asarray, inputs, self._conversions)]
+        for position, index in enumerate(self._inputs):
+            interpreter.set_tensor(index, inputs[position])  # It takes any strides.
         interpreter.invoke()
         try:
             return [*map(interpreter.get_tensor, self._outputs)]

@@ -164,16 +164,19 @@ class LocalPreparedModel(PreparedModel):
         elif not self._is_stateful:
             return self._run_subgraph(arrays, stopwatch)
         # Only variables need a shared store, and with it, one run at a time.
-        store, model = (self._is_stateful and store) or VariableStore(), self._model
+        store, variables = (self._is_stateful and store) or VariableStore(), self._model.variables
         with store.lock:
-            state = variable_inputs(model, self._initial | store.values)
+            values = store.values
+            try:
+                state = [values[name] for name in variables.read]
+            except KeyError:
+                state = variable_inputs(self._model, self._initial | values)
             results = self._run_subgraph([*arrays, *state], stopwatch)
             if output_sizes is not None:
                 check_room(results[: len(self.outputs)], output_sizes)
-            store.values.update(
-                zip(model.variables.written, results[len(self.outputs) :], strict=True)
-            )
-        return results[: len(self.outputs)]
+            for name in reversed(variables.written):
+                values[name] = results.pop()
+        return results
 
     def _checked(self, inputs: Any) -> list[Array | None]:
         """Arrays of the usual types and shapes need no closer look."""
