@@ -11,7 +11,7 @@ import json
 import multiprocessing
 import time
 from collections import defaultdict
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from pathlib import Path
 
 import numpy as np
@@ -97,9 +97,9 @@ def read_timings(files):
     """For each product, a row for each tiling: its terms, then its time."""
     layers = defaultdict(dict)
     for line in (line for file in files for line in file.read_text().splitlines()):
-        hardware, (*sizes, operands, a, b, c, d, persistent), tiling, nanoseconds = json.loads(line)
-        shape = Product(*sizes, Operands(operands), a, b, c, d, persistent)
-        hardware = Hardware(*hardware[:-1], persistent)
+        hardware, shape, tiling, nanoseconds = json.loads(line)
+        shape = Product(*shape[:3], Operands(shape[3]), *shape[4:])
+        hardware = replace(Hardware(*hardware), persistent=shape.persistent)
         terms = workload_terms(Layout(shape, Tiling(*tiling), hardware), hardware)
         layers[shape][*tiling] = [*terms, nanoseconds]
     return {shape: np.array(list(rows.values())) for shape, rows in layers.items()}

@@ -4,19 +4,28 @@ import logging
 import pickle
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
-import pyopencl as cl
+import numpy as np
 
 from nndriver.errors import DriverError
 from nndriver.graph import ir
 from nndriver.graph.ir import Graph, Node
-from nndriver.model.types import Array
-from nndriver.runtime.backend import Backend, DeviceType, Progress, TuningLevel, Workload
+from nndriver.model.types import Array, Shape
+from nndriver.runtime.backend import (
+    Backend,
+    DeviceTensor,
+    DeviceType,
+    Progress,
+    TuningLevel,
+    Workload,
+)
 from nndriver_opencl.cache import Cache, digest
-from nndriver_opencl.codegen.registry import has_kernel
-from nndriver_opencl.device import as_driver_error, find_device
+from nndriver_opencl.codegen.registry import missing_kernel
+from nndriver_opencl.device import driver_errors, find_device
 from nndriver_opencl.plan import Plan, plan_of
 from nndriver_opencl.schedule import schedule
+from nndriver_opencl.tensors import OpenCLTensor
 from nndriver_opencl.transfers import pinned_bytes
 from nndriver_opencl.tuner import tune
 from nndriver_opencl.tunings import TuningFile, tuned_tiling
@@ -48,31 +57,28 @@ class OpenCLBackend(Backend):
         self.automatic = self.device_type is not DeviceType.CPU
 
     def refusal(self, node: Node) -> str | None:
-        if not has_kernel(node):
-            return f"there is no OpenCL kernel for {node.op}"
+        if reason := missing_kernel(node):
+            return f"{reason}; add reference to compute to run it"
         if any(tensor.size > _MAX_ELEMENTS for tensor in node.inputs + node.outputs):
             return f"a tensor has more than {_MAX_ELEMENTS} elements"
         return None
 
     def compile(self, graph: Graph) -> Workload:
-        try:
+        with driver_errors():
             return OpenCLWorkload(self.opencl, self._plan(graph))
-        except cl.Error as error:
-            raise as_driver_error(error) from error
 
     def tune(self, graph: Graph, level: TuningLevel, progress: Progress) -> str:
-        try:
+        with driver_errors():
             tune(self.opencl, self._tuning_file, graph, level, progress)
-            self.compile(graph)  # So that the next start is a warm one.
-        except cl.Error as error:
-            raise as_driver_error(error) from error
+        self.compile(graph)  # So that the next start is a warm one.
         return str(self._tuning_file.path)
 
-    def allocate(self, size: int) -> Array:
-        try:
-            return pinned_bytes(cl.CommandQueue(self.opencl.context), size)[:size]
-        except cl.Error as error:
-            raise as_driver_error(error) from error
+    def pinned_bytes(self, size: int) -> Array:
+        with driver_errors():
+            return pinned_bytes(self.opencl.queue, size)[:size]
+
+    def device_tensor(self, dtype: np.dtype[Any], shape: Shape) -> DeviceTensor:
+        return OpenCLTensor(self.opencl.queue, dtype, shape)
 
     def _plan(self, graph: Graph) -> Plan:
         try:

@@ -2,6 +2,8 @@
 
 import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import pyopencl as cl
@@ -48,11 +50,21 @@ def as_driver_error(error: cl.Error) -> DriverError:
     return DriverError(ErrorStatus.GENERAL_FAILURE, f"OpenCL: {error}")
 
 
+@contextmanager
+def driver_errors() -> Iterator[None]:
+    try:
+        yield
+    except cl.Error as error:
+        raise as_driver_error(error) from error
+
+
 class OpenCLDevice:
     def __init__(self, device: cl.Device, cache: Cache) -> None:
         self.name = device.name.strip()
         self.type = _type_of(device)
         self.context = cl.Context([device])
+        self.queue = cl.CommandQueue(self.context)
+        """For short jobs outside any run."""
         self.compiler = Compiler(self.context, cache)
         self.whole_device = threading.Lock()
         """Two persistent kernels at once could each hold half of it, and wait for the rest."""
@@ -74,11 +86,10 @@ class OpenCLDevice:
         values, source = np.array(_PROBE_INPUT, np.int32), _PROBE.format(statements)
         try:
             kernel = cl.Kernel(self.compiler.programs([source])[source], "probe")
-            queue = cl.CommandQueue(self.context)
             buffer = cl.Buffer(self.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=values)
             kernel.set_arg(0, buffer)
-            cl.enqueue_nd_range_kernel(queue, kernel, (threads,), (threads,))
-            cl.enqueue_copy(queue, values, buffer)
+            cl.enqueue_nd_range_kernel(self.queue, kernel, (threads,), (threads,))
+            cl.enqueue_copy(self.queue, values, buffer)
         except cl.Error:
             return False
         return bool(values[3] == _PROBE_RESULT)

@@ -8,7 +8,8 @@ import math
 from dataclasses import dataclass, field, replace
 
 from nndriver.graph.ir import Graph, Node, Tensor
-from nndriver.operators.attributes import Axis, Window
+from nndriver.operators.attributes import Axis, Regions, Window
+from nndriver_opencl.codegen import detection
 from nndriver_opencl.codegen.convolution import PRODUCTS, depth_of
 from nndriver_opencl.codegen.reduction import term_count
 from nndriver_opencl.codegen.registry import ELEMENTWISE, is_anchor
@@ -38,7 +39,7 @@ class _Draft:
 
 def fuse(graph: Graph) -> list[Group]:
     """The graph's kernels, in execution order."""
-    graph = replace(graph, nodes=tuple(part for n in graph.nodes for part in _narrowed(n)))
+    graph = replace(graph, nodes=tuple(part for n in graph.nodes for part in _expanded(n)))
     consumers = graph.consumers()
     sole_reader = {
         tensor: readers[0]
@@ -62,6 +63,10 @@ def fuse(graph: Graph) -> list[Group]:
         for node in graph.nodes
         if (draft := drafts[node]).root is node
     ]
+
+
+def _expanded(node: Node) -> list[Node]:
+    return detection.expanded(node) if node.op == detection.OPERATOR else _narrowed(node)
 
 
 def _narrowed(node: Node) -> list[Node]:
@@ -98,6 +103,7 @@ def _inline_producers(
 ) -> None:
     evaluations: dict[Node, float] = {}
     copies: dict[Node, int] = {}
+    partly_read: set[Node] = set()
     for node in reversed(graph.nodes):
         if node in drafts:
             continue
@@ -108,15 +114,32 @@ def _inline_producers(
             sites *= copies.get(reader, 1)
             _, own_sites = _reads_for_each_output(node, node.inputs[0])
             repeated = (reads - node.output.size) * own_sites
+            if reader in partly_read or not _reads_every_element(reader):
+                partly_read.add(node)
             if (
-                (repeated <= _LAUNCH_WORTH or node.op == "RESHAPE")
+                not (node in partly_read and _may_fault(node))
+                and (repeated <= _LAUNCH_WORTH or node.op == "RESHAPE")
                 and sites * own_sites <= _MAX_COPIES
                 and drafts[reader].has_room_for([node])
             ):
                 drafts[node], evaluations[node], copies[node] = drafts[reader], reads, sites
                 drafts[node].nodes.append(node)
                 continue
+        partly_read.discard(node)
         drafts[node] = _Draft([node], None, node)
+
+
+def _reads_every_element(reader: Node) -> bool:
+    picks = ("SLICE", "GATHER", "GATHER_ND", "BATCH_TO_SPACE_ND", "RESIZE_BILINEAR")
+    return reader.op not in picks and not isinstance(reader.attributes, Window | Regions)
+
+
+def _may_fault(node: Node) -> bool:
+    """Such a node must be computed whole, so that it fails wherever the reference does."""
+    if node.op in ("GATHER", "GATHER_ND", "FLOOR_DIV", "FLOOR_MOD", "TRUNCATE_DIV"):
+        by = node.inputs[1]
+        return by.data is None and not by.is_float
+    return node.op in ("ROI_ALIGN", "ROI_POOLING", "AXIS_ALIGNED_BBOX_TRANSFORM")
 
 
 def _reads_for_each_output(reader: Node, tensor: Tensor) -> tuple[float, int]:
@@ -131,6 +154,8 @@ def _reads_for_each_output(reader: Node, tensor: Tensor) -> tuple[float, int]:
         return 3, 3
     if reader.op == "RESIZE_BILINEAR":
         return 4, 4
+    if reader.op in ("ROI_ALIGN", "ROI_POOLING"):
+        return 16, 4  # Typically four samples of four pixels.
     if reader.op == "TOP_INDEXES":
         return tensor.shape[1] ** 2, 2
     if reader.op == "CONCATENATION":

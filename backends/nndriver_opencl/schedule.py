@@ -8,12 +8,15 @@ import numpy as np
 
 from nndriver.graph.ir import Graph, Tensor
 from nndriver_opencl.codegen import write_kernel
+from nndriver_opencl.codegen.convolution import PRODUCTS
 from nndriver_opencl.codegen.tiling_cost import default_tiling
 from nndriver_opencl.codegen.writer import FAULT, Group, Kernel, Target, TilingChooser
 from nndriver_opencl.fusion import fuse
 from nndriver_opencl.hardware import Hardware
 from nndriver_opencl.memory import Block, aligned, plan_arena
-from nndriver_opencl.work import is_short
+from nndriver_opencl.work import is_short, outside_tensors
+
+_WEIGHTED = (*PRODUCTS, "DEPTHWISE_CONV_2D")
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,15 @@ def schedule(
 def _halves(
     graph: Graph, groups: list[Group], storage: dict[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
-    """A float16 twin for each float32 tensor that is stored and that the caller never sees."""
-    owners = {group.output for group in groups} - {storage.get(t, t) for t in graph.outputs}
+    """A float16 twin for each float32 tensor that the caller never sees, and that a layer with
+    weights writes or reads. Others, such as a variance's squares, may need their range.
+    """
+    owners = {
+        storage.get(tensor, tensor)
+        for group in groups
+        if any(node.op in _WEIGHTED for node in group.nodes)
+        for tensor in (*outside_tensors(group), group.output)
+    } - {storage.get(tensor, tensor) for tensor in (*graph.inputs, *graph.outputs)}
     return {
         tensor: replace(tensor, dtype=np.dtype(np.float16))
         for tensor in (*(group.output for group in groups), *storage)

@@ -1,7 +1,7 @@
 """Replays a plan: the inputs in, the launches with their arguments already set, one copy out."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -10,12 +10,13 @@ import pyopencl as cl
 
 from nndriver.errors import invalid
 from nndriver.model.types import Array
-from nndriver.runtime.backend import KernelTime, Workload
+from nndriver.runtime.backend import DeviceTensor, KernelTime, Workload
 from nndriver.runtime.pool import Pool
 from nndriver_opencl.codegen.frames import COUNTER_BYTES
 from nndriver_opencl.device import OpenCLDevice, as_driver_error
 from nndriver_opencl.plan import Plan
 from nndriver_opencl.replay import Interval, bind
+from nndriver_opencl.tensors import OpenCLTensor
 from nndriver_opencl.transfers import Staging
 
 # A second lane lets one request's copies overlap another's kernels.
@@ -73,23 +74,42 @@ class OpenCLWorkload(Workload):
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._checked(*self.attempt(inputs))
 
+    def run_on_device(
+        self, inputs: Sequence[Array | DeviceTensor], targets: Sequence[DeviceTensor | None]
+    ) -> list[Array | DeviceTensor]:
+        own = [self._own(each) for each in targets]
+        sources = [self._own(x) or x.read() if isinstance(x, DeviceTensor) else x for x in inputs]
+        arrays = iter(self._checked(*self.attempt(sources, targets=own)))
+        results = [delivered or next(arrays) for delivered in own]
+        for target, result in zip(targets, results, strict=True):
+            if target is not None and isinstance(result, np.ndarray):
+                target.write(result)
+        return [target or result for target, result in zip(targets, results, strict=True)]
+
     def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
         kernels: list[KernelTime] = []
         return self._checked(*self.attempt(inputs, kernels)), kernels
 
     def attempt(
-        self, inputs: Sequence[Array], times: list[KernelTime] | None = None
+        self,
+        inputs: Sequence[Array | OpenCLTensor],
+        times: list[KernelTime] | None = None,
+        targets: Sequence[OpenCLTensor | None] = (),
     ) -> tuple[list[Array], int]:
-        """The outputs, and the code of a fault or 0. It fills `times`, if given."""
+        """The outputs that have no target, and the code of a fault or 0. It fills `times`."""
         lane, sound = self._lanes.take(), False
         try:
             lane = lane or _Lane(self._device.context, self._plan, self._programs, self._constants)
-            fault, stalled = self._replay(lane, inputs, times)
+            fault, stalled = self._replay(lane, inputs, times, targets)
             if stalled:
                 self.stepwise = True
                 _log.warning("a persistent kernel stalled: this model now uses plain launches")
-                fault, _ = self._replay(lane, inputs, times)
-            outputs = lane.outputs.copies(len(self._plan.outputs) - self._plan.reports_faults)
+                fault, _ = self._replay(lane, inputs, times, targets)
+            wanted: Iterable[int] = range(len(self._plan.outputs) - self._plan.reports_faults)
+            if targets:  # Only now, since a target may also be an input of a run that is redone.
+                lane.outputs.deliver(targets)
+                wanted = (number for number in wanted if targets[number] is None)
+            outputs = [*map(lane.outputs.copy_of, wanted)]
             sound = True
         except cl.Error as error:
             raise as_driver_error(error) from error
@@ -97,24 +117,32 @@ class OpenCLWorkload(Workload):
             self._lanes.give_back(lane if sound else None)  # A failure may leave work in its queue.
         return outputs, fault
 
+    def _own(self, tensor: DeviceTensor | None) -> OpenCLTensor | None:
+        if isinstance(tensor, OpenCLTensor) and tensor.buffer.context == self._device.context:
+            return tensor
+        return None
+
     def _checked(self, outputs: list[Array], fault: int) -> list[Array]:
         if fault:
             raise invalid(self._plan.faults[str(fault)])
         return outputs
 
     def _replay(
-        self, lane: _Lane, inputs: Sequence[Array], times: list[KernelTime] | None
+        self,
+        lane: _Lane,
+        inputs: Sequence[Array | OpenCLTensor],
+        times: list[KernelTime] | None,
+        targets: Sequence[OpenCLTensor | None],
     ) -> tuple[int, int]:
-        queue = lane.queue
-        _uploads = lane.inputs.send(queue, inputs)
+        _uploads = lane.inputs.send(inputs)
         with self._turn:
             if times is None:
                 for launch in lane.launches:
-                    launch.enqueue(queue, self.stepwise)
+                    launch.enqueue(lane.queue, self.stepwise)
             else:
-                queue.finish()
+                lane.queue.finish()
                 times[:] = self._measure(lane)
-            lane.outputs.receive(queue)
+            lane.outputs.receive(targets)
         return lane.take_faults()
 
     def _measure(self, lane: _Lane) -> list[KernelTime]:

@@ -6,7 +6,17 @@ import pytest
 from nndriver_opencl.codegen import depthwise as depthwise_codegen
 from nndriver_opencl.codegen.tiling import Tiling
 from tests.opencl.layers import KINDS, conv, depthwise
-from tests.support.models import F16, I32, NONE, QU8, SAME, Builder, assert_matches_reference, noise
+from tests.support.models import (
+    F16,
+    I32,
+    NONE,
+    QU8,
+    RELU6,
+    SAME,
+    Builder,
+    assert_matches_reference,
+    noise,
+)
 
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
@@ -28,6 +38,23 @@ def test_convolution_tilings(
     force_tiling(tiling)
     b = Builder()
     model = b.model(conv(b, b.input([2, 7, 5, depth], *kind), depth, channels, **options))
+    assert assert_matches_reference(like_a_gpu, reference, model) == 1
+
+
+@every_kind
+@pytest.mark.parametrize(
+    ("tiling", "shape", "options"),
+    [
+        (Tiling(4, 5, 2, 1), [2, 5, 12, 20], {}),  # Runs of four pixels.
+        (Tiling(2, 3, 2, 3), [1, 7, 11, 28], {"stride": 2, "activation": RELU6}),
+    ],
+)
+def test_depthwise_inside_a_product(
+    like_a_gpu, reference, force_tiling, kind, tiling, shape, options
+):
+    force_tiling(tiling)
+    b = Builder()
+    model = b.model(conv(b, depthwise(b, b.input(shape, *kind), shape[3], **options), shape[3], 6))
     assert assert_matches_reference(like_a_gpu, reference, model) == 1
 
 

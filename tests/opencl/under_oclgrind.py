@@ -7,6 +7,8 @@ import re
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import numpy as np
 import pyopencl as cl
@@ -20,6 +22,8 @@ from nndriver_opencl.codegen.frames import lone_source
 from nndriver_opencl.codegen.tiling import Tiling
 from nndriver_opencl.codegen.tiling_cost import default_tiling
 from nndriver_opencl.schedule import schedule
+from tests.opencl.test_detection import selection
+from tests.support.models import noise_for
 from tests.support.nets import FLOAT, INT8, INT32, built
 from tests.tflite.cases import CASES
 from tests.tflite.stateful import STATEFUL
@@ -70,11 +74,13 @@ class Exposed(OpenCLBackend):
         return SeparateBuffers(self.opencl, plan, self.short_by)
 
 
-def separable_block(n, kind):
-    x = n.input((2, 7, 5, 6), kind)
+def separable_block(n, kind, depth):
+    x = n.input((2, 7, 7, depth), kind)
     shortcut = n.op("PAD", n.pool("MAX_POOL_2D", x, (2, 2), 2), [[0, 0], [0, 0], [0, 0], [0, 4]])
-    fused = n.binary("ADD", n.conv(n.depthwise(x, (3, 3, 6), 2), (10, 1, 1, 6)), shortcut)
-    return [fused, n.depthwise(x, (3, 3, 6)), n.conv(x, (7, 3, 3, 6))]
+    fused = n.binary(
+        "ADD", n.conv(n.depthwise(x, (3, 3, depth), 2), (depth + 4, 1, 1, depth)), shortcut
+    )
+    return [fused, n.depthwise(x, (3, 3, depth)), n.conv(x, (7, 3, 3, depth))]
 
 
 def main(mode):
@@ -94,10 +100,12 @@ def main(mode):
         run(build)
     with suppress(nndriver.DriverError):
         run(lambda n: n.op("GATHER", n.input((3, 4)), n.input((2,), INT32, [3, -1])))
+    boxes = device.prepare(selection(3, 0.0, 1))
+    boxes.execute(noise_for(boxes))
     depthwise.default_columns = lambda *_: 4
     for backend.tiling in (Tiling(4, 2, 2, 1, 2), Tiling(2, 4, 1, 2)):
-        for kind in (FLOAT, INT8):
-            run(lambda n, kind=kind: separable_block(n, kind))
+        for kind, depth in product((FLOAT, INT8), (6, 20)):
+            run(partial(separable_block, kind=kind, depth=depth))
 
 
 if __name__ == "__main__":

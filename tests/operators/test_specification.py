@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.operators.single import FLOAT, HALF, INT, Given, assert_close, run, single
-from tests.support.models import QU8, SAME, refused
+from tests.support.models import QU8, SAME, Builder, refused
 
 
 def test_channel_shuffle(device):
@@ -108,3 +108,11 @@ IMAGE, KEYS = Given(np.ones((1, 1, 1, 1))), Given([1], INT)
 def test_refused(reference, message, operands, to):
     with refused(message):
         run(reference, *operands, to=to)
+
+
+def test_a_bad_index_fails_the_run_even_where_its_element_is_dropped(exact):
+    builder = Builder()
+    gathered = builder.op("GATHER", builder.input((3,)), 0, builder.input((2,), *INT))
+    prepared = exact.prepare(builder.model(builder.op("SLICE", gathered, [0], [1])))
+    with refused("an index is out of range"):
+        prepared.execute([np.zeros(3, np.float32), np.int32([0, 9])])

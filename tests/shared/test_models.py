@@ -44,9 +44,7 @@ def test_model(service, name):
     model = nndriver.Model.from_tflite(content)
     prepared = {compute: service(compute).prepare(model) for compute in COMPUTES}
     types = [operation.type for operation in model.main.operations]
-    assert prepared["opencl,reference"].placement == [
-        "reference" if each == BOX_SELECTION else "opencl" for each in types
-    ]
+    assert prepared["opencl,reference"].placement == ["opencl"] * len(types)
     for sample, inputs in samples(entry, prepared["reference"].inputs).items():
         expected = run_litert(content, inputs, judge_for(entry))
         results = {compute: each.execute(inputs) for compute, each in prepared.items()}

@@ -1,7 +1,7 @@
 """Writes OpenCL C for a group of fused nodes. It is a pure function of shapes and types."""
 
 from nndriver_opencl.codegen.registry import ANCHORS, EMITTERS
-from nndriver_opencl.codegen.syntax import ceil_div, widest
+from nndriver_opencl.codegen.syntax import widest
 from nndriver_opencl.codegen.writer import Group, Kernel, KernelWriter, Target
 
 
@@ -10,6 +10,4 @@ def write_kernel(group: Group, target: Target) -> Kernel:
     if group.anchor is not None:
         return ANCHORS[group.anchor.op](writer, group.anchor)
     width = widest(group.output.size)
-    items = group.output.size // width
-    size = target.hardware.group_size
-    return writer.finish("map", ceil_div(items, size), size, items=items, width=width)
+    return writer.finish_items("map", group.output.size // width, width=width)

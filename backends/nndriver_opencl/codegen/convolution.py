@@ -12,6 +12,7 @@ import numpy as np
 from nndriver.graph.ir import Node, Tensor
 from nndriver.operators.attributes import Window
 from nndriver_opencl.codegen.arithmetic import finisher, sum_type
+from nndriver_opencl.codegen.depthwise import tile_function
 from nndriver_opencl.codegen.packing import (
     bias_with_input_zero,
     packed_weights,
@@ -36,13 +37,25 @@ def depth_of(node: Node) -> int:
     return math.prod(node.inputs[1].shape[2 if node.op == "MATMUL" else 1 :])
 
 
+def _fused_depthwise(writer: KernelWriter) -> Node | None:
+    return next((node for node in writer.group.nodes if node.op == "DEPTHWISE_CONV_2D"), None)
+
+
+def _is_pointwise(node: Node) -> bool:
+    """Whether the left matrix is simply the input."""
+    return not isinstance(node.attributes, Window) or (
+        node.attributes == Window((1, 1)) and node.inputs[0].shape[:3] == node.output.shape[:3]
+    )
+
+
 def product_of(writer: KernelWriter, node: Node) -> Product:
     source, weights = node.inputs[:2]
     channels = node.output.shape[-1]
-    loads = 4 // widest(weights.shape[-1])
-    for fused in writer.group.nodes:
-        if fused.op == "DEPTHWISE_CONV_2D":
-            loads *= 2 * math.prod(fused.attributes_as(Window).size)
+    loads, longest_run = 4 // widest(weights.shape[-1]), 0
+    if fused := _fused_depthwise(writer):
+        loads *= 2 * math.prod(fused.attributes_as(Window).size)
+        if fused.output.shape == source.shape and source.shape[3] % 4 == 0 and _is_pointwise(node):
+            longest_run = widest(source.shape[2])
     batches = node.output.shape[0] if node.op == "MATMUL" else 1
     packed = weights.data is not None and node.op != "MATMUL"
     if node.output.dtype.itemsize == 1:  # Packing moves the input's zero point into the bias.
@@ -67,6 +80,7 @@ def product_of(writer: KernelWriter, node: Node) -> Product:
         packed,
         batches,
         writer.hardware.persistent,
+        longest_run,
     )
 
 
@@ -99,9 +113,10 @@ def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
         input_zero=input_zero,
         weight_zero=signed_zero(weights),
         flips_signs=bool(shape.stored_quads and sign_offset(source)),
-        gather=_gatherer(writer, node, layout),
+        gather=(_depthwise_gatherer if shape.longest_run else _gatherer)(writer, node, layout),
         weight_source=weight_source,
-        store=_storer(writer, node, bias),
+        output_type=value_type(writer.group.output, 4),
+        **_finisher_and_storer(writer, node, bias),
     )
     return replace(kernel, layout=layout)
 
@@ -116,9 +131,7 @@ def _gatherer(writer: KernelWriter, node: Node, layout: Layout) -> str:
     """A function of (pixel, unit) that gives that part of the left matrix."""
     source, window = node.inputs[0], node.attributes
     values: dict[str, object] = {"window": None}
-    if isinstance(window, Window) and (
-        window != Window((1, 1)) or source.shape[:3] != node.output.shape[:3]
-    ):
+    if not _is_pointwise(node):
         values = {"window": window, "position": coordinates("pixel", node.output.shape[:3])}
     if not layout.shape.stored_quads:
         return _quad_function(writer, node, layout, source, "pixel", **values)
@@ -138,6 +151,27 @@ def _gatherer(writer: KernelWriter, node: Node, layout: Layout) -> str:
     return writer.function("gather", kind, "uint pixel, uint unit", body)
 
 
+def _depthwise_gatherer(writer: KernelWriter, node: Node, layout: Layout) -> str:
+    """A function of (pixel, quad, target) that fills that quad of a run of the tile's rows."""
+    source, fused, unit = node.inputs[0], _fused_depthwise(writer), _unit_type(node, layout)
+    assert fused is not None
+    depth = source.shape[3]
+    body = writer.render(
+        "gather_depthwise",
+        layout=layout,
+        depth=depth,
+        kind=value_type(fused.output, 4),
+        value_type=value_type(source, 4),
+        unit_type=unit,
+        sign_offset=sign_offset(source),
+        position=coordinates("pixel", source.shape[:3]),
+        tile=tile_function(writer, fused, 4, layout.run),
+        value=writer.read_after(fused, source, 4, f"(pixel + each) * {depth} + channel"),
+    )
+    parameters = f"uint pixel, uint quad, __local {unit}* target"
+    return writer.function("gather", "void", parameters, body, large=True)
+
+
 def _quad_function(
     writer: KernelWriter, node: Node, layout: Layout, source: Tensor, row: str, **values: object
 ) -> str:
@@ -149,8 +183,7 @@ def _quad_function(
         depth=depth_of(node),
         width=widest(node.inputs[1].shape[-1]),
         scalar=value_type(source),
-        bytewise=layout.shape.bytewise,
-        tensor_cores=layout.tiling.tensor_cores,
+        layout=layout,
         sign_offset=sign_offset(source),
         **values,
     )
@@ -158,17 +191,24 @@ def _quad_function(
     return writer.function("gather", _unit_type(node, layout), parameters, body, large=True)
 
 
-def _storer(writer: KernelWriter, node: Node, bias: Tensor) -> str:
-    """A function of (pixel, channel, sums) that finishes and stores a quad of channels."""
-    channels = node.output.shape[-1]
-    width = widest(channels)
-    body = writer.render(
-        "store_quad",
+def _finisher_and_storer(writer: KernelWriter, node: Node, bias: Tensor) -> dict[str, str]:
+    """Functions of a pixel and a quad of channels. Apart, many can load before any stores."""
+    channels, output = node.output.shape[-1], writer.group.output
+    width, quad = widest(channels), value_type(output, 4)
+    finishing = writer.render(
+        "finish_quad",
         channels=channels,
         width=width,
         kind=value_type(node.output, width),
+        output_type=value_type(output, width),
+        quad_type=quad,
         finish=finisher(writer, node, width, bias),
     )
-    return writer.function(
-        "store", "void", f"uint pixel, uint channel, {sum_type(node, 4)} sums", body, large=True
-    )
+    storing = writer.render("store_quad", channels=channels, width=width)
+    place = "uint pixel, uint channel"
+    return {
+        "finish": writer.function(
+            "finish", quad, f"{place}, {sum_type(node, 4)} sums", finishing, large=True
+        ),
+        "store": writer.function("store", "void", f"{place}, {quad} values", storing),
+    }

@@ -4,6 +4,8 @@ The filter's own layout is already the order in which threads read it. Bytes are
 they lie in their word, by 16-bit weights, with the input's zero point folded into the bias.
 """
 
+import math
+
 import numpy as np
 
 from nndriver.graph.ir import Node, Tensor
@@ -42,7 +44,7 @@ def _weights_by_lane(weights: Tensor) -> Array:
     return np.asarray(halves.astype(np.uint32) << shifts).view(np.int32)
 
 
-def _tile_function(writer: KernelWriter, node: Node, width: int, columns: int) -> str:
+def tile_function(writer: KernelWriter, node: Node, width: int, columns: int) -> str:
     """A function of (image, row, column, channel, results) that fills `columns` results."""
     source, weights, bias = node.inputs
     multiplier, kind = weights.shape[3] // source.shape[3], value_type(node.output, width)
@@ -100,7 +102,7 @@ def _tile_function(writer: KernelWriter, node: Node, width: int, columns: int) -
 def emit(writer: KernelWriter, node: Node, width: int) -> str | None:
     if node.output.shape[3] % width:
         return None
-    tile = _tile_function(writer, node, width, columns=1)
+    tile = tile_function(writer, node, width, columns=1)
     return (
         f"{value_type(node.output, width)} value;\n"
         f"{tile}(TENSORS, {', '.join(coordinates('i', node.output.shape))}, &value);\n"
@@ -113,16 +115,13 @@ def depthwise_kernel(writer: KernelWriter, node: Node) -> Kernel:
     columns = default_columns(node, writer.hardware)
     width = widest(channels)
     grid = (images, rows, ceil_div(row_length, columns), channels // width)
-    items, size = images * rows * grid[2] * grid[3], writer.hardware.group_size
-    return writer.finish(
+    return writer.finish_items(
         "depthwise",
-        ceil_div(items, size),
-        size,
-        items=items,
+        math.prod(grid),
         position=coordinates("item", grid),
         shape=node.output.shape,
         columns=columns,
         width=width,
         kind=value_type(node.output, width),
-        tile=_tile_function(writer, node, width, columns),
+        tile=tile_function(writer, node, width, columns),
     )

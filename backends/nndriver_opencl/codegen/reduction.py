@@ -236,8 +236,9 @@ def reduction_kernel(writer: KernelWriter, node: Node) -> Kernel:
     items = node.output.size // width
     size = hardware.reducing_group_size
     # Enough slices to fill the device, and to keep each running float sum short.
-    wanted = max(hardware.compute_units * 8 * size // items, count // 1024)
-    if adjacent == 1 and hardware.is_gpu:
+    groups = hardware.resident_groups if hardware.persistent else 8 * hardware.compute_units
+    wanted = max(groups * size // items, count // 1024)
+    if adjacent == 1 and hardware.is_gpu and count >= 64:
         wanted = max(wanted, 32)  # Neighbouring threads then read neighbouring elements.
     slices = power_of_two_at_most(min(wanted, count // 2, size))
     functions = _functions(writer, node, width)

@@ -6,6 +6,7 @@ from nndriver.graph.ir import Node
 from nndriver_opencl.codegen import (
     convolution,
     depthwise,
+    detection,
     elementwise,
     fixed_point,
     movement,
@@ -35,13 +36,18 @@ ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
     "TOP_INDEXES": top_kernel,
     "DEPTHWISE_CONV_2D": depthwise.depthwise_kernel,
     "SOFTMAX": softmax_kernel,
+    "SELECT_BOXES": detection.selection_kernel,
 }
 
 _LONGEST_INLINE_REDUCTION = 16
 
 
-def has_kernel(node: Node) -> bool:
-    return node.op in EMITTERS or node.op in ANCHORS
+def missing_kernel(node: Node) -> str | None:
+    """Why there is none for the node, or None."""
+    if node.op == detection.OPERATOR:
+        return detection.refusal(node)
+    known = node.op in EMITTERS or node.op in ANCHORS
+    return None if known else f"there is no OpenCL kernel for {node.op}"
 
 
 def is_anchor(node: Node) -> bool:

@@ -3,6 +3,7 @@
 Sizes count quads: vectors of four channels, or of four terms of the sum.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -43,6 +44,8 @@ class Product:
     batches: int = 1
     """Each has its own right matrix."""
     persistent: bool = False
+    longest_run: int = 0
+    """Of pixels that a fused depthwise layer can compute together. 0 if there is none."""
 
     @property
     def bytewise(self) -> bool:
@@ -109,9 +112,10 @@ class Layout:
         self._choose_chunks(room)
         self.chunk_steps = self.turns * tiling.slices
         self.chunk_units = self.chunk_steps * self.step_quads // self.unit_quads
-        self.gathers = ceil_div(tiling.pixels * self.chunk_units, self.group_size)
+        self._choose_gathers()
         # An odd number of steps, so that the rows of different threads fall in different banks.
         self.row_bytes = (self.chunk_steps | 1) * self._step_bytes
+        self.row_units = self.row_bytes // (self.unit_quads * self.quad_bytes)
         self.gathers_ahead = bool(shape.stored_quads) and self.chunks > 1 and hardware.is_gpu
 
         self.weight_loads = 4 if on_cores else shape.weight_quad_bytes // 4
@@ -147,6 +151,19 @@ class Layout:
         all_turns = ceil_div(shape.depth_quads, self.step_quads * tiling.slices)
         self.chunks = ceil_div(all_turns, max(steps // tiling.slices, 1))
         self.turns = ceil_div(all_turns, self.chunks)
+
+    def _choose_gathers(self) -> None:
+        pixels, units, threads = self.tiling.pixels, self.chunk_units, self.group_size
+        self.run = math.gcd(pixels, self.shape.longest_run or 1)
+        while self.run > 1 and pixels // self.run * units < threads * 3 // 4:
+            self.run //= 2
+        self.gathers = ceil_div(pixels // self.run * units, threads)
+        self.rows_per_gather = 0
+        """Unless 0, each thread keeps to one unit, and works out what depends on that only once."""
+        if units <= threads:
+            gathers = ceil_div(pixels // self.run, threads // units)
+            if gathers <= self.gathers * (1 if self.shape.stored_quads else 1.35):
+                self.gathers, self.rows_per_gather = gathers, threads // units * self.run
 
 
 def _thread_shapes(shape: Product, hardware: Hardware) -> Iterator[tuple[int, int, int, bool]]:

@@ -18,7 +18,8 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
     outputs = tiling.pixels * tiling.channel_quads
     finishes = ceil_div(outputs, layout.group_size) if layout.pixels_per_round else sums
     gathers = layout.chunks * layout.gathers
-    gathered = tiling.pixels * layout.chunks * layout.chunk_units / WARP
+    gathered = tiling.pixels // layout.run * layout.chunks * layout.chunk_units / WARP
+    loads = shape.loads_per_quad * (1 + layout.run) / 2
     warps = ceil_div(tiling.threads, WARP)
     multiplying = [
         products * (not on_cores and not shape.bytewise),
@@ -34,7 +35,7 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         *multiplying,
         steps // layout.steps_ahead,
         gathers,
-        gathers * shape.loads_per_quad,
+        gathers * loads,
         finishes,
         finishes * shape.bytewise,
         finishes * tiling.slices,
@@ -43,7 +44,8 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
     whole_group = [
         *(warps * count for count in multiplying),
         gathered,
-        gathered * shape.loads_per_quad,
+        gathered * loads,
+        gathered * loads * (not layout.rows_per_gather),
         outputs / WARP,
         outputs / WARP * shape.bytewise,
         depth_bytes * tiling.channel_quads / 64,
@@ -61,11 +63,16 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
 
 
 # Nanoseconds for each term, as benchmarks/fit_tiling.py finds them on an H100.
+# fmt: off
 LAUNCHED_NANOSECONDS = (
-    *(5, 2, 4, 2, 4, 5, 200, 500, 60, 20, 20, 60, 30, 4),
-    *(2.3, 1.1, 1.7, 1.0, 1.0, 4, 2, 10, 3, 1.2, 6, 12, 1.5, 1.5, 0.5, 20),
+    5.55, 1, 1, 0, 5.93, 25.1, 50, 100, 45.4, 19.1, 11.0, 14.5, 10, 34.1,
+    1.5, 0.7, 1.7, 0.448, 0.969, 0.633, 2.88, 0.0, 0.0, 1.6, 0.4, 0.0, 0.0, 0.2, 0.214, 2.24, 0.0,
 )
-PERSISTENT_NANOSECONDS = LAUNCHED_NANOSECONDS
+PERSISTENT_NANOSECONDS = (
+    5.62, 0.0, 9.24, 4.02, 11.6, 4.78, 214.0, 19.0, 124.0, 9.8, 16.4, 34.7, 34.8, 5.7,
+    0.31, 0.181, 0.172, 0.0, 1.07, 7.27, 0, 0, 0, 1.05, 0.2, 6.07, 11.1, 0.0, 1.14, 0.673, 12.4,
+)
+# fmt: on
 
 
 def coefficients(shape: Product) -> tuple[float, ...]:

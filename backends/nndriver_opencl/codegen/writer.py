@@ -1,7 +1,8 @@
 """Assembles one kernel: its arguments, a function for each fused node, and a template's body."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from nndriver.runtime.backend import illegal_value
 from nndriver_opencl.codegen import syntax
 from nndriver_opencl.codegen.rendering import render
 from nndriver_opencl.codegen.syntax import from_raw, raw_type, storage_type, to_raw, value_type
-from nndriver_opencl.codegen.tiling import Layout, Product, Tiling
+from nndriver_opencl.codegen.tiling import WARP, Layout, Product, Tiling
 from nndriver_opencl.codegen.tiling_cost import default_tiling
 from nndriver_opencl.hardware import Hardware
 
@@ -145,6 +146,17 @@ class KernelWriter:
         anchored = ", result" if tensor in self.group.epilogue else ""
         return f"{self._readers[tensor, width]}(TENSORS, {index}{anchored})"
 
+    def read_after(self, node: Node, tensor: Tensor, width: int, index: str) -> str:
+        """Like `read`, for a tensor that follows element by element from the node's `result`."""
+        chain, link = set(), node.output
+        while link is not tensor:
+            link = next(each.output for each in self.group.nodes if link in each.inputs)
+            chain.add(link)
+        inner = copy.copy(self)  # It adds to the same arguments and functions.
+        inner.group = replace(self.group, anchor=node, epilogue=frozenset(chain))
+        inner._readers = {}
+        return inner.read(tensor, width, index)
+
     def read_strided(
         self,
         tensor: Tensor,
@@ -174,10 +186,10 @@ class KernelWriter:
         lanes = [self.read(tensor, 1, source(f"i + {each}")) for each in range(width)]
         return syntax.vector(value_type(tensor), lanes)
 
-    def store(self, width: int, index: str) -> str:
-        """The statement that finishes and stores the output. An anchor's value is `result`."""
+    def store(self, width: int, index: str, value: str | None = None) -> str:
+        """The statement that stores the output. Unless given, it follows from `result`."""
         output = self.group.output
-        pointer, value = self.pointer(output), self.read(output, width, index)
+        pointer, value = self.pointer(output), value or self.read(output, width, index)
         stored = self.target.halves.get(output, output)
         place = f"*(__global {raw_type(stored, width)}*)({pointer} + ({index}))"
         return f"{place} = {to_raw(stored, width, value)};"
@@ -188,6 +200,15 @@ class KernelWriter:
 
     def render(self, template: str, **values: object) -> str:
         return render(template, writer=self, **values)
+
+    def finish_items(self, template: str, items: int, **values: object) -> Kernel:
+        """For a template in which each thread works alone, on the item of that number."""
+        size = share = self.hardware.group_size
+        if self.hardware.persistent:  # Few items are spread thinly, so that no unit is idle.
+            share = min(size, WARP * syntax.ceil_div(items, WARP * self.hardware.resident_groups))
+        body = self.render(template, **values)
+        groups = syntax.ceil_div(items, share)
+        return self.finish("items", groups, size, items=items, share=share, work=body)
 
     def finish(
         self,

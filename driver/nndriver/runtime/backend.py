@@ -5,11 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import numpy as np
 
 from nndriver.errors import DriverError, invalid
 from nndriver.graph.ir import Graph, Node
-from nndriver.model.types import Array
+from nndriver.model.types import Array, Shape
 
 INDEX_OUT_OF_RANGE = "an index is out of range"
 DIVISION_BY_ZERO = "an integer is divided by zero"
@@ -51,6 +53,21 @@ Progress = Callable[[int, int], None]
 """Told how many steps are done, and how many there are."""
 
 
+class DeviceTensor(ABC):
+    """A tensor that stays on a device between runs. It is freed when nothing refers to it."""
+
+    dtype: np.dtype[Any]
+    shape: Shape
+
+    @abstractmethod
+    def read(self) -> Array:
+        """A new array."""
+
+    @abstractmethod
+    def write(self, array: Array) -> None:
+        """The array has the tensor's type and shape."""
+
+
 class Workload(ABC):
     """A compiled graph. It keeps no request's tensors, and is freed when nothing refers to it."""
 
@@ -60,6 +77,19 @@ class Workload(ABC):
 
         It leaves the inputs untouched, and returns new arrays that the caller may keep and change.
         """
+
+    def run_on_device(
+        self, inputs: Sequence[Array | DeviceTensor], targets: Sequence[DeviceTensor | None]
+    ) -> list[Array | DeviceTensor]:
+        """Like `run`, but an output that has a target is written there, and the target returned.
+
+        The tensors may be any backend's. A run that fails may leave anything in its targets.
+        """
+        results = self.run([x.read() if isinstance(x, DeviceTensor) else x for x in inputs])
+        for target, result in zip(targets, results, strict=True):
+            if target is not None:
+                target.write(result)
+        return [target or result for target, result in zip(targets, results, strict=True)]
 
     def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
         """Like `run`, with the time of each kernel."""
@@ -103,6 +133,10 @@ class Backend(ABC):
         """
         return None
 
-    def allocate(self, size: int) -> Array | None:
-        """Bytes that its workloads read faster than ordinary memory, if there is such a thing."""
+    def pinned_bytes(self, size: int) -> Array | None:
+        """Host memory that its workloads read faster than any other, if there is such a thing."""
+        return None
+
+    def device_tensor(self, dtype: np.dtype[Any], shape: Shape) -> DeviceTensor | None:
+        """Room for a tensor in the device's own memory, if it has any."""
         return None

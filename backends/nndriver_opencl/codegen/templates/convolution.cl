@@ -4,8 +4,6 @@
    the next chunk if it is only loaded, are fetched ahead of their use. #}
 {% set pixels, quads, ahead = tiling.pixels_per_thread, tiling.quads_per_thread, layout.steps_ahead %}
 {% set all_turns = layout.chunks * layout.turns %}
-{% set row_units = layout.row_bytes // (layout.unit_quads * layout.quad_bytes) %}
-{% set tile_units = tiling.pixels * layout.chunk_units %}
 {% set weight_type = "float4" if shape.operands == "float" else "int4" %}
 {% set multiplies = "true" if tiling.threads == group_size else "thread < " ~ tiling.threads %}
 {% set quad_stride = 4 * tiling.channel_threads %}
@@ -32,18 +30,30 @@
 }
 {%- endmacro %}
 {% macro for_each_unit(statement, unroll) %}
+{% set units = layout.chunk_units %}
+{% set gatherers = layout.rows_per_gather // layout.run * units or group_size %}
 {{ writer.unroll(unroll) }}
 for (uint turn = 0; turn < {{ layout.gathers }}; ++turn) {
-{% if group_size % layout.chunk_units == 0 %}
-    const uint row = turn * {{ group_size // layout.chunk_units }} + thread / {{ layout.chunk_units }}, unit = thread % {{ layout.chunk_units }};
+{% if layout.rows_per_gather %}
+    const uint row = turn * {{ layout.rows_per_gather }} + thread / {{ units }} * {{ layout.run }}, unit = thread % {{ units }};
 {% else %}
-    const uint slot = turn * {{ group_size }} + thread, row = slot / {{ layout.chunk_units }}, unit = slot % {{ layout.chunk_units }};
+    const uint slot = turn * {{ group_size }} + thread, row = slot / {{ units }} * {{ layout.run }}, unit = slot % {{ units }};
 {% endif %}
-    {{ "if (row < " ~ tiling.pixels ~ ") " if tile_units % group_size }}{{ statement }};
+{% if layout.gathers * group_size * layout.run == tiling.pixels * units %}
+    {{ statement }};
+{% elif unroll == 1 %}
+    if (thread >= {{ gatherers }} || row >= {{ tiling.pixels }}) break;
+    {{ statement }};
+{% else %}
+    if (thread < {{ gatherers }} && row < {{ tiling.pixels }}) {{ statement }};
+{% endif %}
 }
 {%- endmacro %}
-{% macro gathered(chunk) %}{{ gather }}(TENSORS, min(first_pixel + row, last_pixel), {{ chunk }} * {{ layout.chunk_units }} + unit){% endmacro %}
-{% macro into_tile(value) %}rows[row * {{ row_units }} + unit] = {{ value }}{{ " ^ (int)0x80808080" if flips_signs }}{% endmacro %}
+{% macro gathered(chunk, target="") %}
+{{ gather }}(TENSORS, min(first_pixel + row, last_pixel - {{ layout.run - 1 }}), {{ chunk }} * {{ layout.chunk_units }} + unit{{ target }})
+{%- endmacro %}
+{% set place = "rows[row * %d + unit]" % layout.row_units %}
+{% macro into_tile(value) %}{{ place }} = {{ value }}{{ " ^ (int)0x80808080" if flips_signs }}{% endmacro %}
 {% macro row_of(each) %}
 {% if tiling.tensor_cores %}({{ each }} / 2 * {{ tiling.pixel_threads }} + pixel_thread) * 2 + {{ each }} % 2
 {%- else %}{{ each }} * {{ tiling.pixel_threads }} + pixel_thread{% endif %}
@@ -91,8 +101,11 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
     if (chunk < {{ layout.chunks - 1 }}) {
         {{ for_each_unit("staged[turn] = " ~ gathered("(chunk + 1)"), layout.gathers) | indent(8) }}
     }
+{% elif shape.longest_run %}
+    {{ for_each_unit(gathered("chunk", ", &" ~ place), 1) | indent(4) }}
+    barrier(CLK_LOCAL_MEM_FENCE);
 {% else %}
-    {{ for_each_unit(into_tile(gathered("chunk")), 8 if shape.stored_quads else 2 if shape.loads_per_quad == 1 else 1) | indent(4) }}
+    {{ for_each_unit(into_tile(gathered("chunk")), 8 if shape.stored_quads else 1 if shape.loads_per_quad > 4 else 2 if shape.persistent else 4) | indent(4) }}
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
     if ({{ multiplies }}) {
@@ -133,12 +146,23 @@ for (uint each = 0; each < {{ pixels }}; ++each) {
 {% endif %}
 
 {% if not layout.pixels_per_round %}
+{% set together = [pixels, 8 // quads] | min %}
 {{ writer.unroll(pixels) }}
-for (uint each = 0; each < {{ pixels }}; ++each) {
-    const uint pixel = first_pixel + {{ row_of("each") }};
-    if ({{ multiplies }} && {{ "pixel <= last_pixel" if shape.pixels % tiling.pixels else "true" }}) {
+for (uint first = 0; first < {{ pixels }}; first += {{ together }}) {
+    if (!({{ multiplies }})) break;
+    {{ output_type }} values[{{ together }}][{{ quads }}];
+    {{ writer.unroll(together) }}
+    for (uint each = first; each < first + {{ together }}; ++each) {
+        const uint pixel = {{ "min(first_pixel + %s, last_pixel)" % row_of("each") if shape.pixels % tiling.pixels else "first_pixel + " ~ row_of("each") }};
 {% for quad in range(quads) %}
-        {{ store }}(TENSORS, pixel, channel + {{ quad * quad_stride }}, sums[each][{{ quad }}]);
+        values[each - first][{{ quad }}] = {{ finish }}(TENSORS, pixel, channel + {{ quad * quad_stride }}, sums[each][{{ quad }}]);
+{% endfor %}
+    }
+    {{ writer.unroll(together) }}
+    for (uint each = first; each < first + {{ together }}; ++each) {
+        const uint pixel = first_pixel + {{ row_of("each") }};
+{% for quad in range(quads) %}
+        {{ "if (pixel <= last_pixel) " if shape.pixels % tiling.pixels }}{{ store }}(TENSORS, pixel, channel + {{ quad * quad_stride }}, values[each - first][{{ quad }}]);
 {% endfor %}
     }
 }
@@ -164,7 +188,8 @@ for (uint first = 0; first < {{ pixels }}; first += {{ per_round }}) {
         {{ writer.unroll(4) }}
         for (uint part = 0; part < {{ tiling.slices }}; ++part) total += partial_sums[part * {{ outputs }} + slot];
         const uint pixel = first_pixel + first * {{ tiling.pixel_threads }} + slot / {{ tiling.channel_quads }};
-        if (pixel <= last_pixel) {{ store }}(TENSORS, pixel, first_channel + slot % {{ tiling.channel_quads }} * 4, total);
+        const uint own = first_channel + slot % {{ tiling.channel_quads }} * 4;
+        if (pixel <= last_pixel) {{ store }}(TENSORS, pixel, own, {{ finish }}(TENSORS, pixel, own, total));
     }
 {% if per_round < pixels %}
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -10,10 +10,4 @@
 }
 {% endfor %}
 const {{ scalar }}4 values = ({{ scalar }}4)({% for part in range(4 // width) %}part{{ part }}{{ ", " if not loop.last }}{% endfor %});
-{% if bytewise %}
-return to_bytes(values){{ " ^ (int)0x80808080" if sign_offset }};
-{% elif tensor_cores %}
-return to_half4(values);
-{% else %}
-return values;
-{% endif %}
+return {% include "as_unit.cl" %};

@@ -27,7 +27,7 @@ weight_sums[{{ quad }}] = dot_bytes4(0x01010101, w[{{ quad }}][0], weight_sums[{
 #pragma unroll
 for (uint each = 0; each < {{ tiling.pixels_per_thread }}; ++each) {
     const uint row = each * {{ tiling.pixel_threads }} + pixel_thread;
-    const {{ unit_type }} a = rows[row * {{ row_units }} + column];
+    const {{ unit_type }} a = rows[row * {{ layout.row_units }} + column];
 {% for quad in quads %}
 {% if shape.bytewise %}
     sums[each][{{ quad }}] = dot_bytes4(a, w[{{ quad }}][0], sums[each][{{ quad }}]);

@@ -60,6 +60,5 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
             release(counters + number * {{ counter_stride }});
             if (times) times[(number + 1) * {{ hardware.resident_groups }} + own] = nanoseconds();
         }
-        {{ "barrier(CLK_LOCAL_MEM_FENCE);  // Or PoCL 3.1 miscompiles the loop." if not hardware.has_ptx }}
     }
 }

@@ -1,7 +1,4 @@
 {% for start in range(0, 4, width) %}
-if (channel + {{ start }} < {{ channels }}) {
-    const uint i = pixel * {{ channels }} + channel + {{ start }};
-    const {{ kind }} result = {{ finish }}(TENSORS, sums.s{{ "0123"[start:start + width] }}, channel + {{ start }});
-    {{ writer.store(width, "i") }}
-}
+if (channel + {{ start }} < {{ channels }})
+    {{ writer.store(width, "pixel * %d + channel + %d" % (channels, start), "values.s" ~ "0123"[start:start + width]) }}
 {% endfor %}
