@@ -3,12 +3,13 @@
     python benchmarks/fit_tiling.py measure timings.jsonl SOURCE... --seconds 120
     python benchmarks/fit_tiling.py fit timings.jsonl...
 
-A source is a `.tflite` file, or a torchvision topology as `resnet50:32` or `resnet50:1:half`.
+A source is as `sources.py` describes.
 `fit` prints the coefficients for `nndriver_opencl/codegen/tiling_cost.py`.
 """
 
 import json
 import multiprocessing
+import os
 import time
 from collections import defaultdict
 from dataclasses import astuple, replace
@@ -16,29 +17,22 @@ from pathlib import Path
 
 import numpy as np
 import typer
+from sources import load_source
 
-import nndriver
 from nndriver.runtime.discovery import start_backends
 from nndriver.runtime.tuning import planned_graphs
-from nndriver_opencl.codegen.tiling import Layout, Operands, Product, Tiling, legal_layouts
+from nndriver_opencl.codegen.tiling import Layout, Operands, Product, Tiling
 from nndriver_opencl.codegen.tiling_cost import coefficients, workload_terms
 from nndriver_opencl.hardware import Hardware
 from nndriver_opencl.schedule import schedule
-from nndriver_opencl.tuner import time_tilings
+from nndriver_opencl.tuner import rivals, time_tilings
 
 app = typer.Typer(add_completion=False)
 
 
 def device_and_graph(source):
     """The largest graph that preparing the source gives to `opencl`."""
-    half = source.endswith(":half")
-    if source.endswith(".tflite"):
-        model = nndriver.Model.load(source)
-    else:
-        import topologies
-
-        name, batch, *_ = source.split(":")
-        model = topologies.build(name, int(batch)).model
+    model, half = load_source(source)
     backends = start_backends("opencl,litert")
     graphs = (
         g for owner, g in planned_graphs(model, backends, half) if owner is backends["opencl"]
@@ -46,26 +40,11 @@ def device_and_graph(source):
     return backends["opencl"].opencl, max(graphs, key=lambda graph: len(graph.nodes))
 
 
-def rivals(shape, hardware, random):
-    """The default, and then each time the best that is left under a shaken model."""
-    layouts = legal_layouts(shape, hardware)
-    terms = np.array([workload_terms(each, hardware) for each in layouts])
-    tried = np.zeros(len(layouts))
-    for turn in range(len(layouts)):
-        shaken = np.array(coefficients(shape)) + 0.1 * bool(turn)
-        shaken *= np.exp(random.normal(0, 0.8 * bool(turn), len(shaken)))
-        estimates = terms @ shaken * np.exp(random.normal(0, 0.1 * bool(turn), len(layouts)))
-        best = np.argmin(estimates + tried)
-        tried[best] = np.inf
-        yield layouts[best].tiling
-
-
 def measure_until(deadline, source, output):
     device, graph = device_and_graph(source)
-    device.compiler.most_workers = 0  # The other sources keep the cores busy.
-    random = np.random.default_rng()
+    device.compiler.workers.most = 0  # The other sources keep the cores busy.
     layers = {
-        kernel.layout.shape: rivals(kernel.layout.shape, kernel.target.hardware, random)
+        kernel.layout.shape: rivals(kernel.layout.shape, kernel.target.hardware, seed=os.getpid())
         for kernel in schedule(graph, device.hardware).kernels
         if kernel.layout
     }

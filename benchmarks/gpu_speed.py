@@ -30,7 +30,7 @@ import nndriver
 
 FORMAT_VERSION = 1
 SECTIONS = {
-    "prepare": prepare.rows,  # First, so that the others find its binaries.
+    "prepare": prepare.rows,
     "speed": speed.rows,
     "pytorch": pytorch.rows,
     "defaults": defaults.rows,

@@ -1,6 +1,7 @@
 """The backend contract, on OpenCL."""
 
 import logging
+import os
 import pickle
 from functools import cache, partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nndriver.errors import DriverError
+from nndriver.errors import DriverError, require
 from nndriver.graph import ir
 from nndriver.graph.ir import Graph, Node
 from nndriver.model.types import Array, Shape
@@ -22,16 +23,18 @@ from nndriver.runtime.backend import (
 )
 from nndriver_opencl.cache import Cache, digest
 from nndriver_opencl.codegen.registry import missing_kernel
+from nndriver_opencl.codegen.tiling import Product
 from nndriver_opencl.device import driver_errors, find_device
 from nndriver_opencl.plan import Plan, plan_of
 from nndriver_opencl.schedule import schedule
 from nndriver_opencl.tensors import OpenCLTensor
 from nndriver_opencl.transfers import pinned_bytes
 from nndriver_opencl.tuner import tune
-from nndriver_opencl.tunings import TuningFile, tuned_tiling
+from nndriver_opencl.tunings import TuningFile, Winner, tuned_tiling
 from nndriver_opencl.workload import OpenCLWorkload
 
 _MAX_ELEMENTS = 2**31 - 2**16  # Kernels index in 32 bits, and round sizes up to whole groups.
+_SOURCE_PER_LAYER = 6000
 
 _log = logging.getLogger(__name__)
 
@@ -44,6 +47,13 @@ def _code_digest() -> bytes:
     return digest(*(path.read_bytes() for path in sorted(files)))
 
 
+def _level_from_environment() -> TuningLevel | None:
+    name = os.environ.get("NNDRIVER_TUNE", "").upper()
+    known = ("", *TuningLevel.__members__)
+    require(name in known, f"NNDRIVER_TUNE must be rapid, normal or exhaustive, not {name!r}")
+    return TuningLevel[name] if name else None
+
+
 class OpenCLBackend(Backend):
     preference = 10
     exact_integers = True
@@ -52,6 +62,7 @@ class OpenCLBackend(Backend):
         self._cache = Cache.from_environment()
         self.opencl = find_device(self._cache)
         self._tuning_file = TuningFile(self.opencl.name)
+        self._tunes_at = _level_from_environment()
         self.device = self.opencl.name
         self.device_type = self.opencl.type
         self.automatic = self.device_type is not DeviceType.CPU
@@ -65,6 +76,8 @@ class OpenCLBackend(Backend):
 
     def compile(self, graph: Graph) -> Workload:
         with driver_errors():
+            if self._tunes_at:
+                tune(self.opencl, self._tuning_file, graph, self._tunes_at, lambda *_: None)
             return OpenCLWorkload(self.opencl, self._plan(graph))
 
     def tune(self, graph: Graph, level: TuningLevel, progress: Progress) -> str:
@@ -86,13 +99,20 @@ class OpenCLBackend(Backend):
         except DriverError as error:
             _log.warning("running untuned: %s", error.message)
             winners = {}
-        hardware, choose = self.opencl.hardware, partial(tuned_tiling, winners)
         if self._cache.folder is None:
-            return plan_of(schedule(graph, hardware, choose))
+            return self._new_plan(graph, winners)
         # Pickled only to be hashed. Nothing is ever loaded that way.
-        key = digest(_code_digest(), pickle.dumps((graph, hardware, winners)))
+        key = digest(_code_digest(), pickle.dumps((graph, self.opencl.hardware, winners)))
         if content := self._cache.get(key):
             return Plan.from_bytes(content)
-        plan = plan_of(schedule(graph, hardware, choose))
+        plan = self._new_plan(graph, winners)
         self._cache.put(key, plan.to_bytes())
         return plan
+
+    def _new_plan(self, graph: Graph, winners: dict[Product, Winner]) -> Plan:
+        # They take longer to start than the plan takes to make.
+        layers = sum(node.op == "CONV_2D" for node in graph.nodes)
+        self.opencl.compiler.workers.expect(min(layers // 8, 3), layers * _SOURCE_PER_LAYER)
+        ordered = schedule(graph, self.opencl.hardware, partial(tuned_tiling, winners))
+        shapes = {kernel.layout.shape for kernel in ordered.kernels if kernel.layout}
+        return plan_of(ordered, fewest_launches=bool(shapes) and shapes <= winners.keys())

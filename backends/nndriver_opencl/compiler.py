@@ -1,30 +1,15 @@
-"""Builds programs, or finds them built. Drivers compile one program at a time in a process, so a
-long list is shared with other processes.
-"""
+"""Builds programs, or finds them built."""
 
-import multiprocessing
-import os
-import subprocess
-import sys
 import threading
-from collections import deque
 from collections.abc import Iterable
-from concurrent.futures import Future
-from contextlib import suppress
 
 import cachetools
 import pyopencl as cl
 
-from nndriver_opencl import build_worker
 from nndriver_opencl.cache import Cache, digest
+from nndriver_opencl.workers import Workers
 
 _PROGRAMS_IN_MEMORY = 1024
-_SOURCE_PER_WORKER = 40_000
-"""Characters that take about as long to build as a worker takes to start."""
-_DEVICE_BYTES_PER_WORKER = 2**32  # Each has a context, which can take half a GiB.
-
-_Job = tuple[str, "Future[bytes | None]"]
-"""A source, and the binary that a worker made of it, or None."""
 
 
 class Compiler:
@@ -39,10 +24,7 @@ class Compiler:
         self._identity = repr(names).encode()
         self._built = cachetools.LRUCache[str, cl.Program](_PROGRAMS_IN_MEMORY)
         self._lock = threading.Lock()
-        self.most_workers = 0
-        if not device.type & cl.device_type.CPU:
-            spare_cores = len(os.sched_getaffinity(0)) - 1
-            self.most_workers = min(spare_cores, device.global_mem_size // _DEVICE_BYTES_PER_WORKER)
+        self.workers = Workers(device, self._options)
 
     def programs(self, sources: Iterable[str]) -> dict[str, cl.Program]:
         with self._lock:
@@ -52,7 +34,8 @@ class Compiler:
             for source, held in known.items()
             if (program := held or self._load(self._cache.get(self._key(source))))
         }
-        programs |= self._build_all([source for source in known if source not in programs])
+        if missing := [source for source in known if source not in programs]:
+            programs |= self._build_all(missing)
         with self._lock:
             self._built.update(programs)
         return programs
@@ -79,54 +62,14 @@ class Compiler:
 
     def _build_all(self, sources: list[str]) -> dict[str, cl.Program]:
         """This process builds too, so workers that start late or fail lose no time."""
-        jobs: list[_Job] = [(source, Future()) for source in sorted(sources, key=len)]
-        waiting, built = deque(jobs), {}
-        workers = min(
-            self.most_workers, len(jobs) - 1, sum(map(len, sources)) // _SOURCE_PER_WORKER
-        )
-        for _ in range(workers):
-            threading.Thread(target=self._feed_worker, args=(waiting,), daemon=True).start()
-        try:
-            while job := _take(waiting):
-                built[job[0]] = self._build(job[0])
-        finally:
-            waiting.clear()
-        for source, result in jobs:
+        self.workers.expect(len(sources), sum(map(len, sources)))
+        first, *rest = sorted(sources, key=len, reverse=True)
+        offers = {source: self.workers.offer(source) for source in rest}
+        built = {first: self._build(first)}
+        built |= {source: self._build(source) for source, offer in offers.items() if offer.cancel()}
+        for source, offer in offers.items():
             if source not in built:
-                built[source] = self._load(result.result()) or self._build(source)
+                if binary := offer.result():
+                    self._cache.put(self._key(source), binary)
+                built[source] = self._load(binary) or self._build(source)
         return built
-
-    def _feed_worker(self, waiting: deque[_Job]) -> None:
-        ours, theirs = multiprocessing.Pipe()
-        device, job = self._context.devices[0], None
-        arguments = [str(theirs.fileno()), device.name, *self._options]
-        with (
-            suppress(OSError, EOFError),
-            ours,
-            theirs,
-            subprocess.Popen(
-                [sys.executable, "-P", build_worker.__file__, *arguments],
-                pass_fds=[theirs.fileno()],
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            ) as process,
-        ):
-            try:
-                theirs.close()
-                ours.recv_bytes()
-                while job := _take(waiting):
-                    ours.send_bytes(job[0].encode())
-                    binary = ours.recv_bytes()
-                    self._cache.put(self._key(job[0]), binary)
-                    job[1].set_result(binary)
-            finally:
-                process.kill()
-                if job:
-                    job[1].set_result(None)
-
-
-def _take(waiting: deque[_Job]) -> _Job | None:
-    try:
-        return waiting.pop()
-    except IndexError:
-        return None

@@ -4,32 +4,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from nndriver.graph.ir import Tensor
+from nndriver_opencl.codegen.frames import kind_of
 from nndriver_opencl.codegen.syntax import ceil_div
 from nndriver_opencl.codegen.writer import FAULT, Kernel
 
-_MOST_STEPS = 100  # Their table must fit 64 KiB of constant memory.
-_MOST_STAGES = 8
-"""Distinct ones in a program. More would save launches, and leave fewer to build in parallel."""
+_MOST_STEPS = 80  # Their table must fit 64 KiB of constant memory.
+# Long programs save launches, and short ones can be built side by side.
+_PROGRAMS, _FEWEST_STAGES, _MOST_STAGES = 3, 8, 16
 
 
-def share_launches(kernels: Sequence[Kernel]) -> Iterator[list[Kernel]]:
+def share_launches(kernels: Sequence[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
+    """`fewest` takes no account of the time to build."""
     for persistent, run in groupby(kernels, lambda kernel: kernel.target.hardware.persistent):
         if persistent:
-            yield from _split_evenly(list(run))
+            yield from _split(list(run), fewest)
         else:
             yield from ([kernel] for kernel in run)
 
 
-def _split_evenly(run: list[Kernel]) -> Iterator[list[Kernel]]:
-    distinct = len({kernel.stage for kernel in run})
-    most = ceil_div(distinct, ceil_div(distinct, _MOST_STAGES))
-    steps: list[Kernel] = []
-    for kernel in run:
-        if len(steps) == _MOST_STEPS or len({each.stage for each in (*steps, kernel)}) > most:
-            yield steps
-            steps = []
-        steps.append(kernel)
-    yield steps
+def _split(run: list[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
+    kinds = [kind_of(kernel) for kernel in run]
+    distinct = len(set(kinds))
+    programs = min(ceil_div(distinct, _FEWEST_STAGES), _PROGRAMS)
+    most = ceil_div(distinct, 1 if fewest else max(programs, ceil_div(distinct, _MOST_STAGES)))
+    start = 0
+    for end in range(1, len(run)):
+        if end - start == _MOST_STEPS or len(set(kinds[start : end + 1])) > most:
+            yield run[start:end]
+            start = end
+    yield run[start:]
 
 
 def awaited_steps(steps: Sequence[Kernel], offsets: Mapping[Tensor, int]) -> list[list[int]]:

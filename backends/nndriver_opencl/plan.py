@@ -67,7 +67,7 @@ class Plan:
         return cls(**fields)
 
 
-def plan_of(schedule: Schedule) -> Plan:
+def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
     kernels, offsets = schedule.kernels, schedule.offsets
     constants = np.zeros(max(schedule.constants_size, 1), np.uint8)
     for tensor, offset in offsets.items():
@@ -78,7 +78,7 @@ def plan_of(schedule: Schedule) -> Plan:
         return [Slot(each.dtype.name, each.shape, offsets[each]) for each in span.tensors]
 
     return Plan(
-        [_launch(steps, schedule) for steps in share_launches(kernels)],
+        [_launch(steps, schedule) for steps in share_launches(kernels, fewest_launches)],
         [
             KernelTime(
                 kernel.name,

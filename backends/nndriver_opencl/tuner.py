@@ -3,9 +3,10 @@
 import logging
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -15,7 +16,12 @@ from nndriver.runtime.backend import KernelTime, Progress, TuningLevel
 from nndriver_opencl.codegen import write_kernel
 from nndriver_opencl.codegen.syntax import ceil_div
 from nndriver_opencl.codegen.tiling import Product, Tiling, legal_layouts
-from nndriver_opencl.codegen.tiling_cost import default_tiling, estimated_time
+from nndriver_opencl.codegen.tiling_cost import (
+    coefficients,
+    default_tiling,
+    estimated_time,
+    workload_terms,
+)
 from nndriver_opencl.codegen.writer import Kernel
 from nndriver_opencl.device import OpenCLDevice
 from nndriver_opencl.hardware import Hardware
@@ -46,10 +52,12 @@ def tune(
         if kernel.layout
     }
     candidates = {
-        shape: _likeliest(shape, kernel.target.hardware, _ROUNDS[level])
+        shape: [*islice(rivals(shape, kernel.target.hardware), _ROUNDS[level])]
         for shape, kernel in layers.items()
         if shape not in known or known[shape].level < level
     }
+    if not candidates:
+        return
     timings = time_tilings(device, graph, candidates, progress)
     fastest = {shape: min(times, key=times.__getitem__) for shape, times in timings.items()}
     pairs = {shape: _check_plans(layers[shape], tiling) for shape, tiling in fastest.items()}
@@ -65,11 +73,21 @@ def tune(
     file.add(winners)
 
 
-def _likeliest(shape: Product, hardware: Hardware, count: int) -> list[Tiling]:
-    layouts = sorted(
-        legal_layouts(shape, hardware), key=lambda each: estimated_time(each, hardware)
-    )
-    return [layout.tiling for layout in layouts[:count]]
+def rivals(shape: Product, hardware: Hardware, seed: int = 0) -> Iterator[Tiling]:
+    """The default, and then each time the best that is left by a shaken estimate, so that the
+    estimate's own errors do not decide what is tried.
+    """
+    layouts, random = legal_layouts(shape, hardware), np.random.default_rng(seed)
+    terms = np.array([workload_terms(each, hardware) for each in layouts])
+    estimates = np.array([estimated_time(each, hardware) for each in layouts])
+    tried = np.zeros(len(layouts))
+    for _ in layouts:
+        best = np.argmin(estimates + tried)
+        tried[best] = np.inf
+        yield layouts[best].tiling
+        if hardware.is_gpu:
+            shaken = np.add(coefficients(shape), 0.1) * random.lognormal(0, 0.8, terms.shape[1])
+            estimates = terms @ shaken * random.lognormal(0, 0.1, len(layouts))
 
 
 def time_tilings(

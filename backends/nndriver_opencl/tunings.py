@@ -34,7 +34,8 @@ class Winner:
 class TuningFile:
     def __init__(self, device_name: str) -> None:
         folder = os.environ.get("NNDRIVER_TUNING_DIR") or platformdirs.user_data_dir("nndriver")
-        self.path = Path(folder) / (re.sub(r"\W+", "-", device_name).lower() + ".tuning.json")
+        name = re.sub(r"\W+", "-", device_name).lower() + ".tuning.json"
+        self.path = Path(os.environ.get("NNDRIVER_TUNING_FILE") or Path(folder) / name)
         self._device_name = device_name
 
     def read(self) -> dict[Product, Winner]:
@@ -42,16 +43,18 @@ class TuningFile:
             document = json.loads(self.path.read_bytes())
             if document["version"] != VERSION:
                 raise ValueError(f"its version is {document['version']!r}, and not {VERSION}")
+            if document["device"] != self._device_name:
+                raise ValueError(f"it is for {document['device']!r}")
             return dict(map(_parsed, document["products"]))
         except FileNotFoundError:
             return {}
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise invalid(f"cannot read the tuning file {self.path}: {error!r}") from error
+            raise invalid(f"cannot read the tuning file {self.path}: {error}") from error
 
     def add(self, winners: Mapping[Product, Winner]) -> None:
         try:
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self.path.with_suffix(".lock").open("w") as lock:
+            with self.path.with_name(self.path.name + ".lock").open("w") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be adding its own.
                 products = [
                     {"shape": asdict(shape), "tiling": asdict(won.tiling), "level": won.level.name}

@@ -9,9 +9,10 @@ from nndriver_opencl.codegen.reduction import term_count
 from nndriver_opencl.codegen.registry import ELEMENTWISE
 from nndriver_opencl.codegen.writer import Group, Target
 
-# What one compute unit does in about the time of a launch.
-_ARITHMETIC_PER_LAUNCH = 2_500_000
-_BYTES_PER_LAUNCH = 100_000
+# For each compute unit. With more than this, a kernel gains more from having many groups in
+# flight on a unit, which a persistent one has not, than it loses by a launch.
+_SHORT_ARITHMETIC = 10_000_000
+_SHORT_BYTES = 250_000
 _TENSOR_CORE_GAIN = 4
 
 
@@ -40,9 +41,9 @@ def bytes_moved(group: Group, target: Target) -> int:
 
 
 def is_short(group: Group, target: Target) -> bool:
-    """Whether a launch of its own would be much of its time."""
+    """Whether it is quicker as a step of a persistent kernel."""
     hardware = target.hardware
     narrow = target.half or group.output.dtype.itemsize < 4
     gain = _TENSOR_CORE_GAIN if narrow and hardware.has_tensor_cores else 1
-    launches = arithmetic(group) / gain / _ARITHMETIC_PER_LAUNCH
-    return launches + bytes_moved(group, target) / _BYTES_PER_LAUNCH < hardware.compute_units
+    units = arithmetic(group) / gain / _SHORT_ARITHMETIC
+    return units + bytes_moved(group, target) / _SHORT_BYTES < hardware.compute_units

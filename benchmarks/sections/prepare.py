@@ -11,21 +11,22 @@ from worker import Worker
 import nndriver
 from sections.common import Case
 
-_ONLY_OUR_CACHE = {"CUDA_CACHE_DISABLE": "1", "POCL_KERNEL_CACHE": "0", "PYOPENCL_NO_CACHE": "1"}
-
 
 def rows(settings):
-    with Worker(settings.row_seconds, _ONLY_OUR_CACHE) as worker:
-        for path in settings.speed_models:
-            yield path.stem, partial(_compare, worker, settings, path)
+    for path in settings.speed_models:
+        yield path.stem, partial(_compare, settings, path)
 
 
-def _compare(worker, settings, path):
-    shutil.rmtree(settings.scratch / "cache" / path.stem, ignore_errors=True)
-    cold, _ = worker.call(_prepare, settings, path)
-    with Worker(settings.row_seconds, _ONLY_OUR_CACHE) as fresh:
-        warm, loading = fresh.call(_prepare, settings, path)
-    peer = worker.call(_litert_seconds, path)
+def _compare(settings, path):
+    """Each time in a new process. Cold, the OpenCL driver's own cache is empty too."""
+    folder = settings.scratch / "cache" / path.stem
+    shutil.rmtree(folder, ignore_errors=True)
+    caches = dict.fromkeys(("CUDA_CACHE_PATH", "POCL_CACHE_DIR"), str(folder / "driver"))
+    with Worker(settings.row_seconds, caches) as worker:
+        cold, _ = worker.call(_prepare, settings, path)
+    with Worker(settings.row_seconds, caches) as worker:
+        warm, loading = worker.call(_prepare, settings, path)
+        peer = worker.call(_litert_seconds, path)
     return {
         "cold_s": cold,
         "warm_s": warm,

@@ -1,4 +1,7 @@
-"""MobileNetV2 and ResNet-50, against PyTorch with cuDNN and CUDA graphs."""
+"""MobileNetV2 and ResNet-50, against PyTorch with cuDNN and CUDA graphs.
+
+Both sides run twice: from pinned memory, and from an ordinary float32 array.
+"""
 
 from functools import partial
 from itertools import product
@@ -6,6 +9,7 @@ from itertools import product
 from measuring import error_of, median_milliseconds
 from worker import Worker
 
+import nndriver
 from sections.common import WrongOutput
 
 _NAMES = ("mobilenet_v2", "resnet50")
@@ -25,10 +29,11 @@ def _compare(settings, name, batch, precision):
 
     topology, inputs = topologies.build(name, batch), [topologies.images(batch)]
     expected, half = on_cpu(topology.module, inputs), precision == "float16"
-    ours = {
-        variant: device.prepare(topology.model, half=half).execute
-        for variant, device in settings.open_variants(name).items()
-    }
+    settings.use_folders(name, tuned=True)
+    device = nndriver.open(settings.compute)
+    ours = device.prepare(topology.model, half=half).execute
+    pinned = device.host_array(inputs[0].shape, inputs[0].dtype)
+    pinned[...] = inputs[0]
 
     def checked_error(who, run):
         if not (error := error_of(run(inputs), expected)) <= _BOUNDS[precision]:
@@ -36,18 +41,23 @@ def _compare(settings, name, batch, precision):
         return error
 
     peer = TorchPeer(topology.module, inputs, half)
-    runs = ours | {"pinned": peer.from_pinned, "pageable": peer.from_array}
+    runs = {
+        "ours, pinned": lambda _: ours([pinned]),
+        "torch, pinned": peer.from_pinned,
+        "ours": ours,
+        "torch": peer.from_array,
+    }
     errors = {who: checked_error(who, run) for who, run in runs.items()}
-    ms, final = median_milliseconds(runs, inputs), list(ours)[-1]
-    checked_error(final, ours[final])  # A race may show only after many runs.
+    ms = median_milliseconds(runs, inputs)
+    checked_error("ours", ours)  # A race may show only after many runs.
     return {
-        "ms": ms[final],
-        "untuned_ms": ms["untuned"],
-        "torch_ms": ms["pinned"],
-        "torch_from_array_ms": ms["pageable"],
-        "speedup": ms["pinned"] / ms[final],
-        "speedup_from_array": ms["pageable"] / ms[final],
-        "error": errors[final],
-        "torch_error": errors["pinned"],
+        "ms": ms["ours, pinned"],
+        "torch_ms": ms["torch, pinned"],
+        "speedup": ms["torch, pinned"] / ms["ours, pinned"],
+        "from_array_ms": ms["ours"],
+        "torch_from_array_ms": ms["torch"],
+        "speedup_from_array": ms["torch"] / ms["ours"],
+        "error": errors["ours"],
+        "torch_error": errors["torch, pinned"],
         "torch": peer.description,
     }

@@ -8,7 +8,16 @@ import pytest
 from nndriver_opencl import backend, launches
 from nndriver_opencl.codegen import frames
 from tests.opencl.layers import KINDS, conv, depthwise
-from tests.support.models import I32, NONE, Builder, assert_agree, noise_for, refused
+from tests.support.models import (
+    I32,
+    NONE,
+    QU8,
+    Builder,
+    assert_agree,
+    assert_matches_reference,
+    noise_for,
+    refused,
+)
 
 
 def branching(kind=KINDS["float"]):
@@ -30,7 +39,9 @@ def persistent(opencl, opencl_backend, change_hardware):
 @pytest.fixture
 def plans(monkeypatch):
     made, plan_of = [], backend.plan_of
-    monkeypatch.setattr(backend, "plan_of", lambda each: made.append(plan_of(each)) or made[-1])
+    monkeypatch.setattr(
+        backend, "plan_of", lambda *a, **k: made.append(plan_of(*a, **k)) or made[-1]
+    )
     return made
 
 
@@ -99,3 +110,12 @@ def test_repeated_steps_share_a_stage_and_reused_memory_is_awaited(
     assert plans[0].launches[0].source.count("case ") == 2
     inputs = noise_for(prepared)
     assert_agree(prepared.execute(inputs), reference.prepare(model).execute(inputs))
+
+
+def test_layers_that_differ_only_in_their_scales_share_a_stage(persistent, reference, plans):
+    b = Builder()
+    x = b.input([1, 4, 4, 8], *KINDS["uint8"])
+    for scale, zero in ((0.04, 90), (0.07, 140), (0.06, 3)):
+        x = b.op("ADD", conv(b, depthwise(b, x, 8), 8, 8), x, NONE, to=(QU8, scale, zero))
+    assert assert_matches_reference(persistent, reference, b.model(x)) == 3
+    assert plans[0].launches[0].source.count("case ") == 1

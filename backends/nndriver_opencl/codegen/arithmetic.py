@@ -4,7 +4,14 @@ import numpy as np
 
 from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.graph.quantized import Multiplier, channel_multipliers
-from nndriver_opencl.codegen.syntax import lane, storage_type, value_type, vector, vector_of
+from nndriver_opencl.codegen.syntax import (
+    lane,
+    setting,
+    storage_type,
+    value_type,
+    vector,
+    vector_of,
+)
 from nndriver_opencl.codegen.writer import KernelWriter
 
 
@@ -36,17 +43,19 @@ def sort_key(tensor: Tensor, value: str) -> str:
 
 def steps(tensor: Tensor, stored: str) -> str:
     """The stored value without its zero point."""
-    return f"({stored} - ({tensor.zero_point}))" if tensor.zero_point else stored
+    return f"({stored} - {setting(tensor.zero_point)})" if tensor.zero_point else stored
 
 
 def saturated(tensor: Tensor, value: str) -> str:
     """From steps of the tensor's scale to its stored value."""
     limits, zero = np.iinfo(tensor.dtype), tensor.zero_point
-    return f"(clamp({value}, {limits.min - zero}, {limits.max - zero}) + ({zero}))"
+    low, high = setting(limits.min - zero), setting(limits.max - zero)
+    return f"(clamp({value}, {low}, {high}) + {setting(zero)})"
 
 
 def rescaled(value: str, multiplier: Multiplier) -> str:
-    return f"{_scaler([multiplier])}({value}, {multiplier.mantissa}, {multiplier.exponent})"
+    parts = f"{setting(multiplier.mantissa)}, {setting(multiplier.exponent)}"
+    return f"{_scaler([multiplier])}({value}, {parts})"
 
 
 def _scaler(multipliers: list[Multiplier]) -> str:
@@ -89,7 +98,7 @@ def finisher(writer: KernelWriter, node: Node, width: int, bias: Tensor) -> str:
         multipliers = channel_multipliers(node)
         for part in ("mantissa", "exponent"):
             column = np.array([getattr(each, part) for each in multipliers], np.int32)
-            value = str(column[0])
+            value = setting(column[0])
             if np.any(column != column[0]):
                 value = writer.read(writer.constant(node, part, column.copy), width, "channel")
             lines.append(f"const {vector_of('int', width)} {part} = {value};")

@@ -1,8 +1,9 @@
 """Whole programs: a frame round one kernel, or round many that run in one launch."""
 
 import re
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, count
 
 from nndriver.graph.ir import Tensor
 from nndriver_opencl.codegen.rendering import render
@@ -14,7 +15,15 @@ from nndriver_opencl.memory import ALIGNMENT
 PERSISTENT_NAME = "persistent_kernel"
 COUNTER_BYTES = 128
 """A cache line for each step, so that those who await one do not slow those who finish another."""
+_SETTING = re.compile(r"SETTING\((-?\d+)\)")
 _MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
+
+
+def kind_of(kernel: Kernel) -> Hashable:
+    """Steps of one kind share a stage, which spares build time. Quantized layers seldom have the
+    same scales, so the settings in which they differ move to the table of steps.
+    """
+    return _SETTING.sub("", kernel.stage), kernel.groups
 
 
 def lone_source(kernel: Kernel) -> str:
@@ -32,21 +41,25 @@ def persistent_source(
 ) -> str:
     """`awaited` gives for each step the earlier ones that must be over before it starts."""
     groups = hardware.resident_groups
-    stages = {(kernel.stage, kernel.groups): kernel for kernel in steps}
+    kinds: dict[Hashable, list[Kernel]] = {}
+    for kernel in steps:
+        kinds.setdefault(kind_of(kernel), []).append(kernel)
+    varying = {kind: _varying_settings(alike) for kind, alike in kinds.items()}
     # Each step starts at the first group that the last one left idle, and so is ready the soonest.
     dealt = accumulate((kernel.groups for kernel in steps), initial=0)
     table = []
     for kernel, earlier, tiles_before in zip(steps, awaited, dealt, strict=False):
-        stage = list(stages).index((kernel.stage, kernel.groups))
-        row = [stage, kernel.groups, -tiles_before % groups]
+        kind, settings = kind_of(kernel), _SETTING.findall(kernel.stage)
+        row = [list(kinds).index(kind), kernel.groups, -tiles_before % groups]
         row += [len(earlier), *(n for i in earlier for n in (i, min(steps[i].groups, groups)))]
         row += [offsets[tensor] // ALIGNMENT for tensor in kernel.arguments]
+        row += [int(settings[places[0]]) % 2**32 for places in varying[kind]]
         table.append([len(row) + 1, *row])
     return render(
         "persistent_kernel",
         name=PERSISTENT_NAME,
         hardware=hardware,
-        stages=stages.values(),
+        stages=[_reading_settings(alike[0], varying[kind]) for kind, alike in kinds.items()],
         table=table,
         local_starts=_local_starts,
         scratch_length=max(1, *(sum(_local_lengths(kernel)) for kernel in steps)),
@@ -55,6 +68,22 @@ def persistent_source(
         stalled_offset=offsets[FAULT] + 4,
         most_tries=_MOST_TRIES,
     )
+
+
+def _varying_settings(alike: list[Kernel]) -> list[list[int]]:
+    """The places of the settings that differ, together where they always have one value."""
+    places: dict[tuple[str, ...], list[int]] = {}
+    for place, values in enumerate(zip(*(_SETTING.findall(k.stage) for k in alike), strict=True)):
+        if len(set(values)) > 1:
+            places.setdefault(values, []).append(place)
+    return list(places.values())
+
+
+def _reading_settings(kernel: Kernel, varying: list[list[int]]) -> Kernel:
+    reads = {place: f"settings[{n}]" for n, places in enumerate(varying) for place in places}
+    places = count()
+    stage = _SETTING.sub(lambda found: reads.get(next(places), found[0]), kernel.stage)
+    return replace(kernel, stage=stage)
 
 
 def _local_lengths(kernel: Kernel) -> list[int]:

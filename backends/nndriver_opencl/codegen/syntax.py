@@ -66,10 +66,17 @@ def float_literal(value: float) -> str:
     return f"({rounded:.9e}f)"
 
 
+def setting(value: int) -> str:
+    """An int that stages may differ in, and still share their code. See `frames`."""
+    return f"SETTING({value})"
+
+
 def literal(tensor: Tensor, value: float) -> str:
     """A stored value, in the tensor's value type."""
     if tensor.is_float:
         return float_literal(value)
+    if tensor.quantization is not None and tensor.dtype.itemsize < 4:
+        return setting(int(value))
     if value == -(2**63):
         return "LONG_MIN"
     return f"(({value_type(tensor)}){int(value)}L)"
@@ -77,7 +84,7 @@ def literal(tensor: Tensor, value: float) -> str:
 
 def repeated_byte(value: int) -> str:
     """A word of four such bytes."""
-    return f"(int){value % 256 * 0x01010101:#x}"
+    return setting(int.from_bytes(bytes([value % 256] * 4), signed=True))
 
 
 def converted(expression: str, source: str, target: str) -> str:

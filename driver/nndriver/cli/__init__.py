@@ -16,11 +16,12 @@ from nndriver.cli.devices import devices
 from nndriver.cli.inspect import inspect
 from nndriver.cli.run import run
 from nndriver.cli.serve import serve
+from nndriver.cli.tune import tune
 from nndriver.cli.verify import verify
 from nndriver.errors import DriverError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (demo, serve, run, devices, inspect, verify, bench, conformance):
+for command in (demo, serve, run, devices, inspect, verify, bench, tune, conformance):
     app.command()(command)
 
 

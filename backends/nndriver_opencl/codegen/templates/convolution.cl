@@ -136,7 +136,7 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
 for (uint each = 0; each < {{ pixels }}; ++each) {
 {% for quad in range(quads) %}
 {% if weight_zero %}
-    sums[each][{{ quad }}] -= ({{ weight_zero }}) * row_sums[each];
+    sums[each][{{ quad }}] -= SETTING({{ weight_zero }}) * row_sums[each];
 {% endif %}
 {% if input_zero %}
     sums[each][{{ quad }}] -= ({{ input_zero }}) * (weight_sums[{{ quad }}] - (slice == 0 ? {{ depth * weight_zero }} : 0));

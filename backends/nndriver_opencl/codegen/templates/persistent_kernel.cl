@@ -11,7 +11,7 @@
 
 {% endfor %}
 // For each step: its length here, its stage, its tiles, what turns a group into its first tile,
-// how many steps it awaits, each with its number of groups, and then its arguments.
+// how many steps it awaits, each with its number of groups, its arguments, and its settings.
 __constant uint STEPS[] = {
 {% for row in table %}
     {{ row | join(", ") }},
@@ -49,7 +49,7 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
 {% for each in kernel.parameters %}
                     ({{ each.type }})({{ each.buffer }} + (size_t)offsets[{{ loop.index0 }}] * {{ alignment }}),
 {% endfor %}
-                    tile, thread{% for kind, start in local_starts(kernel) %}, (__local {{ kind }}*)(scratch + {{ start }}){% endfor %}, gate);
+                    (__constant int*)offsets + {{ kernel.parameters | length }}, tile, thread{% for kind, start in local_starts(kernel) %}, (__local {{ kind }}*)(scratch + {{ start }}){% endfor %}, gate);
                 gate.counter = 0;
                 barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);
             } while ({{ "(tile += %d) < tiles" % hardware.resident_groups if kernel.groups > hardware.resident_groups else "false" }});

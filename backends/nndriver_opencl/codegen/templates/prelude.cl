@@ -1,3 +1,4 @@
+#define SETTING(value) ((int)(value))
 #define FUNCTION static inline __attribute__((always_inline))
 {# A CPU compiler takes seconds over a kernel in which everything is inlined. #}
 #define LARGE_FUNCTION {{ "FUNCTION" if hardware.is_gpu else "static __attribute__((noinline))" }}

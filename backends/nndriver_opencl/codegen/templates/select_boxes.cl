@@ -34,10 +34,12 @@ for (uint detection = 0; detection < {{ options.max_detections }}; ++detection) 
     barrier(CLK_LOCAL_MEM_FENCE);
     if (thread < 7) chosen[thread] = 0;
     if (thread < 16) {
-        for (uint other = thread + 16; other < {{ group_size }}; other += 16) best = max(best, ranks[other]);
+        {{ writer.unroll(group_size // 16) }}
+        for (uint other = 16; other < {{ group_size }}; other += 16) best = max(best, ranks[other + thread]);
         ranks[thread] = best;
     }
     barrier(CLK_LOCAL_MEM_FENCE);
+    {{ writer.unroll(16) }}
     for (uint other = 0; other < {{ [16, group_size] | min }}; ++other) best = max(best, ranks[other]);
     {{ unroll }}
     for (uint each = 0; each < {{ held }}; ++each) {
