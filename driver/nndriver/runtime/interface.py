@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
+from nndriver.errors import invalid, only_driver_errors
 from nndriver.formats.model import Model
+from nndriver.model.structure import check_size
 from nndriver.model.types import Array, Shape
 from nndriver.runtime.backend import DeviceType, KernelTime
 
@@ -132,6 +134,25 @@ class Device(ABC):
     @abstractmethod
     def prepare(self, model: Model, *, half: bool = False) -> PreparedModel:
         """`half` lets backends keep float32 values inside the model as float16."""
+
+    def host_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+        """Zeros, in the memory from which this device reads inputs fastest."""
+        try:
+            layout = np.broadcast_to(np.zeros((), dtype), shape)
+        except (TypeError, ValueError) as error:
+            raise invalid(f"there is no such array: {error}") from None
+        check_size(layout.shape, layout.itemsize)
+        with only_driver_errors():
+            memory = None
+            if layout.nbytes and not layout.dtype.hasobject:
+                memory = self._host_bytes(layout.nbytes)
+            if memory is None:
+                return np.zeros(layout.shape, layout.dtype)
+        return np.ndarray(layout.shape, layout.dtype, memory)
+
+    def _host_bytes(self, size: int) -> Array | None:
+        """Zeroed. None where ordinary memory is as good as any."""
+        return None
 
     @abstractmethod
     def close(self) -> None:

@@ -268,6 +268,13 @@ class LocalDevice(Device):
         for prepared in list(self._prepared):
             prepared.release()
 
+    def _host_bytes(self, size: int) -> Array | None:
+        for backend in self._open_backends().values():
+            if (memory := backend.pinned_bytes(size)) is not None:
+                memory.fill(0)
+                return memory
+        return None
+
     def _choose(self, model: Model, half: bool) -> Choice[LocalPreparedModel]:
         backends = self._open_backends()
         if self._chooser is None:
