@@ -7,7 +7,7 @@ CONFORMANCE = $(BIN)/nndriver conformance "$(NNDRIVER_TEST_DATA)/conformance"
 NOT_ON_OPENCL := BOX_WITH_NMS_LIMIT GENERATE_PROPOSALS DETECTION_POSTPROCESSING \
 	HEATMAP_MAX_KEYPOINT HASHTABLE_LOOKUP LSH_PROJECTION RANDOM_MULTINOMIAL
 
-.PHONY: demo test test-shared conformance test-all lint protos check-protos opencl
+.PHONY: demo test test-shared conformance test-all lint protos check-protos support-table opencl
 
 demo: .venv/.run opencl
 	$(BIN)/nndriver demo
@@ -40,6 +40,9 @@ check-protos: .venv/.dev
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(MAKE) protos STUBS=build/stubs
 	diff -r -x __init__.py -x __pycache__ build/stubs/nndriver/v1 driver/nndriver/v1
+
+support-table: .venv/.run
+	$(BIN)/python scripts/support_table.py
 
 opencl:
 	@sh scripts/ensure_opencl.sh
