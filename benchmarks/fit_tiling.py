@@ -72,10 +72,10 @@ def measure(output: Path, sources: list[str], seconds: float = 120):
         process.join()
 
 
-def read_timings(files):
+def read_timings(file):
     """For each product, a row for each tiling: its terms, then its time."""
     layers = defaultdict(dict)
-    for line in (line for file in files for line in file.read_text().splitlines()):
+    for line in file.read_text().splitlines():
         hardware, shape, tiling, nanoseconds = json.loads(line)
         shape = Product(*shape[:3], Operands(shape[3]), *shape[4:])
         hardware = replace(Hardware(*hardware), persistent=shape.persistent)
@@ -102,15 +102,15 @@ def fitted(tables):
 
 @app.command()
 def fit(files: list[Path]):
-    layers = read_timings(files)
+    layers = [each for file in files for each in read_timings(file).items()]
     for name, persistent in (("LAUNCHED", False), ("PERSISTENT", True)):
-        own = {shape: table for shape, table in layers.items() if shape.persistent == persistent}
+        own = [(shape, table) for shape, table in layers if shape.persistent == persistent]
         if not own:
             continue
-        tables = list(own.values())
+        tables = [table for _, table in own if len(table) > 2]
         print(f"# {sum(map(len, tables))} timings of {len(tables)} layers")
         new = fitted(tables)
-        for label, each in (("current", coefficients(next(iter(own)))), ("fitted", new)):
+        for label, each in (("current", coefficients(own[0][0])), ("fitted", new)):
             loss = [t[np.argmin(t[:, :-1] @ each), -1] / t[:, -1].min() for t in tables]
             print(f"# {label}: takes {np.mean(loss):.3f}x the best, {max(loss):.2f}x at worst")
         print(f"{name}_NANOSECONDS = {new}")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.operators.single import FLOAT, HALF, INT, Given, assert_close, run, single
-from tests.support.models import QU8, SAME, Builder, refused
+from tests.support.models import PER_CHANNEL, QU8, SAME, Builder, refused
 
 
 def test_channel_shuffle(device):
@@ -116,3 +116,10 @@ def test_a_bad_index_fails_the_run_even_where_its_element_is_dropped(exact):
     prepared = exact.prepare(builder.model(builder.op("SLICE", gathered, [0], [1])))
     with refused("an index is out of range"):
         prepared.execute([np.zeros(3, np.float32), np.int32([0, 9])])
+
+
+def test_the_rank_of_a_tensor_with_a_scale_for_each_channel(device):
+    builder, scales = Builder(), {"scales": [0.5, 2.0], "channel_dim": 0}
+    weights = builder.input((2, 3), PER_CHANNEL, channel_quant=scales)
+    prepared = device.prepare(builder.model(builder.op("RANK", weights, to=("INT32",))))
+    assert prepared.execute([np.zeros((2, 3), np.int8)])[0] == 2

@@ -14,6 +14,7 @@ from nndriver.operators.declaration import (
     FLOATS_AND_QUANT8,
     I32,
     I64,
+    PER_CHANNEL,
     Call,
     Data,
     Inferred,
@@ -196,7 +197,7 @@ OPERATORS = (
     Operator(
         name="RANK",
         signatures=((INPUT,),),
-        types=tuple((kind, OperandType.INT32) for kind in EVERY_TENSOR),
+        types=tuple((kind, OperandType.INT32) for kind in (*EVERY_TENSOR, PER_CHANNEL)),
         extended_types=tuple((kind, I32) for kind in EVERY_TENSOR),
         reads_only_shapes=True,
         infer=lambda call: Inferred(((),)),

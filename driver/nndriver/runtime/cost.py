@@ -12,9 +12,9 @@ from nndriver.runtime.partition import partition
 from nndriver.runtime.support import first_refusal
 
 # A GPU: each part of a model that it runs, each kernel, and what crosses the bus.
-GPU_PART_US = 55.0
-GPU_KERNEL_US = 3.5
-GPU_US_PER_KB = 0.1
+GPU_PART_US = 40.0
+GPU_KERNEL_US = 3.2
+GPU_US_PER_KB = 0.11
 NODES_PER_KERNEL = 8  # Where there are no heavy nodes to fuse around.
 GPU_MARGIN = 1.25  # The figures above are rough, and the CPU's time is measured.
 
