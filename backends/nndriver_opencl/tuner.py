@@ -32,7 +32,6 @@ from nndriver_opencl.work import outside_tensors
 from nndriver_opencl.workload import OpenCLWorkload
 
 _ROUNDS = {TuningLevel.RAPID: 8, TuningLevel.NORMAL: 32, TuningLevel.EXHAUSTIVE: 256}
-_ROUNDS_BUILT_TOGETHER = 8
 _REPEATS = 9
 _FLOAT32_ERROR, _FLOAT16_ERROR = 1e-4, 5e-3
 
@@ -103,9 +102,10 @@ def time_tilings(
     inputs = [_noise(tensor) for tensor in graph.inputs]
     rounds = max(map(len, candidates.values()), default=0)
     timings: Timings = defaultdict(dict)
-    for first in range(0, rounds, _ROUNDS_BUILT_TOGETHER):
+    together = min(device.compiler.workers.most + 1, 8)  # Enough to keep the builders busy.
+    for first in range(0, rounds, together):
         progress(first, rounds)
-        numbers = range(first, min(first + _ROUNDS_BUILT_TOGETHER, rounds))
+        numbers = range(first, min(first + together, rounds))
         schedules = [schedule(graph, device.hardware, partial(choose, n)) for n in numbers]
         plans = [plan_of(each) for each in schedules]
         _build(device, plans)

@@ -61,7 +61,7 @@ def tried(file, monkeypatch):
 def test_the_winner_is_kept_and_used(file, tried, reference, monkeypatch):
     steps = []
     assert tune(lambda *step: steps.append(step)) == str(file)
-    assert steps == [(0, 2), (2, 2)]
+    assert (steps[0], steps[-1]) == ((0, 2), (2, 2))
     used, plan_of = [], backend.plan_of
     monkeypatch.setattr(backend, "plan_of", lambda s, **k: used.append(s) or plan_of(s, **k))
     assert_matches_reference(nndriver.open("opencl"), reference, layer())
