@@ -5,9 +5,6 @@ import signal
 import stat
 import subprocess
 import sys
-import threading
-import time
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,35 +19,11 @@ from nndriver.service.server import Server
 from nndriver.service.wire import encode_model
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
-from nndriver_reference.backend import ReferenceWorkload
 from tests.support.backends import Picky
 from tests.support.models import NONE, Builder, negation, noise, refused
-from tests.support.service import running_service
+from tests.support.service import Watched, eventually, running_service
 
 X = np.float32([1, 2, 3, 4])
-
-
-class Watched(Picky):
-    """Knows which of its workloads are alive, and can hold a run in flight."""
-
-    def __init__(self):
-        super().__init__(refuses={"RSQRT"})
-        self.alive = weakref.WeakSet()
-        self.running, self.may_finish = threading.Event(), threading.Event()
-        self.may_finish.set()
-
-    def compile(self, graph):
-        backend = self
-
-        class Held(ReferenceWorkload):
-            def run(self, inputs):
-                backend.running.set()
-                assert backend.may_finish.wait(60)
-                return super().run(inputs)
-
-        held = Held(graph)
-        self.alive.add(held)
-        return held
 
 
 @pytest.fixture
@@ -73,14 +46,6 @@ def remote(server):
 @pytest.fixture(params=["remote", "reference"])
 def either(request):
     return request.getfixturevalue(request.param)
-
-
-def eventually(condition):
-    for _ in range(600):
-        if condition():
-            return True
-        time.sleep(0.05)
-    return False
 
 
 def test_capabilities_and_support(remote):

@@ -1,9 +1,15 @@
-"""A real service in a process of its own."""
+"""A real service in a process of its own, and a backend that shows what a service does."""
 
 import subprocess
 import sys
 import tempfile
+import threading
+import time
+import weakref
 from contextlib import contextmanager
+
+from nndriver_reference.backend import ReferenceWorkload
+from tests.support.backends import Picky
 
 NNDRIVER = [sys.executable, "-m", "nndriver"]
 
@@ -19,3 +25,37 @@ def running_service(*options):
         finally:
             process.kill()
             process.wait()
+
+
+class Watched(Picky):
+    """Knows which of its workloads are alive, and can hold a run in flight."""
+
+    def __init__(self):
+        super().__init__(refuses={"RSQRT"})
+        self.alive = weakref.WeakSet()
+        self.running, self.may_finish = threading.Event(), threading.Event()
+        self.may_finish.set()
+        self.seen = []
+        """The inputs of each run, in the order that they began."""
+
+    def compile(self, graph):
+        backend = self
+
+        class Held(ReferenceWorkload):
+            def run(self, inputs):
+                backend.seen.append([each.copy() for each in inputs])
+                backend.running.set()
+                assert backend.may_finish.wait(60)
+                return super().run(inputs)
+
+        held = Held(graph)
+        self.alive.add(held)
+        return held
+
+
+def eventually(condition):
+    for _ in range(600):
+        if condition():
+            return True
+        time.sleep(0.05)
+    return False

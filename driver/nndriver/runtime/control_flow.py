@@ -9,6 +9,7 @@ from nndriver.graph.validation import ValidSubgraph
 from nndriver.model.types import Array
 from nndriver.runtime.partition import Part
 from nndriver.runtime.plans import Stopwatch, Values, compilations
+from nndriver.runtime.terms import current as current_run
 
 HAL_LOOP_SECONDS = 2.0
 EXTENDED_LOOP_SECONDS = 15.0
@@ -52,8 +53,12 @@ class ControlStep:
     def _loop(self, current: list[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
         condition, body = self._callees
         limit = EXTENDED_LOOP_SECONDS if self._valid.extended else HAL_LOOP_SECONDS
-        spent = 0.0
+        terms, spent = current_run.terms, 0.0
+        if terms and terms.loop_seconds is not None:
+            limit = terms.loop_seconds
         while spent <= limit:
+            if terms:
+                terms.check()
             start, compiled = time.monotonic(), compilations.count
             if not _is_true(condition.run(current, stopwatch)[0]):
                 require(all(each is not None for each in current), "an argument is omitted")

@@ -8,6 +8,7 @@ from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
 from nndriver.runtime.backend import Backend
 
 _GROUP = "nndriver.backends"
+_ARM_NN_NAMES = {"GpuAcc": "opencl", "CpuAcc": "litert", "CpuRef": "reference"}
 
 Backends = dict[str, Backend]
 """By name, in order of preference."""
@@ -47,6 +48,7 @@ def start_backends(compute: str | Sequence[str] | None) -> Backends:
             raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "no backend is available")
         return found
     names = [name.strip() for name in compute.split(",")] if isinstance(compute, str) else compute
+    names = [_ARM_NN_NAMES.get(name, name) for name in names]
     known = sorted(entry_points(group=_GROUP).names)
     require(names, f"compute names no backend; there are {', '.join(known)}")
     for name in names:

@@ -2,8 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, Self
+from enum import IntEnum
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -21,6 +23,41 @@ class FallbackWarning(UserWarning):
     """A backend failed to compile its part of a model, and the next one took it."""
 
 
+class Priority(IntEnum):
+    """Ranks the waiting runs of one client's models."""
+
+    LOW = 0
+    MEDIUM = 1
+    HIGH = 2
+
+
+class Preference(IntEnum):
+    """The HAL's ExecutionPreference. With LOW_POWER, a burst sleeps at once and never spins."""
+
+    LOW_POWER = 0
+    FAST_SINGLE_ANSWER = 1
+    SUSTAINED_SPEED = 2
+
+
+_Level = TypeVar("_Level", Priority, Preference)
+
+
+def level_of(kind: type[_Level], value: int) -> _Level:
+    try:
+        return kind(value)
+    except ValueError:
+        names = ", ".join(kind.__members__)
+        raise invalid(f"{value!r} is not a {kind.__name__.lower()}; there are {names}") from None
+
+
+@dataclass(frozen=True)
+class Performance:
+    """Relative to 1 for plain code on the CPU. Lower is better."""
+
+    time: float
+    power: float
+
+
 @dataclass(frozen=True)
 class BackendInfo:
     name: str
@@ -32,6 +69,15 @@ class BackendInfo:
 class Capabilities:
     version: str
     backends: tuple[BackendInfo, ...]
+    device_type: DeviceType
+    """Of the first backend."""
+    build: str
+    """The version, with a digest of the code."""
+    extensions: tuple[str, ...]
+    performance: dict[str, Performance]
+    """For "relaxed_scalar", "relaxed_tensor", "IF", "WHILE", then the HAL's operand types."""
+    cache_files: tuple[int, int] = (1, 0)
+    """How many model and data files the HAL's caching needs."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +128,22 @@ class Stream(ABC):
         self.close()
 
 
+class Burst(ABC):
+    """Runs of one model that cost as little as a call can. They follow one another."""
+
+    @abstractmethod
+    def execute(self, inputs: Inputs) -> list[Array]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
 class PreparedModel(ABC):
     """A compiled model. Every method is safe from many threads."""
 
@@ -97,6 +159,20 @@ class PreparedModel(ABC):
         A model with variables starts from their initial values every time. `output_sizes` is the
         room for each output in bytes, and a ShortOutputError says where it is too little.
         """
+
+    @abstractmethod
+    def execute_async(
+        self, inputs: Inputs, *, timeout: float | None = None, loop_timeout: float | None = None
+    ) -> Future[list[Array]]:
+        """Like `execute`, but it returns at once. Leave the inputs unchanged until it is done.
+
+        A run that has not begun after `timeout` seconds fails, and so does a loop that still turns
+        then or that alone takes `loop_timeout`.
+        """
+
+    @abstractmethod
+    def burst(self) -> Burst:
+        """The low-latency path."""
 
     @abstractmethod
     def stream(self, sharing: Stream | None = None) -> Stream:
@@ -132,7 +208,9 @@ class Device(ABC):
         return [support.backend is not None for support in self.explain_support(model)]
 
     @abstractmethod
-    def prepare(self, model: Model, *, half: bool = False) -> PreparedModel:
+    def prepare(
+        self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
+    ) -> PreparedModel:
         """`half` lets backends keep float32 values inside the model as float16."""
 
     def host_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:

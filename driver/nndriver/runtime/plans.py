@@ -2,9 +2,10 @@
 
 import threading
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import count
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +14,8 @@ from nndriver.graph.ir import Graph, Tensor
 from nndriver.graph.lowering import Lowering
 from nndriver.graph.passes import simplify
 from nndriver.graph.validation import Facts, ValidSubgraph
-from nndriver.model.types import Array, Shape
-from nndriver.runtime.backend import Backend, KernelTime, Workload
+from nndriver.model.types import Array, Shape, is_known
+from nndriver.runtime.backend import Backend, DeviceTensor, KernelTime, Workload
 from nndriver.runtime.partition import Part
 from nndriver.runtime.support import first_refusal
 
@@ -89,6 +90,8 @@ class Plan:
     outputs: tuple[int, ...]
     empty_outputs: dict[int, Tensor]
     operations: tuple[int, ...]
+    shapes: tuple[Shape | None, ...]
+    """Of the outputs. None where only a run tells."""
     last_use: int = 0
 
     def run(self, values: Values, stopwatch: Stopwatch | None) -> None:
@@ -102,6 +105,27 @@ class Plan:
                 else self.workload.run(inputs)
             )
             values.update(zip(self.outputs, results, strict=True))
+
+    def run_on_device(
+        self,
+        values: dict[int, Any],
+        room: Callable[[int, Shape], DeviceTensor | None],
+        stopwatch: Stopwatch | None,
+    ) -> None:
+        """The values may be on a device. `room` is asked by operand index."""
+        if self.workload is None:
+            return self.run(values, stopwatch)
+        for index, tensor in self.empty_outputs.items():
+            values[index] = np.empty(tensor.shape, tensor.dtype)
+        inputs = [value for index in self.inputs if (value := values[index]) is not None]
+        targets = [
+            room(index, shape) if is_known(shape) else None
+            for index, shape in zip(self.outputs, self.shapes, strict=True)
+        ]
+        start = time.perf_counter_ns()
+        values.update(zip(self.outputs, self.workload.run_on_device(inputs, targets), strict=True))
+        if stopwatch:
+            stopwatch.device_ns += time.perf_counter_ns() - start
 
 
 def _fingerprint(parameter: Array | None) -> Hashable:
@@ -125,9 +149,12 @@ class PlanCache:
 
     def run(self, values: Values, stopwatch: Stopwatch | None = None) -> None:
         """Reads the part's inputs from `values`, and adds its outputs."""
+        self.plan_for(values).run(values, stopwatch)
+
+    def plan_for(self, values: Values) -> Plan:
         shapes = {i: None if (array := values[i]) is None else array.shape for i in self.part.data}
         parameters = {i: values[i] for i in self.part.parameters} if self.part.parameters else {}
-        self.plan(shapes, parameters).run(values, stopwatch)
+        return self.plan(shapes, parameters)
 
     def plan(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
         key = (*shapes.values(), *map(_fingerprint, parameters.values()))
@@ -160,7 +187,9 @@ class PlanCache:
         graph = simplify(Graph(tuple(sources), nodes, results, self._half))
         workload = self._workload(graph) if outputs else None
         inputs = tuple(sources[tensor] for tensor in graph.inputs)
-        return Plan(workload, inputs, outputs, empty, self.part.operations)
+        is_guessed = any(node.op == "OPAQUE" for node in nodes)
+        certain = tuple(None if is_guessed else tensor.shape for tensor in results)
+        return Plan(workload, inputs, outputs, empty, self.part.operations, certain)
 
     def _workload(self, graph: Graph) -> Workload:
         if refused := first_refusal(self._backend, graph.nodes):

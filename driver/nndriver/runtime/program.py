@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nndriver.graph.lowering import dequantized
 from nndriver.graph.validation import ValidSubgraph
 from nndriver.model.types import Array, Shape, is_known
+from nndriver.runtime.backend import DeviceTensor
 from nndriver.runtime.control_flow import Callee, ControlStep
 from nndriver.runtime.discovery import Backends
 from nndriver.runtime.partition import partition
 from nndriver.runtime.plans import CompileFailure, Plan, PlanCache, Stopwatch, Values
+from nndriver.runtime.resident import Resident, Room, on_host
 
 
 class Replay(NamedTuple):
@@ -88,6 +90,27 @@ class Program:
         for index, constant in self._constant_outputs.items():
             values[index] = constant.copy()
         return [array for index in subgraph.outputs if (array := values[index]) is not None]
+
+    def run_on_device(
+        self, inputs: Sequence[Resident | None], room: Room, stopwatch: Stopwatch | None
+    ) -> list[Resident]:
+        subgraph = self._valid.subgraph
+        values: dict[int, Any] = dict(zip(subgraph.inputs, inputs, strict=True))
+
+        def room_of_operand(index: int, shape: Shape) -> DeviceTensor | None:
+            return room(subgraph.outputs.index(index), shape) if index in subgraph.outputs else None
+
+        for step in self._steps:
+            part, is_plan = step.part, isinstance(step, PlanCache)
+            for index in values.keys() & {*part.parameters, *(() if is_plan else part.data)}:
+                values[index] = on_host(values[index])  # The runtime itself reads these.
+            if isinstance(step, PlanCache):
+                step.plan_for(values).run_on_device(values, room_of_operand, stopwatch)
+            else:
+                step.run(values, stopwatch)
+        for index, constant in self._constant_outputs.items():
+            values[index] = constant.copy()
+        return [value for index in subgraph.outputs if (value := values[index]) is not None]
 
     def _runs_alone(self, plan: Plan) -> bool:
         binding = self._valid.bindings[plan.operations[0]]

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 from nndriver.errors import DriverError
 from nndriver.graph.validation import Facts, ValidSubgraph
@@ -11,8 +12,11 @@ from nndriver.runtime import support
 from nndriver.runtime.discovery import Backends
 from nndriver.runtime.plans import MAX_PLANS, CompileFailure, Stopwatch
 from nndriver.runtime.program import Program, Replay
+from nndriver.runtime.resident import Resident, Room, on_host
 
 InputShapes = tuple[Shape | None, ...]
+
+_Result = TypeVar("_Result")
 
 
 class Runner:
@@ -48,11 +52,23 @@ class Runner:
         given, replay = [None if each is None else each.shape for each in inputs], self.replay
         if replay and stopwatch is None and given == replay.shapes:
             return replay.run(inputs)  # type: ignore[arg-type]  # Each has a shape.
+        return self._in_program(given, lambda program: program.run(inputs, stopwatch))
+
+    def run_on_device(
+        self, inputs: Sequence[Resident | None], room: Room, stopwatch: Stopwatch | None
+    ) -> Sequence[Resident]:
+        """An output comes back as an array where it has no room, or could not be written there."""
+        if stopwatch and stopwatch.per_kernel:
+            return self.run([None if each is None else on_host(each) for each in inputs], stopwatch)
+        given = [None if each is None else each.shape for each in inputs]
+        return self._in_program(given, lambda each: each.run_on_device(inputs, room, stopwatch))
+
+    def _in_program(self, given: list[Shape | None], run: Callable[[Program], _Result]) -> _Result:
         shapes = tuple(given) if self._follows_shapes else ()
         while True:  # Each failure strikes a backend from an operation, so this ends.
             programs = self._programs
             try:
-                return programs(shapes).run(inputs, stopwatch)
+                return run(programs(shapes))
             except CompileFailure as failure:
                 with self._lock:
                     if self._programs is programs:

@@ -11,7 +11,7 @@ from nndriver.model.types import Array
 from nndriver.runtime.backend import Backend, Progress, TuningLevel, Workload
 from nndriver.runtime.choice import Chooser
 from nndriver.runtime.discovery import Backends
-from nndriver.runtime.local import LocalPreparedModel
+from nndriver.runtime.prepared import LocalPreparedModel
 
 
 class _Deferred(Workload):

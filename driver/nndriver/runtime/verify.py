@@ -19,8 +19,8 @@ from nndriver.model.types import Array, Lifetime
 from nndriver.runtime.discovery import Backends
 from nndriver.runtime.inputs import checked_inputs
 from nndriver.runtime.interface import Inputs
-from nndriver.runtime.local import LocalPreparedModel, initial_variables, variable_inputs
 from nndriver.runtime.plans import WHOLE_GRAPH
+from nndriver.runtime.prepared import LocalPreparedModel, initial_variables, variable_inputs
 from nndriver.runtime.runner import Runner
 
 _FLOAT32_ERROR, _FLOAT16_ERROR, _HYBRID_ERROR = 1e-4, 5 * 2**-10, 2e-2

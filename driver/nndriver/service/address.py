@@ -7,6 +7,8 @@ from pathlib import Path
 from nndriver.errors import require
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+LOCAL_PREFIX, LOCAL_SUFFIX = "@nndriver-", ".shm"
+"""The two forms of the name of the socket for shared memory."""
 _MAX_SOCKET_PATH_BYTES = 107
 
 
@@ -40,6 +42,12 @@ class Address:
             return ipaddress.ip_address(self.host.strip("[]")).is_loopback
         except ValueError:
             return False
+
+    def local_socket(self, name: str) -> str | None:
+        """Where to send memory. A service can point only beside itself, and only on this host."""
+        if name == LOCAL_SUFFIX and self.socket_path:
+            return f"{self.socket_path}{name}"
+        return "\0" + name[1:] if name.startswith(LOCAL_PREFIX) and self.is_local else None
 
     def __str__(self) -> str:
         return f"unix:{self.socket_path}" if self.socket_path else f"{self.host}:{self.port}"

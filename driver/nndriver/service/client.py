@@ -1,119 +1,58 @@
-"""The driver behind a socket, with the interface that it has in process."""
+"""The driver behind a socket, with the interface that it has in process and the HAL's calls."""
 
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
-from nndriver.errors import DriverError, invalid
+import numpy as np
+
+from nndriver.errors import invalid, require
 from nndriver.formats.model import Model
 from nndriver.model.types import Array
-from nndriver.runtime.inputs import as_array, at_input, check_count
 from nndriver.runtime.interface import (
     Capabilities,
     Device,
-    FallbackWarning,
-    Inputs,
     OperationSupport,
-    PreparedModel,
-    Stream,
-    Timing,
+    Preference,
+    Priority,
+    level_of,
 )
-from nndriver.runtime.outputs import ShortOutputError, check_byte_counts
+from nndriver.service import cache as caching
 from nndriver.service import wire
 from nndriver.service.address import DEFAULT_ADDRESS, Address
 from nndriver.service.connection import Connection, Handle
+from nndriver.service.futures import beside_call, next_message
+from nndriver.service.memory import SharedMemory
+from nndriver.service.remote_burst import RemoteBurst as RemoteBurst
+from nndriver.service.remote_model import RemoteExecution as RemoteExecution
+from nndriver.service.remote_model import RemotePreparedModel as RemotePreparedModel
+from nndriver.service.requests import UNLIMITED, CacheFiles, Role, encoding, time_left_ns
+from nndriver.service.sharing import LEAST_IN_PLACE_BYTES
 from nndriver.v1 import driver_pb2 as pb
 
 
-class RemotePreparedModel(PreparedModel):
-    def __init__(self, connection: Connection, response: pb.PrepareResponse) -> None:
+class RemoteBuffer:
+    def __init__(self, connection: Connection, response: pb.AllocateResponse) -> None:
         self._connection = connection
         self._handle = Handle(connection, response.handle)
-        self._warnings_shown = 0
-        self.inputs = [wire.decode_tensor_info(each) for each in response.inputs]
-        self.outputs = [wire.decode_tensor_info(each) for each in response.outputs]
-        self._note_placement(response)
+        self.token = response.token
 
-    def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
-        if output_sizes is not None:
-            check_byte_counts(output_sizes, len(self.outputs))
-        return self.call(inputs, pb.ExecuteRequest(output_sizes=output_sizes))[0]
+    def copy_from(self, memory: SharedMemory, dimensions: Sequence[int] = ()) -> None:
+        wire.check_fits_message([memory.array])
+        with encoding():
+            request = pb.WriteBufferRequest(
+                handle=self._handle.name, data=memory.array.tobytes(), dimensions=dimensions
+            )
+        with self._connection.calling():
+            self._connection.stub.WriteBuffer(request)
 
-    def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:
-        request = pb.ExecuteRequest(measure_timing=True, measure_kernels=kernels)
-        outputs, timing = self.call(inputs, request)
-        return outputs, wire.decode_timing(timing)
+    def copy_to(self, memory: SharedMemory) -> None:
+        request = pb.ReadBufferRequest(handle=self._handle.name, size=memory.size)
+        with self._connection.calling():
+            response = self._connection.stub.ReadBuffer(request)
+        memory.array[...] = np.frombuffer(response.data, np.uint8)
 
     def release(self) -> None:
         self._handle.release()
-
-    def stream(self, sharing: Stream | None = None) -> Stream:
-        if sharing is None:
-            with self._connection.calling():
-                request = pb.OpenStreamRequest(session=self._connection.session())
-                opened = self._connection.stub.OpenStream(request)
-            return RemoteStream(self, Handle(self._connection, opened.handle))
-        if (
-            not isinstance(sharing, RemoteStream)
-            or sharing.open_handle().connection is not self._connection
-        ):
-            raise invalid("streams can share variables only within one device")
-        return RemoteStream(self, sharing.open_handle())
-
-    def call(self, inputs: Inputs, request: pb.ExecuteRequest) -> tuple[list[Array], pb.Timing]:
-        if not self._handle.is_held:
-            raise invalid("the prepared model has been released")
-        check_count(inputs, len(self.inputs))
-        arrays = []
-        for position, (value, info) in enumerate(zip(inputs, self.inputs, strict=True)):
-            try:
-                arrays.append(None if value is None else as_array(value, info.dtype))
-            except DriverError as error:
-                raise at_input(error, position, info.name) from None
-        wire.check_fits_message(arrays)
-        request.handle = self._handle.name
-        for array in arrays:
-            wire.fill_tensor(request.inputs.add(), array)
-        with self._connection.calling():
-            response = self._connection.stub.Execute(request)
-        if len(response.warnings) > self._warnings_shown:
-            self._note_placement(response)
-        if short := response.output_shapes:
-            raise ShortOutputError(
-                [tuple(each.shape) for each in short], [each.is_sufficient for each in short]
-            )
-        return [wire.decode_tensor(each).copy() for each in response.outputs], response.timing
-
-    def _note_placement(self, response: pb.PrepareResponse | pb.ExecuteResponse) -> None:
-        self.placement = list(response.placement)
-        fresh, self._warnings_shown = (
-            response.warnings[self._warnings_shown :],
-            len(response.warnings),
-        )
-        for message in fresh:
-            warnings.warn(message, FallbackWarning, stacklevel=4)
-
-
-class RemoteStream(Stream):
-    def __init__(self, prepared: RemotePreparedModel, handle: Handle) -> None:
-        self._prepared = prepared
-        self._handle: Handle | None = handle
-
-    def execute(self, inputs: Inputs) -> list[Array]:
-        return self._prepared.call(inputs, pb.ExecuteRequest(stream=self.open_handle().name))[0]
-
-    def reset(self, *, keep_resources: bool = False) -> None:
-        handle = self.open_handle()
-        with handle.connection.calling():
-            request = pb.ResetStreamRequest(handle=handle.name, keep_resources=keep_resources)
-            handle.connection.stub.ResetStream(request)
-
-    def close(self) -> None:
-        self._handle = None  # It is released once no stream shares it.
-
-    def open_handle(self) -> Handle:
-        if self._handle is None:
-            raise invalid("the stream has been closed")
-        return self._handle
 
 
 class RemoteDevice(Device):
@@ -131,17 +70,109 @@ class RemoteDevice(Device):
             response = self._connection.stub.GetSupportedOperations(request)
         return [wire.decode_support(each) for each in response.operations]
 
-    def prepare(self, model: Model, *, half: bool = False) -> PreparedModel:
-        request = pb.PrepareRequest(model=wire.encode_model(model), half=half)
+    def prepare(
+        self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
+    ) -> RemotePreparedModel:
+        request = pb.PrepareRequest(
+            model=wire.encode_model(model), half=half, priority=level_of(Priority, priority)
+        )
+        with self._connection.calling():
+            sharing = self._connection.sharing()
+            request.session = sharing.session
+            response = self._connection.stub.Prepare(request)
+        return RemotePreparedModel(self._connection, sharing, response)
+
+    def prepare_in_background(
+        self,
+        model: Model,
+        *,
+        half: bool = False,
+        preference: int = Preference.FAST_SINGLE_ANSWER,
+        priority: int = Priority.MEDIUM,
+        deadline_ns: int = UNLIMITED,
+        cache: CacheFiles | None = None,
+    ) -> Future[RemotePreparedModel]:
+        """Bad arguments raise at once. Keep the cache files open until the future is done."""
+        request = pb.PrepareRequest(
+            model=wire.encode_model(model),
+            half=half,
+            preference=level_of(Preference, preference),
+            priority=level_of(Priority, priority),
+            timeout_ns=time_left_ns(deadline_ns),
+        )
+        if cache is None or not cache.has_right_counts:
+            return self._prepare_in_background(request, None)
+        request.cache_token = bytes(cache.token)
+        return self._prepare_in_background(request, cache.model[0])
+
+    def prepare_from_cache(
+        self, cache: CacheFiles, *, deadline_ns: int = UNLIMITED
+    ) -> Future[RemotePreparedModel]:
+        require(cache.has_right_counts, "a cache is 1 model file and no data files")
+        request = pb.PrepareRequest(
+            timeout_ns=time_left_ns(deadline_ns),
+            cache_token=bytes(cache.token),
+            cache=caching.read_file(cache.model[0]),
+        )
+        return self._prepare_in_background(request, None)
+
+    def allocate(
+        self, dimensions: Sequence[int], input_roles: Sequence[Role], output_roles: Sequence[Role]
+    ) -> RemoteBuffer:
+        with encoding():
+            request = pb.AllocateRequest(
+                dimensions=dimensions,
+                input_roles=[*map(_encode_role, input_roles)],
+                output_roles=[*map(_encode_role, output_roles)],
+            )
         with self._connection.calling():
             request.session = self._connection.session()
-            response = self._connection.stub.Prepare(request)
-        return RemotePreparedModel(self._connection, response)
+            return RemoteBuffer(self._connection, self._connection.stub.Allocate(request))
+
+    def link_to_death(self, callback: Callable[[], None]) -> None:
+        """It is called once, on a thread of its own, if the service goes before `close`."""
+        with self._connection.calling():
+            self._connection.link_to_death(callback)
 
     def close(self) -> None:
         self._connection.close()
 
+    def _host_bytes(self, size: int) -> Array | None:
+        with self._connection.calling():
+            is_shared = size >= LEAST_IN_PLACE_BYTES and self._connection.sharing().is_possible
+        return SharedMemory(size).array if is_shared else None
 
-def connect(address: str = DEFAULT_ADDRESS, timeout: float | None = 10) -> Device:
-    """Connects to "unix:PATH" or "HOST:PORT", waiting up to `timeout` seconds for the service."""
-    return RemoteDevice(Connection(Address.parse(address), timeout))
+    def _prepare_in_background(
+        self, request: pb.PrepareRequest, cache_file: int | None
+    ) -> Future[RemotePreparedModel]:
+        connection = self._connection
+        with connection.calling():
+            sharing = connection.sharing()
+            request.session = sharing.session
+            call = connection.stub.PrepareInBackground(request)
+            next_message(call)
+
+        def finish(last: pb.PrepareProgress) -> RemotePreparedModel:
+            if cache_file is not None:
+                caching.write_file(cache_file, last.prepared.cache)
+            return RemotePreparedModel(connection, sharing, last.prepared)
+
+        return beside_call(connection, call, finish)
+
+
+def _encode_role(role: Role) -> pb.BufferRole:
+    if not isinstance(role.model, RemotePreparedModel):
+        raise invalid("a role needs a model that this driver prepared")
+    return pb.BufferRole(
+        model=role.model.held_name(), index=role.index, probability=role.probability
+    )
+
+
+def connect(
+    address: str = DEFAULT_ADDRESS, timeout: float | None = 10, *, shared_memory: bool = True
+) -> RemoteDevice:
+    """Connects to "unix:PATH" or "HOST:PORT", waiting up to `timeout` seconds for the service.
+
+    On the service's host, tensors go through shared memory unless `shared_memory` is false.
+    """
+    return RemoteDevice(Connection(Address.parse(address), timeout, shared_memory))

@@ -2,8 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, cast
 
 import grpc
@@ -11,6 +12,7 @@ import grpc
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.service import wire
 from nndriver.service.address import Address
+from nndriver.service.sharing import Sharing
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
 
@@ -28,14 +30,15 @@ _STATUSES = {code: status for status, code in reversed(wire.GRPC_CODES.items())}
 class Connection:
     """A channel and its session, shared by a device and the models prepared on it."""
 
-    def __init__(self, address: Address, timeout: float | None) -> None:
+    def __init__(self, address: Address, timeout: float | None, shared_memory: bool) -> None:
+        self._shared_memory = shared_memory
         self.address = address
         self.closed = False
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
         self._channel = grpc.insecure_channel(str(address), options)
         self.stub = DriverStub(self._channel)
         self._session_lock = threading.Lock()
-        self._session: tuple[str, Any] | None = None
+        self._session: tuple[Sharing, Any] | None = None
         self._releases: set[object] = set()
         try:
             with self.calling():
@@ -52,6 +55,27 @@ class Connection:
             ) from None
 
     def session(self) -> str:
+        return self.sharing().session
+
+    def sharing(self) -> Sharing:
+        return self._open_session()[0]
+
+    def link_to_death(self, callback: Callable[[], None]) -> None:
+        connection = weakref.ref(self)
+
+        def notify(_: object) -> None:
+            if (alive := connection()) and not alive.closed:
+                threading.Thread(None, callback, "nndriver-death", daemon=True).start()
+
+        self._open_session()[1].add_done_callback(notify)
+
+    def lost(self, details: str) -> DriverError:
+        message = f"the call to {self.address} failed: {details}"
+        return DriverError(
+            ErrorStatus.DEVICE_UNAVAILABLE, "the device has been closed" if self.closed else message
+        )
+
+    def _open_session(self) -> tuple[Sharing, Any]:
         """Opened anew once it has ended, so that a device outlives a restart of the service."""
         with self._session_lock:
             if self._session is None or self._session[1].done():
@@ -59,8 +83,12 @@ class Connection:
                 opened = next(call, None)
                 if opened is None:
                     raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
-                self._session = opened.session, call
-            return self._session[0]
+                path = (
+                    self.address.local_socket(opened.local_socket) if self._shared_memory else None
+                )
+                release = partial(_release_if_alive, weakref.ref(self))
+                self._session = Sharing(opened.session, path, release), call
+            return self._session
 
     def release_soon(self, handle: str) -> None:
         """Never waits or fails: it runs in the garbage collector, and a lost model is freed."""
@@ -73,18 +101,20 @@ class Connection:
     def close(self) -> None:
         self.closed = True
         self._channel.close()
+        if self._session:
+            self._session[0].close()
 
     @contextmanager
     def calling(self) -> Iterator[None]:
         try:
             yield
-        except (grpc.RpcError, ValueError) as error:
+        except (grpc.RpcError, grpc.FutureCancelledError, ValueError) as error:
             if self.closed:
-                raise DriverError(
-                    ErrorStatus.DEVICE_UNAVAILABLE, "the device has been closed"
-                ) from None
+                raise self.lost("") from None
             if isinstance(error, ValueError):
                 raise
+            if isinstance(error, grpc.FutureCancelledError):
+                raise self.lost("it was cancelled") from None
             raise self._translate(cast(grpc.Call, error)) from None
 
     def _translate(self, call: grpc.Call) -> DriverError:
@@ -95,6 +125,12 @@ class Connection:
         if call.code() is grpc.StatusCode.CANCELLED:
             status = ErrorStatus.DEVICE_UNAVAILABLE
         return DriverError(status, f"the call to {self.address} failed: {call.details()}")
+
+
+def _release_if_alive(connection: weakref.ref[Connection], handle: str) -> None:
+    """Memory does not keep a connection, whose end frees it all anyway."""
+    if alive := connection():
+        alive.release_soon(handle)
 
 
 class Handle:

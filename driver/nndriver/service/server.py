@@ -2,22 +2,27 @@
 
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import grpc
 
 from nndriver.errors import DriverError, ErrorStatus, require
 from nndriver.runtime.local import LocalDevice
 from nndriver.service.address import Address
+from nndriver.service.listener import Listener
 from nndriver.service.servicer import Servicer
-from nndriver.service.sessions import MAX_SESSIONS
+from nndriver.service.sessions import MAX_SESSIONS, Sessions
+from nndriver.service.settings import Settings
+from nndriver.service.threads import Threads
 from nndriver.service.wire import MESSAGE_OPTIONS
 from nndriver.v1.driver_pb2_grpc import add_DriverServicer_to_server
 
-_CALL_THREADS = 64
+# Every open session, burst and waiting call has one. They are made on demand.
+_MOST_THREADS = 4 * MAX_SESSIONS
 _DRAIN_SECONDS = 30
 _OPTIONS = [
     *MESSAGE_OPTIONS,
@@ -32,21 +37,28 @@ _OPTIONS = [
 class Server:
     """Serves from construction until `stop`."""
 
-    def __init__(self, device: LocalDevice, address: Address) -> None:
-        self._servicer = Servicer(device)
-        # An open session occupies a thread. They are made on demand.
-        threads = ThreadPoolExecutor(MAX_SESSIONS + _CALL_THREADS, "nndriver")
-        self._server = grpc.server(threads, options=_OPTIONS)
+    def __init__(
+        self, device: LocalDevice, address: Address, settings: Settings | None = None
+    ) -> None:
+        sessions, self._threads = Sessions(), Threads(_MOST_THREADS)
+        self._servicer = Servicer(device, sessions, settings or Settings())
+        self._server = grpc.server(cast(ThreadPoolExecutor, self._threads), options=_OPTIONS)
         add_DriverServicer_to_server(self._servicer, self._server)
         self.address = replace(address, port=self._bind(address))
         """With the real port, where 0 asked for any."""
+        self._listener = Listener(sessions, self._threads)
+        self._listener.start(address)
+        self._servicer.local_socket = self._listener.name
         self._server.start()
 
     def stop(self) -> None:
         """Takes no new calls, and lets those in flight finish."""
+        end = time.monotonic() + _DRAIN_SECONDS
+        self._listener.stop()
         stopped = self._server.stop(_DRAIN_SECONDS)
-        self._servicer.end_session_calls()
+        self._servicer.end_idle_calls()
         stopped.wait()
+        self._threads.wait_until_idle(end - time.monotonic())
 
     def __enter__(self) -> Self:
         return self

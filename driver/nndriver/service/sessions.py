@@ -1,14 +1,49 @@
-"""Which client owns which prepared models and streams."""
+"""Which client owns which models, streams, executions, buffers, pools and bursts."""
 
+import logging
+import resource
 import secrets
 import threading
-from typing import TypeVar
+import weakref
+from collections.abc import Callable
+from itertools import count
+from typing import Protocol, TypeVar
 
 from nndriver.errors import DriverError, ErrorStatus, invalid
+from nndriver.runtime.buffers import Buffer
 
 MAX_SESSIONS = 1024
+MAX_SESSION_DESCRIPTORS = 256
 
 _Owned = TypeVar("_Owned")
+
+_log = logging.getLogger(__name__)
+
+
+class HoldsDescriptors(Protocol):
+    descriptors: int
+
+
+class Session:
+    def __init__(self, number: int) -> None:
+        self.name = secrets.token_hex(16)
+        self.number = number
+        """For logs, since the name is a secret."""
+        self.is_open = True
+        self.owned: dict[str, object] = {}
+        self.buffers: dict[int, Buffer] = {}
+        """By token."""
+        self.on_close: set[Callable[[], None]] = set()
+        self.holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
+
+    def find(self, handle: str, kind: type[_Owned]) -> _Owned:
+        """Only among its own."""
+        owned = self.owned.get(handle)
+        if owned is None:
+            raise _unknown(handle)
+        if not isinstance(owned, kind):
+            raise invalid(f"the handle {handle!r} names something of another kind")
+        return owned
 
 
 class Sessions:
@@ -16,54 +51,87 @@ class Sessions:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._handles: dict[str, set[str]] = {}
-        self._owned: dict[str, tuple[str, object]] = {}
+        self._sessions: dict[str, Session] = {}
+        self._owners: dict[str, Session] = {}
+        self._numbers = count(1)
+        self._holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
+        # The rest are left for connections.
+        self._most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
 
-    def open(self) -> str:
+    def open(self) -> Session:
         with self._lock:
-            if len(self._handles) >= MAX_SESSIONS:
-                raise DriverError(
-                    ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT,
-                    f"the service already has {MAX_SESSIONS} clients",
-                )
-            session = secrets.token_hex(16)
-            self._handles[session] = set()
-            return session
+            if len(self._sessions) >= MAX_SESSIONS:
+                raise _exhausted(f"the service already has {MAX_SESSIONS} clients")
+            session = Session(next(self._numbers))
+            self._sessions[session.name] = session
+        _log.debug("session %d opened", session.number)
+        return session
 
-    def close(self, session: str) -> None:
+    def close(self, session: Session) -> None:
         with self._lock:
-            owned = [self._owned.pop(handle) for handle in self._handles.pop(session)]
-        del owned  # Outside the lock: freeing device memory can be slow.
+            del self._sessions[session.name]
+            session.is_open = False
+            owned, session.owned = session.owned, {}
+            for handle in owned:
+                del self._owners[handle]
+        for callback in session.on_close.copy():
+            callback()
+        session.buffers.clear()
+        owned.clear()  # Outside the lock: freeing device memory can be slow.
+        _log.debug("session %d closed", session.number)
 
-    def check_open(self, session: str) -> None:
-        if session not in self._handles:
+    def named(self, name: str) -> Session:
+        session = self._sessions.get(name)
+        if session is None:
             raise invalid("unknown session: it was never opened, or its OpenSession call has ended")
+        return session
 
-    def add(self, session: str, owned: object) -> str:
+    def add(self, session: Session, owned: object) -> str:
         with self._lock:
-            self.check_open(session)
+            self.named(session.name)
             handle = secrets.token_hex(16)
-            self._handles[session].add(handle)
-            self._owned[handle] = session, owned
+            session.owned[handle], self._owners[handle] = owned, session
+            if isinstance(owned, Buffer):
+                session.buffers[owned.token] = owned
             return handle
 
+    def admit(self, session: Session, holder: HoldsDescriptors) -> None:
+        """It counts for as long as it lives, since a request may keep a pool that was released."""
+        with self._lock:
+            for holders, most in (
+                (session.holders, MAX_SESSION_DESCRIPTORS),
+                (self._holders, self._most_descriptors),
+            ):
+                if sum(each.descriptors for each in (holder, *holders)) > most:
+                    raise _exhausted("there are too many pools and bursts")
+            session.holders.add(holder)
+            self._holders.add(holder)
+
     def find(self, handle: str, kind: type[_Owned]) -> _Owned:
-        owned = self._entry(handle)[1]
-        if not isinstance(owned, kind):
-            raise invalid("a model's handle and a stream's are mixed up")
-        return owned
+        """In whichever session has it."""
+        return self._owner(handle).find(handle, kind)
 
     def release(self, handle: str) -> None:
         with self._lock:
-            session, _kept_until_unlocked = self._entry(handle)
-            self._handles[session].remove(handle)
-            del self._owned[handle]
+            session = self._owner(handle)
+            del self._owners[handle]
+            kept_until_unlocked = session.owned.pop(handle)
+            if isinstance(kept_until_unlocked, Buffer):
+                session.buffers.pop(kept_until_unlocked.token, None)
 
-    def _entry(self, handle: str) -> tuple[str, object]:
-        try:
-            return self._owned[handle]
-        except KeyError:
-            raise invalid(
-                f"unknown handle {handle[:40]!r}: it was released, "
-                "its session has ended, or the service has restarted"
-            ) from None
+    def _owner(self, handle: str) -> Session:
+        session = self._owners.get(handle)
+        if session is None:
+            raise _unknown(handle)
+        return session
+
+
+def _unknown(handle: str) -> DriverError:
+    return invalid(
+        f"unknown handle {handle[:40]!r}: it was released, it is another session's, "
+        "its session has ended, or the service has restarted"
+    )
+
+
+def _exhausted(message: str) -> DriverError:
+    return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)

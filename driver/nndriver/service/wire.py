@@ -1,6 +1,8 @@
 """Between the driver's objects and the messages of `driver.proto`."""
 
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import grpc
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from nndriver.errors import DriverError, ErrorStatus, invalid, require
 from nndriver.formats.model import Model, TfliteSource
 from nndriver.graph.batching import with_batch
+from nndriver.model.structure import check_size
 from nndriver.model.subgraph import array_from_bytes
 from nndriver.model.types import Array, OperandType
 from nndriver.runtime.backend import DeviceType, KernelTime
@@ -15,18 +18,23 @@ from nndriver.runtime.interface import (
     BackendInfo,
     Capabilities,
     OperationSupport,
+    Performance,
     TensorInfo,
     Timing,
 )
+from nndriver.service.memory import check_region
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import model_pb2
 
 STATUS_KEY = "nndriver-status"
 MAX_MESSAGE_BYTES = 2**31 - 1  # Protocol Buffers' own limit.
+MAX_PACKET_BYTES = 4096
 MESSAGE_OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
+# Details travel percent-encoded in metadata, of which clients take 8 KiB.
+_MAX_DETAILS_BYTES = 2000
 
 GRPC_CODES = {
     ErrorStatus.DEVICE_UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
@@ -69,7 +77,7 @@ def _source_model(message: pb.Model) -> Model:
     return Model.from_operation_list(message.operation_list)
 
 
-def check_fits_message(arrays: list[Array | None]) -> None:
+def check_fits_message(arrays: Iterable[Array | None]) -> None:
     total = sum(array.nbytes + 256 for array in arrays if array is not None)
     if total > MAX_MESSAGE_BYTES:
         raise DriverError(
@@ -91,11 +99,15 @@ def fill_tensor(message: pb.Tensor, array: Array | None) -> None:
         message.data = array.tobytes()
 
 
+def fill_placed_tensor(message: pb.Tensor, array: Array, pool: str, offset: int) -> None:
+    message.dtype = _DTYPE_NAMES[array.dtype]
+    message.shape.extend(array.shape)
+    message.place.pool, message.place.offset = pool, offset
+
+
 def decode_tensor(message: pb.Tensor) -> Array:
     """A read-only array."""
-    if message.dtype not in _DTYPES:
-        raise invalid(f"unknown dtype {message.dtype!r}")
-    dtype, shape, data = _DTYPES[message.dtype], tuple(message.shape), message.data
+    dtype, shape, data = _dtype_of(message), tuple(message.shape), message.data
     if dtype.kind == "O":
         require(len(message.strings) == math.prod(shape), f"its strings do not fill {list(shape)}")
         return np.array(list(message.strings), object).reshape(shape)
@@ -105,6 +117,30 @@ def decode_tensor(message: pb.Tensor) -> Array:
         return array_from_bytes(data, dtype).reshape(shape)
     except ValueError as error:
         raise invalid(str(error)) from None
+
+
+def view_placed_tensor(message: pb.Tensor, pool: Array) -> Array:
+    dtype, shape, offset = _dtype_of(message), tuple(message.shape), message.place.offset
+    require(not dtype.hasobject, "strings cannot lie in a pool")
+    require(offset % dtype.itemsize == 0, "its offset is not a multiple of an element's size")
+    check_size(shape, dtype.itemsize)
+    check_region(offset, math.prod(shape) * dtype.itemsize, pool.size)
+    return np.ndarray(shape, dtype, pool, offset)
+
+
+def _dtype_of(message: pb.Tensor) -> np.dtype[Any]:
+    if message.dtype not in _DTYPES:
+        raise invalid(f"unknown dtype {message.dtype!r}")
+    return _DTYPES[message.dtype]
+
+
+def encode_failure(error: DriverError) -> pb.Failure:
+    details = error.message.encode(errors="replace")[:_MAX_DETAILS_BYTES]
+    return pb.Failure(status=error.status.name, message=details.decode(errors="ignore"))
+
+
+def decode_failure(message: pb.Failure) -> DriverError:
+    return DriverError(ErrorStatus[message.status], message.message)
 
 
 def encode_tensor_info(info: TensorInfo) -> pb.TensorInfo:
@@ -128,12 +164,33 @@ def encode_capabilities(capabilities: Capabilities) -> pb.GetCapabilitiesRespons
         pb.BackendInfo(name=each.name, device=each.device, device_type=each.device_type.name)
         for each in capabilities.backends
     ]
-    return pb.GetCapabilitiesResponse(version=capabilities.version, backends=backends)
+    performance = [
+        pb.Performance(subject=subject, time=each.time, power=each.power)
+        for subject, each in capabilities.performance.items()
+    ]
+    return pb.GetCapabilitiesResponse(
+        version=capabilities.version,
+        backends=backends,
+        device_type=capabilities.device_type.name,
+        build=capabilities.build,
+        extensions=capabilities.extensions,
+        performance=performance,
+        model_cache_files=capabilities.cache_files[0],
+        data_cache_files=capabilities.cache_files[1],
+    )
 
 
 def decode_capabilities(message: pb.GetCapabilitiesResponse) -> Capabilities:
     backends = (BackendInfo(b.name, b.device, DeviceType[b.device_type]) for b in message.backends)
-    return Capabilities(message.version, tuple(backends))
+    return Capabilities(
+        message.version,
+        tuple(backends),
+        DeviceType[message.device_type or message.backends[0].device_type],
+        message.build,
+        tuple(message.extensions),
+        {each.subject: Performance(each.time, each.power) for each in message.performance},
+        (message.model_cache_files, message.data_cache_files),
+    )
 
 
 def encode_support(support: OperationSupport) -> pb.OperationSupport:

@@ -6,6 +6,10 @@ The driver service. A client opens a session, prepares models in it, and execute
 A failed call has a gRPC error whose details name the cause. Its trailing metadata holds the
 HAL's ErrorStatus by name, such as "INVALID_ARGUMENT", under the key "nndriver-status".
 Messages may be up to 2 GiB: raise your channel's receive limit if outputs pass gRPC's 4 MB.
+
+OpenSession, Prepare and Execute are all that a client needs. The other calls, and the fields that
+name the HAL, complete the contract of an Android NNAPI driver. A clock means nothing on another
+host, so every deadline travels as the time that is left. local.proto adds shared memory.
 """
 
 from collections import abc as _abc
@@ -80,6 +84,7 @@ class Tensor(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     OMITTED_FIELD_NUMBER: _builtins.int
     STRINGS_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """NumPy's name, such as "float32", "uint8", "int64" or "bool"; or "string".
     Quantized tensors travel as their stored integers.
@@ -96,6 +101,10 @@ class Tensor(_message.Message):
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The elements of a "string" tensor, in place of data."""
 
+    @_builtins.property
+    def place(self) -> Global___Place:
+        """Where the bytes are, in place of data. The offset is a multiple of an element's size."""
+
     def __init__(
         self,
         *,
@@ -104,14 +113,40 @@ class Tensor(_message.Message):
         data: _builtins.bytes = ...,
         omitted: _builtins.bool = ...,
         strings: _abc.Iterable[_builtins.bytes] | None = ...,
+        place: Global___Place | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["place", b"place"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "omitted", b"omitted", "shape", b"shape", "strings", b"strings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "omitted", b"omitted", "place", b"place", "shape", b"shape", "strings", b"strings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Tensor: _TypeAlias = Tensor  # noqa: Y015
+
+@_typing.final
+class Place(_message.Message):
+    """A position in shared memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOL_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    pool: _builtins.str
+    """From ShareResponse.handle, in the session that the request names."""
+    offset: _builtins.int
+    def __init__(
+        self,
+        *,
+        pool: _builtins.str = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Place: _TypeAlias = Place  # noqa: Y015
 
 @_typing.final
 class TensorInfo(_message.Message):
@@ -170,25 +205,79 @@ class GetCapabilitiesResponse(_message.Message):
 
     VERSION_FIELD_NUMBER: _builtins.int
     BACKENDS_FIELD_NUMBER: _builtins.int
+    DEVICE_TYPE_FIELD_NUMBER: _builtins.int
+    BUILD_FIELD_NUMBER: _builtins.int
+    EXTENSIONS_FIELD_NUMBER: _builtins.int
+    PERFORMANCE_FIELD_NUMBER: _builtins.int
+    MODEL_CACHE_FILES_FIELD_NUMBER: _builtins.int
+    DATA_CACHE_FILES_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The driver's version."""
+    device_type: _builtins.str
+    """The HAL's getType: that of the first backend."""
+    build: _builtins.str
+    """The HAL's getVersionString: the version, with a digest of the code."""
+    model_cache_files: _builtins.int
+    """The HAL's getNumberOfCacheFilesNeeded. PrepareResponse.cache is the one model file."""
+    data_cache_files: _builtins.int
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendInfo]:
         """In order of preference."""
+
+    @_builtins.property
+    def extensions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The HAL's getSupportedExtensions."""
+
+    @_builtins.property
+    def performance(self) -> _containers.RepeatedCompositeFieldContainer[Global___Performance]:
+        """"relaxed_scalar", "relaxed_tensor", "IF", "WHILE", then the HAL's operand types in order."""
 
     def __init__(
         self,
         *,
         version: _builtins.str = ...,
         backends: _abc.Iterable[Global___BackendInfo] | None = ...,
+        device_type: _builtins.str = ...,
+        build: _builtins.str = ...,
+        extensions: _abc.Iterable[_builtins.str] | None = ...,
+        performance: _abc.Iterable[Global___Performance] | None = ...,
+        model_cache_files: _builtins.int = ...,
+        data_cache_files: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "build", b"build", "data_cache_files", b"data_cache_files", "device_type", b"device_type", "extensions", b"extensions", "model_cache_files", b"model_cache_files", "performance", b"performance", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetCapabilitiesResponse: _TypeAlias = GetCapabilitiesResponse  # noqa: Y015
+
+@_typing.final
+class Performance(_message.Message):
+    """Nominal figures that rank drivers. 1 is plain code on the CPU, and lower is better."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    POWER_FIELD_NUMBER: _builtins.int
+    subject: _builtins.str
+    time: _builtins.float
+    power: _builtins.float
+    def __init__(
+        self,
+        *,
+        subject: _builtins.str = ...,
+        time: _builtins.float = ...,
+        power: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["power", b"power", "subject", b"subject", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Performance: _TypeAlias = Performance  # noqa: Y015
 
 @_typing.final
 class BackendInfo(_message.Message):
@@ -335,15 +424,19 @@ class OpenSessionResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_FIELD_NUMBER: _builtins.int
+    LOCAL_SOCKET_FIELD_NUMBER: _builtins.int
     session: _builtins.str
+    local_socket: _builtins.str
+    """Where a client on the same host can share memory: see local.proto. Empty if it cannot."""
     def __init__(
         self,
         *,
         session: _builtins.str = ...,
+        local_socket: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["local_socket", b"local_socket", "session", b"session"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -356,10 +449,29 @@ class PrepareRequest(_message.Message):
     SESSION_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     HALF_FIELD_NUMBER: _builtins.int
+    PREFERENCE_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    TIMEOUT_NS_FIELD_NUMBER: _builtins.int
+    CACHE_TOKEN_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """From OpenSession."""
     half: _builtins.bool
     """Lets backends keep float32 values inside the model as float16. Inputs and outputs keep their types."""
+    preference: _builtins.int
+    """The HAL's ExecutionPreference: 0 LOW_POWER, 1 FAST_SINGLE_ANSWER (the default), 2 SUSTAINED_SPEED.
+    With LOW_POWER, bursts never spin.
+    """
+    priority: _builtins.int
+    """0 LOW, 1 MEDIUM (the default), 2 HIGH. It ranks only the models of one session."""
+    timeout_ns: _builtins.int
+    """The time that is left. It is checked before and after compiling."""
+    cache_token: _builtins.bytes
+    """32 bytes of the client's choice. With a model, it asks for PrepareResponse.cache."""
+    cache: _builtins.bytes
+    """An earlier PrepareResponse.cache, in place of the model and its settings. Content that is damaged,
+    or was made for another token, gives GENERAL_FAILURE.
+    """
     @_builtins.property
     def model(self) -> Global___Model: ...
     def __init__(
@@ -368,14 +480,60 @@ class PrepareRequest(_message.Message):
         session: _builtins.str = ...,
         model: Global___Model | None = ...,
         half: _builtins.bool = ...,
+        preference: _builtins.int | None = ...,
+        priority: _builtins.int | None = ...,
+        timeout_ns: _builtins.int | None = ...,
+        cache_token: _builtins.bytes | None = ...,
+        cache: _builtins.bytes | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_cache", b"_cache", "_cache_token", b"_cache_token", "_preference", b"_preference", "_priority", b"_priority", "_timeout_ns", b"_timeout_ns", "cache", b"cache", "cache_token", b"cache_token", "model", b"model", "preference", b"preference", "priority", b"priority", "timeout_ns", b"timeout_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["half", b"half", "model", b"model", "session", b"session"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache", b"_cache", "_cache_token", b"_cache_token", "_preference", b"_preference", "_priority", b"_priority", "_timeout_ns", b"_timeout_ns", "cache", b"cache", "cache_token", b"cache_token", "half", b"half", "model", b"model", "preference", b"preference", "priority", b"priority", "session", b"session", "timeout_ns", b"timeout_ns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__cache: _TypeAlias = _typing.Literal["cache"]  # noqa: Y015
+    _WhichOneofArgType__cache: _TypeAlias = _typing.Literal["_cache", b"_cache"]  # noqa: Y015
+    _WhichOneofReturnType__cache_token: _TypeAlias = _typing.Literal["cache_token"]  # noqa: Y015
+    _WhichOneofArgType__cache_token: _TypeAlias = _typing.Literal["_cache_token", b"_cache_token"]  # noqa: Y015
+    _WhichOneofReturnType__preference: _TypeAlias = _typing.Literal["preference"]  # noqa: Y015
+    _WhichOneofArgType__preference: _TypeAlias = _typing.Literal["_preference", b"_preference"]  # noqa: Y015
+    _WhichOneofReturnType__priority: _TypeAlias = _typing.Literal["priority"]  # noqa: Y015
+    _WhichOneofArgType__priority: _TypeAlias = _typing.Literal["_priority", b"_priority"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_ns: _TypeAlias = _typing.Literal["timeout_ns"]  # noqa: Y015
+    _WhichOneofArgType__timeout_ns: _TypeAlias = _typing.Literal["_timeout_ns", b"_timeout_ns"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cache) -> _WhichOneofReturnType__cache | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cache_token) -> _WhichOneofReturnType__cache_token | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__preference) -> _WhichOneofReturnType__preference | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__priority) -> _WhichOneofReturnType__priority | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_ns) -> _WhichOneofReturnType__timeout_ns | None: ...
+
+Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
+
+@_typing.final
+class PrepareProgress(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PREPARED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def prepared(self) -> Global___PrepareResponse:
+        """Unset in the first message."""
+
+    def __init__(
+        self,
+        *,
+        prepared: Global___PrepareResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prepared", b"prepared"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prepared", b"prepared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PrepareRequest: _TypeAlias = PrepareRequest  # noqa: Y015
+Global___PrepareProgress: _TypeAlias = PrepareProgress  # noqa: Y015
 
 @_typing.final
 class PrepareResponse(_message.Message):
@@ -386,8 +544,11 @@ class PrepareResponse(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    CACHE_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     """Names the prepared model in later calls. Whoever knows it can use the model."""
+    cache: _builtins.bytes
+    """For the client to keep. Compiled code stays in the service's own cache, and never travels."""
     @_builtins.property
     def placement(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The backend of each operation."""
@@ -408,10 +569,11 @@ class PrepareResponse(_message.Message):
         inputs: _abc.Iterable[Global___TensorInfo] | None = ...,
         outputs: _abc.Iterable[Global___TensorInfo] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        cache: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "inputs", b"inputs", "outputs", b"outputs", "placement", b"placement", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "handle", b"handle", "inputs", b"inputs", "outputs", b"outputs", "placement", b"placement", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -427,6 +589,13 @@ class ExecuteRequest(_message.Message):
     MEASURE_KERNELS_FIELD_NUMBER: _builtins.int
     STREAM_FIELD_NUMBER: _builtins.int
     OUTPUT_SIZES_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    TIMEOUT_NS_FIELD_NUMBER: _builtins.int
+    LOOP_TIMEOUT_NS_FIELD_NUMBER: _builtins.int
+    OUTPUT_PLACE_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    EXECUTION_FIELD_NUMBER: _builtins.int
+    CONTENTS_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     measure_timing: _builtins.bool
     """Asks for ExecuteResponse.timing."""
@@ -434,6 +603,14 @@ class ExecuteRequest(_message.Message):
     """Asks for Timing.kernels as well. This slows the execution."""
     stream: _builtins.str
     """From OpenStream. Without one, the model's variables start from their initial values."""
+    session: _builtins.str
+    """Needed only to name shared memory or buffers, which must be this session's own."""
+    timeout_ns: _builtins.int
+    """The time that is left. A run that has not begun by then, or still loops, fails."""
+    loop_timeout_ns: _builtins.int
+    """The limit of each WHILE, at most 15 s. By default 2 s, or 15 s in a .tflite or an extended model."""
+    execution: _builtins.str
+    """From CreateExecution, in place of all but timeout_ns and contents. Its runs follow one another."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """One for each input of the model, in its order."""
@@ -444,6 +621,18 @@ class ExecuteRequest(_message.Message):
         any size but its own is INVALID_ARGUMENT.
         """
 
+    @_builtins.property
+    def output_place(self) -> Global___Place:
+        """Room for the outputs, up to the end of its pool. Those that fit come back with Tensor.place."""
+
+    @_builtins.property
+    def request(self) -> Global___Request:
+        """The HAL's form of a request, in place of inputs, stream, output_sizes and output_place."""
+
+    @_builtins.property
+    def contents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """With request or execution: the bytes of each input that lies in a Pool.size, in order."""
+
     def __init__(
         self,
         *,
@@ -453,14 +642,375 @@ class ExecuteRequest(_message.Message):
         measure_kernels: _builtins.bool = ...,
         stream: _builtins.str = ...,
         output_sizes: _abc.Iterable[_builtins.int] | None = ...,
+        session: _builtins.str = ...,
+        timeout_ns: _builtins.int | None = ...,
+        loop_timeout_ns: _builtins.int | None = ...,
+        output_place: Global___Place | None = ...,
+        request: Global___Request | None = ...,
+        execution: _builtins.str = ...,
+        contents: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_loop_timeout_ns", b"_loop_timeout_ns", "_timeout_ns", b"_timeout_ns", "loop_timeout_ns", b"loop_timeout_ns", "output_place", b"output_place", "request", b"request", "timeout_ns", b"timeout_ns"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loop_timeout_ns", b"_loop_timeout_ns", "_timeout_ns", b"_timeout_ns", "contents", b"contents", "execution", b"execution", "handle", b"handle", "inputs", b"inputs", "loop_timeout_ns", b"loop_timeout_ns", "measure_kernels", b"measure_kernels", "measure_timing", b"measure_timing", "output_place", b"output_place", "output_sizes", b"output_sizes", "request", b"request", "session", b"session", "stream", b"stream", "timeout_ns", b"timeout_ns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__loop_timeout_ns: _TypeAlias = _typing.Literal["loop_timeout_ns"]  # noqa: Y015
+    _WhichOneofArgType__loop_timeout_ns: _TypeAlias = _typing.Literal["_loop_timeout_ns", b"_loop_timeout_ns"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_ns: _TypeAlias = _typing.Literal["timeout_ns"]  # noqa: Y015
+    _WhichOneofArgType__timeout_ns: _TypeAlias = _typing.Literal["_timeout_ns", b"_timeout_ns"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__loop_timeout_ns) -> _WhichOneofReturnType__loop_timeout_ns | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_ns) -> _WhichOneofReturnType__timeout_ns | None: ...
+
+Global___ExecuteRequest: _TypeAlias = ExecuteRequest  # noqa: Y015
+
+@_typing.final
+class Request(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INPUTS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Argument]:
+        """One for each input and output of the model, in its order."""
+
+    @_builtins.property
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Argument]: ...
+    @_builtins.property
+    def pools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Pool]: ...
+    def __init__(
+        self,
+        *,
+        inputs: _abc.Iterable[Global___Argument] | None = ...,
+        outputs: _abc.Iterable[Global___Argument] | None = ...,
+        pools: _abc.Iterable[Global___Pool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "inputs", b"inputs", "measure_kernels", b"measure_kernels", "measure_timing", b"measure_timing", "output_sizes", b"output_sizes", "stream", b"stream"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "outputs", b"outputs", "pools", b"pools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___ExecuteRequest: _TypeAlias = ExecuteRequest  # noqa: Y015
+Global___Request: _TypeAlias = Request  # noqa: Y015
+
+@_typing.final
+class Argument(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HAS_NO_VALUE_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    PADDING_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    has_no_value: _builtins.bool
+    """An input that is left out, or an output that is not wanted. The other fields must be unset."""
+    pool: _builtins.int
+    """An index into Request.pools."""
+    offset: _builtins.int
+    """In bytes. All three are 0 in a buffer."""
+    length: _builtins.int
+    padding: _builtins.int
+    @_builtins.property
+    def dimensions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What the model leaves open. 0 is unknown, and none at all means the model's."""
+
+    def __init__(
+        self,
+        *,
+        has_no_value: _builtins.bool = ...,
+        pool: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        length: _builtins.int = ...,
+        padding: _builtins.int = ...,
+        dimensions: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions", "has_no_value", b"has_no_value", "length", b"length", "offset", b"offset", "padding", b"padding", "pool", b"pool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Argument: _TypeAlias = Argument  # noqa: Y015
+
+@_typing.final
+class Pool(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHARED_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    shared: _builtins.str
+    """Shared memory, from ShareResponse.handle."""
+    token: _builtins.int
+    """A buffer, from AllocateResponse.token."""
+    size: _builtins.int
+    """Memory of this size that stays with the client. Its arguments travel as `contents`."""
+    def __init__(
+        self,
+        *,
+        shared: _builtins.str = ...,
+        token: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "shared", b"shared", "size", b"size", "token", b"token"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "shared", b"shared", "size", b"size", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["shared", "token", "size"]  # noqa: Y015
+    _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
+
+Global___Pool: _TypeAlias = Pool  # noqa: Y015
+
+@_typing.final
+class FencedStep(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAUNCH_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def launch(self) -> Global___ExecuteRequest:
+        """With request or execution, and no contents. Every output needs a known shape."""
+
+    @_builtins.property
+    def start(self) -> Global___FencedStart: ...
+    def __init__(
+        self,
+        *,
+        launch: Global___ExecuteRequest | None = ...,
+        start: Global___FencedStart | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["launch", b"launch", "start", b"start", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch", b"launch", "start", b"start", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["launch", "start"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+Global___FencedStep: _TypeAlias = FencedStep  # noqa: Y015
+
+@_typing.final
+class FencedStart(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTENTS_FIELD_NUMBER: _builtins.int
+    DURATION_NS_FIELD_NUMBER: _builtins.int
+    duration_ns: _builtins.int
+    """Counted from now. The earlier of this and the launch's timeout_ns applies."""
+    @_builtins.property
+    def contents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in ExecuteRequest. They come only now, since an awaited run may have written them."""
+
+    def __init__(
+        self,
+        *,
+        contents: _abc.Iterable[_builtins.bytes] | None = ...,
+        duration_ns: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_ns", b"_duration_ns", "duration_ns", b"duration_ns"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_ns", b"_duration_ns", "contents", b"contents", "duration_ns", b"duration_ns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__duration_ns: _TypeAlias = _typing.Literal["duration_ns"]  # noqa: Y015
+    _WhichOneofArgType__duration_ns: _TypeAlias = _typing.Literal["_duration_ns", b"_duration_ns"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__duration_ns) -> _WhichOneofReturnType__duration_ns | None: ...
+
+Global___FencedStart: _TypeAlias = FencedStart  # noqa: Y015
+
+@_typing.final
+class CreateExecutionResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    handle: _builtins.str
+    def __init__(
+        self,
+        *,
+        handle: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateExecutionResponse: _TypeAlias = CreateExecutionResponse  # noqa: Y015
+
+@_typing.final
+class AllocateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    INPUT_ROLES_FIELD_NUMBER: _builtins.int
+    OUTPUT_ROLES_FIELD_NUMBER: _builtins.int
+    session: _builtins.str
+    @_builtins.property
+    def dimensions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in Argument. The roles may fix more of the shape."""
+
+    @_builtins.property
+    def input_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___BufferRole]:
+        """Every place where the buffer may be used. They must agree on type, quantization and shape."""
+
+    @_builtins.property
+    def output_roles(self) -> _containers.RepeatedCompositeFieldContainer[Global___BufferRole]: ...
+    def __init__(
+        self,
+        *,
+        session: _builtins.str = ...,
+        dimensions: _abc.Iterable[_builtins.int] | None = ...,
+        input_roles: _abc.Iterable[Global___BufferRole] | None = ...,
+        output_roles: _abc.Iterable[Global___BufferRole] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dimensions", b"dimensions", "input_roles", b"input_roles", "output_roles", b"output_roles", "session", b"session"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AllocateRequest: _TypeAlias = AllocateRequest  # noqa: Y015
+
+@_typing.final
+class BufferRole(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    INDEX_FIELD_NUMBER: _builtins.int
+    PROBABILITY_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """A prepared model of the same session."""
+    index: _builtins.int
+    """The position among its inputs or outputs."""
+    probability: _builtins.float
+    """Above 0, and at most 1."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        index: _builtins.int = ...,
+        probability: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "model", b"model", "probability", b"probability"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BufferRole: _TypeAlias = BufferRole  # noqa: Y015
+
+@_typing.final
+class AllocateResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    handle: _builtins.str
+    token: _builtins.int
+    """Above 0. It names the buffer in this session's requests."""
+    def __init__(
+        self,
+        *,
+        handle: _builtins.str = ...,
+        token: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AllocateResponse: _TypeAlias = AllocateResponse  # noqa: Y015
+
+@_typing.final
+class WriteBufferRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    DIMENSIONS_FIELD_NUMBER: _builtins.int
+    handle: _builtins.str
+    data: _builtins.bytes
+    """Exactly the whole tensor."""
+    @_builtins.property
+    def dimensions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Needed where the buffer's own shape is incomplete."""
+
+    def __init__(
+        self,
+        *,
+        handle: _builtins.str = ...,
+        data: _builtins.bytes = ...,
+        dimensions: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dimensions", b"dimensions", "handle", b"handle"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteBufferRequest: _TypeAlias = WriteBufferRequest  # noqa: Y015
+
+@_typing.final
+class WriteBufferResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteBufferResponse: _TypeAlias = WriteBufferResponse  # noqa: Y015
+
+@_typing.final
+class ReadBufferRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HANDLE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    handle: _builtins.str
+    size: _builtins.int
+    """Exactly the size of what was last written."""
+    def __init__(
+        self,
+        *,
+        handle: _builtins.str = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handle", b"handle", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadBufferRequest: _TypeAlias = ReadBufferRequest  # noqa: Y015
+
+@_typing.final
+class ReadBufferResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReadBufferResponse: _TypeAlias = ReadBufferResponse  # noqa: Y015
 
 @_typing.final
 class ExecuteResponse(_message.Message):
@@ -471,6 +1021,9 @@ class ExecuteResponse(_message.Message):
     PLACEMENT_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     OUTPUT_SHAPES_FIELD_NUMBER: _builtins.int
+    CONTENTS_FIELD_NUMBER: _builtins.int
+    FENCED_TIMING_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
@@ -487,7 +1040,20 @@ class ExecuteResponse(_message.Message):
     def output_shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___OutputShape]:
         """Set, for every output, only when one is larger than its output_sizes. That is the HAL's
         OUTPUT_INSUFFICIENT_SIZE: there are no outputs, and a stream's variables stay as they were.
+        For a request in the HAL's form it is always set, and outputs never is.
         """
+
+    @_builtins.property
+    def contents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The bytes of each output that lies in a Pool.size, in order. None if one was too short."""
+
+    @_builtins.property
+    def fenced_timing(self) -> Global___Timing:
+        """In a fenced run: from `start`, where timing is from `launch`."""
+
+    @_builtins.property
+    def failure(self) -> Global___Failure:
+        """Only in a burst, and then alone."""
 
     def __init__(
         self,
@@ -497,14 +1063,40 @@ class ExecuteResponse(_message.Message):
         placement: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         output_shapes: _abc.Iterable[Global___OutputShape] | None = ...,
+        contents: _abc.Iterable[_builtins.bytes] | None = ...,
+        fenced_timing: Global___Timing | None = ...,
+        failure: Global___Failure | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["timing", b"timing"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "fenced_timing", b"fenced_timing", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["output_shapes", b"output_shapes", "outputs", b"outputs", "placement", b"placement", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "failure", b"failure", "fenced_timing", b"fenced_timing", "output_shapes", b"output_shapes", "outputs", b"outputs", "placement", b"placement", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ExecuteResponse: _TypeAlias = ExecuteResponse  # noqa: Y015
+
+@_typing.final
+class Failure(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    status: _builtins.str
+    """The HAL's ErrorStatus, by name."""
+    message: _builtins.str
+    def __init__(
+        self,
+        *,
+        status: _builtins.str = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "status", b"status"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Failure: _TypeAlias = Failure  # noqa: Y015
 
 @_typing.final
 class OutputShape(_message.Message):

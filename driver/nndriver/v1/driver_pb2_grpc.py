@@ -54,10 +54,45 @@ class DriverStub:
                 request_serializer=nndriver_dot_v1_dot_driver__pb2.PrepareRequest.SerializeToString,
                 response_deserializer=nndriver_dot_v1_dot_driver__pb2.PrepareResponse.FromString,
                 _registered_method=True)
+        self.PrepareInBackground = channel.unary_stream(
+                '/nndriver.v1.Driver/PrepareInBackground',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.PrepareRequest.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.PrepareProgress.FromString,
+                _registered_method=True)
         self.Execute = channel.unary_unary(
                 '/nndriver.v1.Driver/Execute',
                 request_serializer=nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.SerializeToString,
                 response_deserializer=nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.FromString,
+                _registered_method=True)
+        self.ExecuteBurst = channel.stream_stream(
+                '/nndriver.v1.Driver/ExecuteBurst',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.FromString,
+                _registered_method=True)
+        self.ExecuteFenced = channel.stream_stream(
+                '/nndriver.v1.Driver/ExecuteFenced',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.FencedStep.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.FromString,
+                _registered_method=True)
+        self.CreateExecution = channel.unary_unary(
+                '/nndriver.v1.Driver/CreateExecution',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.CreateExecutionResponse.FromString,
+                _registered_method=True)
+        self.Allocate = channel.unary_unary(
+                '/nndriver.v1.Driver/Allocate',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.AllocateRequest.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.AllocateResponse.FromString,
+                _registered_method=True)
+        self.WriteBuffer = channel.unary_unary(
+                '/nndriver.v1.Driver/WriteBuffer',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.WriteBufferRequest.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.WriteBufferResponse.FromString,
+                _registered_method=True)
+        self.ReadBuffer = channel.unary_unary(
+                '/nndriver.v1.Driver/ReadBuffer',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.ReadBufferRequest.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.ReadBufferResponse.FromString,
                 _registered_method=True)
         self.OpenStream = channel.unary_unary(
                 '/nndriver.v1.Driver/OpenStream',
@@ -94,8 +129,8 @@ class DriverServicer:
         raise NotImplementedError('Method not implemented!')
 
     def OpenSession(self, request, context):
-        """Sends one message, then stays open. When the call ends for any reason, the session's models
-        and streams are freed, so keep it open for as long as you need them.
+        """Sends one message, then stays open. When the call ends for any reason, all that the session
+        owns is freed, so keep it open for as long as you need them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,8 +143,64 @@ class DriverServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PrepareInBackground(self, request, context):
+        """Prepare in two steps: an empty message says that the arguments are valid, and a second one has
+        the model. Cancel the call to give up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Execute(self, request, context):
-        """Runs a prepared model. Calls on one model may overlap.
+        """Runs a prepared model. Calls on one model may overlap. When the device is busy, sessions take
+        turns, and a session's higher priorities go first. A call that is cancelled, or whose deadline
+        passes, leaves the queue, and its loops stop.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExecuteBurst(self, request_iterator, context):
+        """Execute for one request after another, at less than half the cost of a call each. A run that
+        fails sets ExecuteResponse.failure, and the burst goes on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExecuteFenced(self, request_iterator, context):
+        """The HAL's fenced execution. A sync fence cannot cross a network, so the client waits for its own
+        fences, and the end of this call stands for the fence of the run. Send `launch`; an empty
+        response says that it is valid. Send `start` when the awaited fences have fired, or cancel the
+        call if one fails. The second response is the result.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateExecution(self, request, context):
+        """Checks ExecuteRequest.request once, and keeps it with its settings for many runs.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Allocate(self, request, context):
+        """Makes a buffer that stays on the device between the runs that write and read it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WriteBuffer(self, request, context):
+        """The HAL's IBuffer.copyFrom. A failure leaves the buffer empty.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadBuffer(self, request, context):
+        """The HAL's IBuffer.copyTo. An empty buffer gives GENERAL_FAILURE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -130,7 +221,7 @@ class DriverServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Frees a prepared model or a stream. Executions that have begun still finish.
+        """Frees whatever has a handle. Executions that have begun still finish.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -159,10 +250,45 @@ def add_DriverServicer_to_server(servicer, server):
                     request_deserializer=nndriver_dot_v1_dot_driver__pb2.PrepareRequest.FromString,
                     response_serializer=nndriver_dot_v1_dot_driver__pb2.PrepareResponse.SerializeToString,
             ),
+            'PrepareInBackground': grpc.unary_stream_rpc_method_handler(
+                    servicer.PrepareInBackground,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.PrepareRequest.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.PrepareProgress.SerializeToString,
+            ),
             'Execute': grpc.unary_unary_rpc_method_handler(
                     servicer.Execute,
                     request_deserializer=nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.FromString,
                     response_serializer=nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.SerializeToString,
+            ),
+            'ExecuteBurst': grpc.stream_stream_rpc_method_handler(
+                    servicer.ExecuteBurst,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.SerializeToString,
+            ),
+            'ExecuteFenced': grpc.stream_stream_rpc_method_handler(
+                    servicer.ExecuteFenced,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.FencedStep.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.SerializeToString,
+            ),
+            'CreateExecution': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateExecution,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.CreateExecutionResponse.SerializeToString,
+            ),
+            'Allocate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Allocate,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.AllocateRequest.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.AllocateResponse.SerializeToString,
+            ),
+            'WriteBuffer': grpc.unary_unary_rpc_method_handler(
+                    servicer.WriteBuffer,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.WriteBufferRequest.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.WriteBufferResponse.SerializeToString,
+            ),
+            'ReadBuffer': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadBuffer,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.ReadBufferRequest.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.ReadBufferResponse.SerializeToString,
             ),
             'OpenStream': grpc.unary_unary_rpc_method_handler(
                     servicer.OpenStream,
@@ -299,6 +425,33 @@ class Driver:
             _registered_method=True)
 
     @staticmethod
+    def PrepareInBackground(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/nndriver.v1.Driver/PrepareInBackground',
+            nndriver_dot_v1_dot_driver__pb2.PrepareRequest.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.PrepareProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Execute(request,
             target,
             options=(),
@@ -315,6 +468,168 @@ class Driver:
             '/nndriver.v1.Driver/Execute',
             nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.SerializeToString,
             nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExecuteBurst(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/nndriver.v1.Driver/ExecuteBurst',
+            nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExecuteFenced(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/nndriver.v1.Driver/ExecuteFenced',
+            nndriver_dot_v1_dot_driver__pb2.FencedStep.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.ExecuteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateExecution(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nndriver.v1.Driver/CreateExecution',
+            nndriver_dot_v1_dot_driver__pb2.ExecuteRequest.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.CreateExecutionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Allocate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nndriver.v1.Driver/Allocate',
+            nndriver_dot_v1_dot_driver__pb2.AllocateRequest.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.AllocateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WriteBuffer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nndriver.v1.Driver/WriteBuffer',
+            nndriver_dot_v1_dot_driver__pb2.WriteBufferRequest.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.WriteBufferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadBuffer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/nndriver.v1.Driver/ReadBuffer',
+            nndriver_dot_v1_dot_driver__pb2.ReadBufferRequest.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.ReadBufferResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,10 @@ The driver service. A client opens a session, prepares models in it, and execute
 A failed call has a gRPC error whose details name the cause. Its trailing metadata holds the
 HAL's ErrorStatus by name, such as "INVALID_ARGUMENT", under the key "nndriver-status".
 Messages may be up to 2 GiB: raise your channel's receive limit if outputs pass gRPC's 4 MB.
+
+OpenSession, Prepare and Execute are all that a client needs. The other calls, and the fields that
+name the HAL, complete the contract of an Android NNAPI driver. A clock means nothing on another
+host, so every deadline travels as the time that is left. local.proto adds shared memory.
 """
 
 from collections import abc as _abc
@@ -41,19 +45,44 @@ class DriverStub:
     GetSupportedOperations: _grpc.UnaryUnaryMultiCallable[_driver_pb2.GetSupportedOperationsRequest, _driver_pb2.GetSupportedOperationsResponse]
     """Validates a model and says which of its operations can run."""
     OpenSession: _grpc.UnaryStreamMultiCallable[_driver_pb2.OpenSessionRequest, _driver_pb2.OpenSessionResponse]
-    """Sends one message, then stays open. When the call ends for any reason, the session's models
-    and streams are freed, so keep it open for as long as you need them.
+    """Sends one message, then stays open. When the call ends for any reason, all that the session
+    owns is freed, so keep it open for as long as you need them.
     """
     Prepare: _grpc.UnaryUnaryMultiCallable[_driver_pb2.PrepareRequest, _driver_pb2.PrepareResponse]
     """Validates and compiles a model."""
+    PrepareInBackground: _grpc.UnaryStreamMultiCallable[_driver_pb2.PrepareRequest, _driver_pb2.PrepareProgress]
+    """Prepare in two steps: an empty message says that the arguments are valid, and a second one has
+    the model. Cancel the call to give up.
+    """
     Execute: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]
-    """Runs a prepared model. Calls on one model may overlap."""
+    """Runs a prepared model. Calls on one model may overlap. When the device is busy, sessions take
+    turns, and a session's higher priorities go first. A call that is cancelled, or whose deadline
+    passes, leaves the queue, and its loops stop.
+    """
+    ExecuteBurst: _grpc.StreamStreamMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]
+    """Execute for one request after another, at less than half the cost of a call each. A run that
+    fails sets ExecuteResponse.failure, and the burst goes on.
+    """
+    ExecuteFenced: _grpc.StreamStreamMultiCallable[_driver_pb2.FencedStep, _driver_pb2.ExecuteResponse]
+    """The HAL's fenced execution. A sync fence cannot cross a network, so the client waits for its own
+    fences, and the end of this call stands for the fence of the run. Send `launch`; an empty
+    response says that it is valid. Send `start` when the awaited fences have fired, or cancel the
+    call if one fails. The second response is the result.
+    """
+    CreateExecution: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.CreateExecutionResponse]
+    """Checks ExecuteRequest.request once, and keeps it with its settings for many runs."""
+    Allocate: _grpc.UnaryUnaryMultiCallable[_driver_pb2.AllocateRequest, _driver_pb2.AllocateResponse]
+    """Makes a buffer that stays on the device between the runs that write and read it."""
+    WriteBuffer: _grpc.UnaryUnaryMultiCallable[_driver_pb2.WriteBufferRequest, _driver_pb2.WriteBufferResponse]
+    """The HAL's IBuffer.copyFrom. A failure leaves the buffer empty."""
+    ReadBuffer: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ReadBufferRequest, _driver_pb2.ReadBufferResponse]
+    """The HAL's IBuffer.copyTo. An empty buffer gives GENERAL_FAILURE."""
     OpenStream: _grpc.UnaryUnaryMultiCallable[_driver_pb2.OpenStreamRequest, _driver_pb2.OpenStreamResponse]
     """Makes a place for a model's variables, which executions that name it carry forward."""
     ResetStream: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ResetStreamRequest, _driver_pb2.ResetStreamResponse]
     """Sets a stream's variables back to their initial values."""
     Release: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ReleaseRequest, _driver_pb2.ReleaseResponse]
-    """Frees a prepared model or a stream. Executions that have begun still finish."""
+    """Frees whatever has a handle. Executions that have begun still finish."""
 
 @_typing.type_check_only
 class DriverAsyncStub(DriverStub):
@@ -63,19 +92,44 @@ class DriverAsyncStub(DriverStub):
     GetSupportedOperations: _aio.UnaryUnaryMultiCallable[_driver_pb2.GetSupportedOperationsRequest, _driver_pb2.GetSupportedOperationsResponse]  # type: ignore[assignment]
     """Validates a model and says which of its operations can run."""
     OpenSession: _aio.UnaryStreamMultiCallable[_driver_pb2.OpenSessionRequest, _driver_pb2.OpenSessionResponse]  # type: ignore[assignment]
-    """Sends one message, then stays open. When the call ends for any reason, the session's models
-    and streams are freed, so keep it open for as long as you need them.
+    """Sends one message, then stays open. When the call ends for any reason, all that the session
+    owns is freed, so keep it open for as long as you need them.
     """
     Prepare: _aio.UnaryUnaryMultiCallable[_driver_pb2.PrepareRequest, _driver_pb2.PrepareResponse]  # type: ignore[assignment]
     """Validates and compiles a model."""
+    PrepareInBackground: _aio.UnaryStreamMultiCallable[_driver_pb2.PrepareRequest, _driver_pb2.PrepareProgress]  # type: ignore[assignment]
+    """Prepare in two steps: an empty message says that the arguments are valid, and a second one has
+    the model. Cancel the call to give up.
+    """
     Execute: _aio.UnaryUnaryMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]  # type: ignore[assignment]
-    """Runs a prepared model. Calls on one model may overlap."""
+    """Runs a prepared model. Calls on one model may overlap. When the device is busy, sessions take
+    turns, and a session's higher priorities go first. A call that is cancelled, or whose deadline
+    passes, leaves the queue, and its loops stop.
+    """
+    ExecuteBurst: _aio.StreamStreamMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]  # type: ignore[assignment]
+    """Execute for one request after another, at less than half the cost of a call each. A run that
+    fails sets ExecuteResponse.failure, and the burst goes on.
+    """
+    ExecuteFenced: _aio.StreamStreamMultiCallable[_driver_pb2.FencedStep, _driver_pb2.ExecuteResponse]  # type: ignore[assignment]
+    """The HAL's fenced execution. A sync fence cannot cross a network, so the client waits for its own
+    fences, and the end of this call stands for the fence of the run. Send `launch`; an empty
+    response says that it is valid. Send `start` when the awaited fences have fired, or cancel the
+    call if one fails. The second response is the result.
+    """
+    CreateExecution: _aio.UnaryUnaryMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.CreateExecutionResponse]  # type: ignore[assignment]
+    """Checks ExecuteRequest.request once, and keeps it with its settings for many runs."""
+    Allocate: _aio.UnaryUnaryMultiCallable[_driver_pb2.AllocateRequest, _driver_pb2.AllocateResponse]  # type: ignore[assignment]
+    """Makes a buffer that stays on the device between the runs that write and read it."""
+    WriteBuffer: _aio.UnaryUnaryMultiCallable[_driver_pb2.WriteBufferRequest, _driver_pb2.WriteBufferResponse]  # type: ignore[assignment]
+    """The HAL's IBuffer.copyFrom. A failure leaves the buffer empty."""
+    ReadBuffer: _aio.UnaryUnaryMultiCallable[_driver_pb2.ReadBufferRequest, _driver_pb2.ReadBufferResponse]  # type: ignore[assignment]
+    """The HAL's IBuffer.copyTo. An empty buffer gives GENERAL_FAILURE."""
     OpenStream: _aio.UnaryUnaryMultiCallable[_driver_pb2.OpenStreamRequest, _driver_pb2.OpenStreamResponse]  # type: ignore[assignment]
     """Makes a place for a model's variables, which executions that name it carry forward."""
     ResetStream: _aio.UnaryUnaryMultiCallable[_driver_pb2.ResetStreamRequest, _driver_pb2.ResetStreamResponse]  # type: ignore[assignment]
     """Sets a stream's variables back to their initial values."""
     Release: _aio.UnaryUnaryMultiCallable[_driver_pb2.ReleaseRequest, _driver_pb2.ReleaseResponse]  # type: ignore[assignment]
-    """Frees a prepared model or a stream. Executions that have begun still finish."""
+    """Frees whatever has a handle. Executions that have begun still finish."""
 
 class DriverServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -100,8 +154,8 @@ class DriverServicer(metaclass=_abc_1.ABCMeta):
         request: _driver_pb2.OpenSessionRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_driver_pb2.OpenSessionResponse], _abc.AsyncIterator[_driver_pb2.OpenSessionResponse]]:
-        """Sends one message, then stays open. When the call ends for any reason, the session's models
-        and streams are freed, so keep it open for as long as you need them.
+        """Sends one message, then stays open. When the call ends for any reason, all that the session
+        owns is freed, so keep it open for as long as you need them.
         """
 
     @_abc_1.abstractmethod
@@ -113,12 +167,79 @@ class DriverServicer(metaclass=_abc_1.ABCMeta):
         """Validates and compiles a model."""
 
     @_abc_1.abstractmethod
+    def PrepareInBackground(
+        self,
+        request: _driver_pb2.PrepareRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_driver_pb2.PrepareProgress], _abc.AsyncIterator[_driver_pb2.PrepareProgress]]:
+        """Prepare in two steps: an empty message says that the arguments are valid, and a second one has
+        the model. Cancel the call to give up.
+        """
+
+    @_abc_1.abstractmethod
     def Execute(
         self,
         request: _driver_pb2.ExecuteRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_driver_pb2.ExecuteResponse, _abc.Awaitable[_driver_pb2.ExecuteResponse]]:
-        """Runs a prepared model. Calls on one model may overlap."""
+        """Runs a prepared model. Calls on one model may overlap. When the device is busy, sessions take
+        turns, and a session's higher priorities go first. A call that is cancelled, or whose deadline
+        passes, leaves the queue, and its loops stop.
+        """
+
+    @_abc_1.abstractmethod
+    def ExecuteBurst(
+        self,
+        request_iterator: _MaybeAsyncIterator[_driver_pb2.ExecuteRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_driver_pb2.ExecuteResponse], _abc.AsyncIterator[_driver_pb2.ExecuteResponse]]:
+        """Execute for one request after another, at less than half the cost of a call each. A run that
+        fails sets ExecuteResponse.failure, and the burst goes on.
+        """
+
+    @_abc_1.abstractmethod
+    def ExecuteFenced(
+        self,
+        request_iterator: _MaybeAsyncIterator[_driver_pb2.FencedStep],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_driver_pb2.ExecuteResponse], _abc.AsyncIterator[_driver_pb2.ExecuteResponse]]:
+        """The HAL's fenced execution. A sync fence cannot cross a network, so the client waits for its own
+        fences, and the end of this call stands for the fence of the run. Send `launch`; an empty
+        response says that it is valid. Send `start` when the awaited fences have fired, or cancel the
+        call if one fails. The second response is the result.
+        """
+
+    @_abc_1.abstractmethod
+    def CreateExecution(
+        self,
+        request: _driver_pb2.ExecuteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_driver_pb2.CreateExecutionResponse, _abc.Awaitable[_driver_pb2.CreateExecutionResponse]]:
+        """Checks ExecuteRequest.request once, and keeps it with its settings for many runs."""
+
+    @_abc_1.abstractmethod
+    def Allocate(
+        self,
+        request: _driver_pb2.AllocateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_driver_pb2.AllocateResponse, _abc.Awaitable[_driver_pb2.AllocateResponse]]:
+        """Makes a buffer that stays on the device between the runs that write and read it."""
+
+    @_abc_1.abstractmethod
+    def WriteBuffer(
+        self,
+        request: _driver_pb2.WriteBufferRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_driver_pb2.WriteBufferResponse, _abc.Awaitable[_driver_pb2.WriteBufferResponse]]:
+        """The HAL's IBuffer.copyFrom. A failure leaves the buffer empty."""
+
+    @_abc_1.abstractmethod
+    def ReadBuffer(
+        self,
+        request: _driver_pb2.ReadBufferRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_driver_pb2.ReadBufferResponse, _abc.Awaitable[_driver_pb2.ReadBufferResponse]]:
+        """The HAL's IBuffer.copyTo. An empty buffer gives GENERAL_FAILURE."""
 
     @_abc_1.abstractmethod
     def OpenStream(
@@ -142,6 +263,6 @@ class DriverServicer(metaclass=_abc_1.ABCMeta):
         request: _driver_pb2.ReleaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_driver_pb2.ReleaseResponse, _abc.Awaitable[_driver_pb2.ReleaseResponse]]:
-        """Frees a prepared model or a stream. Executions that have begun still finish."""
+        """Frees whatever has a handle. Executions that have begun still finish."""
 
 def add_DriverServicer_to_server(servicer: DriverServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

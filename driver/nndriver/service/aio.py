@@ -1,0 +1,75 @@
+"""The client for asyncio. Runs take no thread here, and cancelling a task cancels its run."""
+
+import asyncio
+from typing import Self
+
+from nndriver.formats.model import Model
+from nndriver.model.types import Array
+from nndriver.runtime.interface import (
+    Capabilities,
+    Device,
+    Inputs,
+    PreparedModel,
+    Priority,
+)
+from nndriver.service.address import DEFAULT_ADDRESS
+from nndriver.service.client import connect
+
+
+class AsyncPreparedModel:
+    def __init__(self, blocking: PreparedModel) -> None:
+        self.blocking = blocking
+        """The same model, for its `inputs`, `outputs`, `placement`, streams and bursts."""
+
+    async def execute(
+        self, inputs: Inputs, *, timeout: float | None = None, loop_timeout: float | None = None
+    ) -> list[Array]:
+        future = self.blocking.execute_async(inputs, timeout=timeout, loop_timeout=loop_timeout)
+        return await asyncio.wrap_future(future)
+
+    async def release(self) -> None:
+        await asyncio.to_thread(self.blocking.release)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.release()
+
+
+class AsyncDevice:
+    """Over any device, so also one in this process."""
+
+    def __init__(self, blocking: Device) -> None:
+        self.blocking = blocking
+
+    async def get_capabilities(self) -> Capabilities:
+        return await asyncio.to_thread(self.blocking.get_capabilities)
+
+    async def get_supported_operations(self, model: Model) -> list[bool]:
+        return await asyncio.to_thread(self.blocking.get_supported_operations, model)
+
+    async def prepare(
+        self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
+    ) -> AsyncPreparedModel:
+        prepare = self.blocking.prepare
+        return AsyncPreparedModel(
+            await asyncio.to_thread(prepare, model, half=half, priority=priority)
+        )
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.blocking.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+async def connect_async(
+    address: str = DEFAULT_ADDRESS, timeout: float | None = 10, *, shared_memory: bool = True
+) -> AsyncDevice:
+    """Like `connect`."""
+    device = await asyncio.to_thread(connect, address, timeout, shared_memory=shared_memory)
+    return AsyncDevice(device)

@@ -1,0 +1,115 @@
+"""Memory that a client and the service both map."""
+
+import fcntl
+import mmap
+import os
+import weakref
+from functools import cache
+
+import numpy as np
+
+from nndriver.errors import DriverError, ErrorStatus, invalid, require
+from nndriver.model.types import Array
+
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def sealed_descriptor(size: int) -> int:
+    """A mapping of a file that shrinks would kill whoever reads it, so this one cannot."""
+    descriptor = os.memfd_create("nndriver", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(descriptor, size)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+class Mapping(mmap.mmap):
+    """A client's own memory. Arrays over it keep it alive."""
+
+    descriptor: int
+    address: int
+
+
+class SharedMemory:
+    """Zeros. It is sent to a service when a request first names it, and freed when dropped."""
+
+    def __init__(self, size: int) -> None:
+        require(0 <= size < 2**62, f"memory cannot have {size} bytes")
+        try:
+            descriptor = sealed_descriptor(max(size, 1))
+            try:
+                self.mapping = Mapping(descriptor, 0)
+            except BaseException:
+                os.close(descriptor)
+                raise
+        except OSError as error:
+            raise _exhausted(error) from None
+        weakref.finalize(self.mapping, os.close, descriptor)
+        self.size = size
+        self.array: Array = np.ndarray(size, np.uint8, self.mapping)
+        self.mapping.descriptor, self.mapping.address = descriptor, self.array.ctypes.data
+
+
+def place_of(array: Array) -> tuple[Mapping, int] | None:
+    """Its memory and offset, if a service could read it where it lies."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, Mapping) and array.flags.c_contiguous and array.flags.aligned:
+        return owner, array.ctypes.data - owner.address
+    return None
+
+
+class Pool(mmap.mmap):
+    """A client's memory, in the service. The client may change any byte at any time."""
+
+    descriptors = 1
+
+    @property
+    def array(self) -> Array:
+        return np.frombuffer(self, np.uint8)
+
+
+def map_pool(descriptor: int) -> Pool:
+    """The caller keeps the descriptor."""
+    try:
+        is_sealed = bool(fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK)
+    except OSError:
+        is_sealed = False
+    # Only after the seal is the size a promise. Huge pages can run out even so, and they are on a
+    # device of their own.
+    status = os.fstat(descriptor) if is_sealed else None
+    if status is None or status.st_dev != _memfd_device() or not status.st_size:
+        raise invalid("a pool must be an ordinary memfd that is not empty and has F_SEAL_SHRINK")
+    try:
+        return Pool(descriptor, status.st_size)
+    except PermissionError:
+        raise invalid("a pool must be open for reading and writing") from None
+    except OSError as error:
+        raise _exhausted(error) from None
+
+
+def check_region(offset: int, length: int, size: int) -> None:
+    if offset + length > size:
+        raise invalid(f"{length} bytes at offset {offset} are beyond its pool of {size}")
+
+
+@cache
+def _memfd_device() -> int:
+    descriptor = sealed_descriptor(0)
+    try:
+        return os.fstat(descriptor).st_dev
+    finally:
+        os.close(descriptor)
+
+
+def _exhausted(error: OSError) -> DriverError:
+    message = f"cannot map shared memory: {error.strerror}"
+    return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)

@@ -1,0 +1,176 @@
+"""A burst behind a socket: a queue in shared memory on the same host, and a stream elsewhere."""
+
+import os
+import socket
+import threading
+import weakref
+from abc import abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nndriver.errors import DriverError, ErrorStatus, invalid
+from nndriver.model.types import Array
+from nndriver.runtime.interface import Burst, Inputs
+from nndriver.service import wire
+from nndriver.service.channel import CLIENT, Channel
+from nndriver.service.futures import next_message
+from nndriver.service.requests import DEFAULT_OPTIONS, Options, Request, Result
+from nndriver.service.sharing import Tray, load_inline
+from nndriver.v1 import driver_pb2 as pb
+
+if TYPE_CHECKING:
+    from nndriver.service.remote_model import RemotePreparedModel
+
+
+class RemoteBurst(Burst):
+    def __init__(self, prepared: "RemotePreparedModel", end: Callable[[], object]) -> None:
+        self._prepared = prepared
+        self._lock = threading.Lock()
+        self._end = weakref.finalize(self, end)
+        self._end.atexit = False
+        self._failure: tuple[ErrorStatus, str] | None = None
+
+    def execute_request(self, request: Request, options: Options = DEFAULT_OPTIONS) -> Result:
+        with self._lock:
+            bound = self._prepared.bind(request, options)
+            return bound.result(self._call(bound.with_contents()))
+
+    def close(self) -> None:
+        self._give_up(invalid("the burst has been closed"))
+
+    def _give_up(self, error: DriverError) -> None:
+        self._failure = self._failure or (error.status, error.message)
+        self._end()
+
+    def _call(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
+        return self._checked(self._exchanging(self._exchange, request))
+
+    def _exchanging(self, exchange: Callable[[Any], Any], message: object) -> Any:
+        """After an exchange that was cut short, the next answer would be the wrong run's."""
+        if self._failure is None:
+            try:
+                return exchange(message)
+            except DriverError as error:
+                self._give_up(error)
+            except OSError as error:
+                self._give_up(self._prepared.connection.lost(str(error)))
+            except BaseException:
+                self._give_up(invalid("the burst was interrupted, and has been closed"))
+                raise
+        assert self._failure is not None
+        raise DriverError(*self._failure)
+
+    def _checked(self, response: pb.ExecuteResponse) -> pb.ExecuteResponse:
+        if response.HasField("failure"):
+            raise wire.decode_failure(response.failure)
+        return response
+
+    @abstractmethod
+    def _exchange(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse: ...
+
+
+class StreamBurst(RemoteBurst):
+    def __init__(self, prepared: "RemotePreparedModel") -> None:
+        requests: SimpleQueue[Any] = SimpleQueue()
+        with prepared.connection.calling():
+            call = prepared.connection.stub.ExecuteBurst(iter(requests.get, None))
+        self._requests, self._responses = requests, call
+
+        def end() -> None:
+            requests.put(None)
+            call.cancel()
+
+        super().__init__(prepared, end)
+
+    def execute(self, inputs: Inputs) -> list[Array]:
+        request = pb.ExecuteRequest(handle=self._prepared.held_name())
+        load_inline(request, self._prepared.arrays(inputs))
+        with self._lock:
+            response = self._call(request)
+        return [each.copy() for each in self._prepared.views(response, None)]
+
+    def _exchange(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
+        self._requests.put(request)
+        with self._prepared.connection.calling():
+            return next_message(self._responses)
+
+
+class SharedBurst(RemoteBurst):
+    """While shapes stay the same, a run is two copies and two words: there is no message."""
+
+    def __init__(
+        self, prepared: "RemotePreparedModel", link: socket.socket, descriptor: int, spins: bool
+    ) -> None:
+        os.set_inheritable(descriptor, False)
+        self._channel = Channel(link, descriptor, CLIENT, lambda: spins)
+        # Closed only with the channel, since another thread may be using them when the burst ends.
+        weakref.finalize(self._channel, os.close, descriptor)
+        weakref.finalize(self._channel, link.close)
+        super().__init__(prepared, partial(_hang_up, link, os.getpid()))
+        self._tray = Tray()
+        self._message = b""
+        self._response = pb.ExecuteResponse()
+        self._usual: list[object] | None = None
+        """The types and shapes for which the last message, and these views, still hold."""
+        self._inputs: list[Array] = []
+        self._outputs: list[Array] = []
+
+    def execute(self, inputs: Inputs) -> list[Array]:
+        with self._lock:
+            name = self._prepared.held_name()
+            if type(inputs) is not list or self._usual != [
+                type(each) is np.ndarray and (each.dtype, each.shape) for each in inputs
+            ]:
+                return self._execute_anew(name, inputs)
+            for position, view in enumerate(self._inputs):
+                view[...] = inputs[position]
+            if answer := self._exchanging(self._round_trip, b""):
+                self._response = pb.ExecuteResponse.FromString(answer)
+                self._read(self._checked(self._response))
+            return [view.copy() for view in self._outputs]
+
+    def _execute_anew(self, name: str, inputs: Inputs) -> list[Array]:
+        prepared, request, self._usual = self._prepared, pb.ExecuteRequest(handle=name), None
+        arrays = prepared.arrays(inputs)
+        self._inputs = self._tray.load(prepared.sharing, request, arrays, prepared.output_bytes)
+        response = self._call(request)
+        if len(self._inputs) == len(arrays):
+            self._usual = [(each.dtype, each.shape) for each in self._inputs]
+        self._read(response)
+        return [view.copy() for view in self._outputs]
+
+    def _read(self, response: pb.ExecuteResponse) -> None:
+        self._outputs = self._prepared.views(response, self._tray)
+        if not all(each.HasField("place") for each in response.outputs):
+            self._usual = None  # So that the tray grows.
+
+    def _exchange(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
+        message, self._usual = request.SerializeToString(), None
+        answer = self._round_trip(b"" if message == self._message else message)
+        self._message = message
+        if answer:
+            self._response = pb.ExecuteResponse.FromString(answer)
+        return self._response
+
+    def _round_trip(self, message: bytes) -> bytes:
+        self._channel.post(message)
+        return self._channel.take()
+
+
+def _hang_up(link: socket.socket, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child shares the socket.
+        with suppress(OSError):
+            link.shutdown(socket.SHUT_RDWR)
+
+
+def open_burst(prepared: "RemotePreparedModel") -> RemoteBurst:
+    answer = prepared.sharing.ask(prepared.held_name(), [])
+    if answer is None:
+        return StreamBurst(prepared)
+    link, response, (descriptor,) = answer
+    return SharedBurst(prepared, link, descriptor, response.spin)
