@@ -1,5 +1,6 @@
 """Decides which of the waiting runs goes next."""
 
+import math
 import threading
 import time
 import weakref
@@ -10,9 +11,9 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from nndriver.errors import as_driver_error
-from nndriver.runtime.terms import Terms, current
+from nndriver.runtime.terms import Terms, current, missed_deadline
 
-_CHECK_SECONDS = 0.05  # How soon a waiting thread notices that its caller has gone.
+_CHECK_SECONDS = 0.05  # How soon a waiting run notices that its caller or its time has gone.
 
 _Result = TypeVar("_Result")
 
@@ -21,6 +22,8 @@ _Result = TypeVar("_Result")
 class _Waiter:
     terms: Terms
     start: Callable[[], object]
+    expire: Callable[[], object] | None = None
+    """For one that has a deadline, and no thread of its own to notice it."""
 
 
 class Scheduler:
@@ -33,6 +36,7 @@ class Scheduler:
         self._queues: dict[Hashable, list[_Waiter]] = {}
         """The first client is the next."""
         self._threads = ThreadPoolExecutor(concurrent_runs, "nndriver-run")
+        self._is_watching = False
 
     @property
     def waiting(self) -> int:
@@ -66,7 +70,12 @@ class Scheduler:
             if done.cancelled() and (waiting := if_waiting()) and self._withdraw(waiting):
                 done.set_running_or_notify_cancel()
 
-        waiter = _Waiter(terms, lambda: self._threads.submit(run))
+        def expire() -> None:
+            if future.set_running_or_notify_cancel():
+                future.set_exception(missed_deadline())
+
+        has_deadline = terms.deadline < math.inf
+        waiter = _Waiter(terms, lambda: self._threads.submit(run), expire if has_deadline else None)
         if_waiting = weakref.ref(waiter)  # Or a kept future would keep its model and inputs.
         future.add_done_callback(withdraw)
         self._enqueue(waiter)
@@ -96,10 +105,25 @@ class Scheduler:
     def _enqueue(self, waiter: _Waiter) -> None:
         with self._lock:
             if self.running >= self._limit:
+                if waiter.expire and not self._is_watching:
+                    threading.Thread(None, self._watch, "nndriver-deadlines", daemon=True).start()
+                    self._is_watching = True
                 queue = self._queues.setdefault(waiter.terms.client, [])
                 return insort(queue, waiter, key=lambda each: -each.terms.priority)
             self.running += 1
         waiter.start()
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(_CHECK_SECONDS)
+            with self._lock:
+                watched = [each for queue in self._queues.values() for each in queue if each.expire]
+                if not watched:
+                    self._is_watching = False
+                    return
+            for each in watched:
+                if each.expire and time.monotonic() >= each.terms.deadline and self._withdraw(each):
+                    each.expire()
 
     def _withdraw(self, waiter: _Waiter) -> bool:
         """False if its turn has already come."""

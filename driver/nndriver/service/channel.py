@@ -16,7 +16,7 @@ _LENGTH, _ASLEEP = 1, 32
 _COUNTS = 2**32
 
 _CORES = len(os.sched_getaffinity(0))
-_SPIN_SECONDS = 1e-3 if _CORES > 2 else 2.5e-4
+_SPIN_SECONDS = 1e-3 if _CORES > 2 else 5e-4
 _INTERRUPTED_SECONDS = 5e-5  # A turn this long means that another thread wants the GIL or the core.
 _MOST_SKIPS = 64
 

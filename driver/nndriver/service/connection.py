@@ -24,6 +24,7 @@ _OPTIONS = [
     ("grpc.use_local_subchannel_pool", 1),
 ]
 _RELEASE_SECONDS = 10
+_CALL_ERRORS = (grpc.RpcError, grpc.FutureCancelledError, ValueError)
 _STATUSES = {code: status for status, code in reversed(wire.GRPC_CODES.items())}
 
 
@@ -108,14 +109,21 @@ class Connection:
     def calling(self) -> Iterator[None]:
         try:
             yield
-        except (grpc.RpcError, grpc.FutureCancelledError, ValueError) as error:
-            if self.closed:
-                raise self.lost("") from None
-            if isinstance(error, ValueError):
-                raise
-            if isinstance(error, grpc.FutureCancelledError):
-                raise self.lost("it was cancelled") from None
-            raise self._translate(cast(grpc.Call, error)) from None
+        except _CALL_ERRORS as error:
+            raise self._explain(error) from None
+
+    def execute(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
+        """Without the cost of `calling`."""
+        try:
+            response: pb.ExecuteResponse = self.stub.Execute(request)
+        except _CALL_ERRORS as error:
+            raise self._explain(error) from None
+        return response
+
+    def _explain(self, error: Exception) -> Exception:
+        if self.closed or isinstance(error, grpc.FutureCancelledError):
+            return self.lost("it was cancelled")
+        return error if isinstance(error, ValueError) else self._translate(cast(grpc.Call, error))
 
     def _translate(self, call: grpc.Call) -> DriverError:
         for key, value in cast(Sequence[tuple[str, str]], call.trailing_metadata() or ()):

@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from nndriver.errors import DriverError, invalid
 from nndriver.model.types import Array, is_known
 from nndriver.runtime.inputs import as_array, at_input, check_count
@@ -47,12 +49,17 @@ class RemotePreparedModel(PreparedModel):
         self._warnings_shown = 0
         self.inputs = [wire.decode_tensor_info(each) for each in response.inputs]
         self.outputs = [wire.decode_tensor_info(each) for each in response.outputs]
+        # Strings are never sent as they come.
+        self._plain_dtypes = [
+            None if each.dtype.hasobject else (each.dtype,) for each in self.inputs
+        ]
         self.output_bytes = sum(
             aligned(math.prod(each.shape) * each.dtype.itemsize)
             for each in self.outputs
             if is_known(each.shape)
         )
         """The room that the next outputs are likely to need."""
+        self._has_free_outputs = not all(is_known(each.shape) for each in self.outputs)
         self._note_placement(response)
 
     def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
@@ -94,8 +101,7 @@ class RemotePreparedModel(PreparedModel):
 
     def execute_request(self, request: Request, options: Options = DEFAULT_OPTIONS) -> Result:
         bound = self.bind(request, options)
-        with self.connection.calling():
-            return bound.result(self.connection.stub.Execute(bound.with_contents()))
+        return bound.result(self.connection.execute(bound.with_contents()))
 
     def execute_fenced(
         self,
@@ -137,8 +143,7 @@ class RemotePreparedModel(PreparedModel):
     ) -> tuple[list[Array], pb.ExecuteResponse]:
         request.handle = self.held_name()
         tray = self._load(request, self.arrays(inputs))
-        with self.connection.calling():
-            response = self.connection.stub.Execute(request)
+        response = self.connection.execute(request)
         return self._unload(response, tray), response
 
     def held_name(self) -> str:
@@ -152,6 +157,10 @@ class RemotePreparedModel(PreparedModel):
         return BoundRequest(self.sharing, self.held_name(), request, options)
 
     def arrays(self, inputs: Inputs) -> list[Array | None]:
+        if type(inputs) is list and self._plain_dtypes == [
+            type(each) is np.ndarray and (each.dtype,) for each in inputs
+        ]:
+            return [*inputs]
         check_count(inputs, len(self.inputs))
         arrays: list[Array | None] = []
         try:
@@ -170,7 +179,8 @@ class RemotePreparedModel(PreparedModel):
                 [tuple(each.shape) for each in short], [each.is_sufficient for each in short]
             )
         views = [*map(tray.view if tray else wire.decode_tensor, response.outputs)]
-        self.output_bytes = sum([aligned(each.nbytes) for each in views])
+        if self._has_free_outputs or tray:
+            self.output_bytes = sum(aligned(each.nbytes) for each in views)
         return views
 
     def _load(self, request: pb.ExecuteRequest, arrays: list[Array | None]) -> Tray | None:
@@ -231,8 +241,7 @@ class RemoteExecution:
     def execute(self, deadline_ns: int = UNLIMITED) -> Result:
         request, connection = self._request(deadline_ns), self._handle.connection
         request.contents.extend(self._bound.contents())
-        with connection.calling():
-            return self._bound.result(connection.stub.Execute(request))
+        return self._bound.result(connection.execute(request))
 
     def execute_fenced(
         self,

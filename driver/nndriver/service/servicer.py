@@ -209,7 +209,8 @@ class Servicer(DriverServicer):
         self._idle_calls.add(context.cancel)
         try:
             return None if self._stopping else next(requests, None)
-        except grpc.RpcError:
+        except grpc.RpcError as error:
+            error.__traceback__ = None  # gRPC keeps it in a cycle, and it holds the call's memory.
             return None
         finally:
             self._idle_calls.remove(context.cancel)

@@ -9,7 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-_IDLE_SECONDS = 2.0
+IDLE_SECONDS = 2.0
 
 _Job = Callable[[], None]
 
@@ -47,7 +47,7 @@ class Threads:
     def _work(self, inbox: SimpleQueue[_Job]) -> None:
         while True:
             with suppress(Empty):
-                inbox.get(timeout=_IDLE_SECONDS)()
+                inbox.get(timeout=IDLE_SECONDS)()
                 self._ask_for_work(inbox)
                 continue
             with self._lock:

@@ -78,7 +78,9 @@ def _source_model(message: pb.Model) -> Model:
 
 
 def check_fits_message(arrays: Iterable[Array | None]) -> None:
-    total = sum(array.nbytes + 256 for array in arrays if array is not None)
+    total = 0
+    for array in arrays:
+        total += 0 if array is None else array.nbytes + 256
     if total > MAX_MESSAGE_BYTES:
         raise DriverError(
             ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT,
@@ -107,14 +109,16 @@ def fill_placed_tensor(message: pb.Tensor, array: Array, pool: str, offset: int)
 
 def decode_tensor(message: pb.Tensor) -> Array:
     """A read-only array."""
-    dtype, shape, data = _dtype_of(message), tuple(message.shape), message.data
+    dtype, shape, data = _dtype_of(message), message.shape[:], message.data
     if dtype.kind == "O":
         require(len(message.strings) == math.prod(shape), f"its strings do not fill {list(shape)}")
         return np.array(list(message.strings), object).reshape(shape)
     if len(data) != math.prod(shape) * dtype.itemsize:
         raise invalid(f"{len(data)} bytes are not a {dtype} tensor of shape {list(shape)}")
     try:
-        return array_from_bytes(data, dtype).reshape(shape)
+        if dtype.kind == "b":
+            return array_from_bytes(data, dtype).reshape(shape)
+        return np.ndarray(shape, dtype, data)
     except ValueError as error:
         raise invalid(str(error)) from None
 
@@ -129,9 +133,10 @@ def view_placed_tensor(message: pb.Tensor, pool: Array) -> Array:
 
 
 def _dtype_of(message: pb.Tensor) -> np.dtype[Any]:
-    if message.dtype not in _DTYPES:
-        raise invalid(f"unknown dtype {message.dtype!r}")
-    return _DTYPES[message.dtype]
+    try:
+        return _DTYPES[message.dtype]
+    except KeyError:
+        raise invalid(f"unknown dtype {message.dtype!r}") from None
 
 
 def encode_failure(error: DriverError) -> pb.Failure:
