@@ -4,7 +4,9 @@ python benchmarks/call_overhead.py [MODEL.tflite...] --compute opencl --output r
 """
 
 import base64
+import ctypes
 import json
+import math
 import multiprocessing
 import os
 import subprocess
@@ -93,6 +95,7 @@ def compare(name, model, local, remote, empty_call):
     return {
         "model": name,
         "backends": ",".join(dict.fromkeys(here.placement)),
+        "burst": type(burst).__name__,
         **{f"{way}_us": each for way, each in us.items()},
         "burst_adds_calls": (us["burst"] - us["in_process"]) / us["empty_call"],
         "execute_adds_calls": (us["execute"] - us["in_process"]) / us["empty_call"],
@@ -101,8 +104,10 @@ def compare(name, model, local, remote, empty_call):
 
 
 def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    clock = ctypes.c_int()
+    if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)):
+        return math.nan
+    return time.clock_gettime(clock.value)
 
 
 def idle_share(service):
@@ -145,7 +150,7 @@ def main(
     goals = {
         "a burst adds at most a third of a call": rows[0]["burst_adds_calls"] <= _BURST_CALLS,
         "execute adds at most 1.5 calls": rows[0]["execute_adds_calls"] <= _EXECUTE_CALLS,
-        # The kernel counts a process's time in hundredths of a second.
+        # Some kernels count a process's time in hundredths of a second.
         "an idle burst uses no CPU": idle["with_a_burst"] - idle["without_a_burst"] < 0.015,
     }
     for row in rows[2:]:

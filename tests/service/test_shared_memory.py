@@ -161,6 +161,12 @@ def test_past_its_share_of_descriptors_a_client_goes_on_over_grpc(near, monkeypa
     assert eventually(lambda: isinstance(prepared.burst(), SharedBurst))
 
 
+def test_pools_cannot_use_up_the_address_space(near):
+    sharing, half = near.prepare(negation()).sharing, sessions.MAX_SESSION_POOL_BYTES // 2
+    memories = [SharedMemory(size) for size in (half, half + 1, half)]
+    assert [bool(sharing.pool(each.mapping)) for each in memories] == [True, False, True]
+
+
 def test_the_socket_is_private_and_goes_with_the_service(reference, tmp_path):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stale:
         stale.bind(str(tmp_path / "s.shm"))

@@ -11,9 +11,12 @@ from typing import Protocol, TypeVar
 
 from nndriver.errors import DriverError, ErrorStatus, invalid
 from nndriver.runtime.buffers import Buffer
+from nndriver.service.memory import Pool
 
 MAX_SESSIONS = 1024
 MAX_SESSION_DESCRIPTORS = 256
+MAX_SESSION_POOL_BYTES = 2**36  # Or empty pools could use up the address space.
+_MAX_DESCRIPTORS = 2**14  # Each is also a mapping, of which Linux allows 65,530.
 
 _Owned = TypeVar("_Owned")
 
@@ -56,7 +59,8 @@ class Sessions:
         self._numbers = count(1)
         self._holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
         # The rest are left for connections.
-        self._most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._most_descriptors = min(open_files // 2, _MAX_DESCRIPTORS)
 
     def open(self) -> Session:
         with self._lock:
@@ -104,6 +108,11 @@ class Sessions:
             ):
                 if sum(each.descriptors for each in (holder, *holders)) > most:
                     raise _exhausted("there are too many pools and bursts")
+            pools = (each for each in (holder, *session.holders) if isinstance(each, Pool))
+            if sum(map(len, pools)) > MAX_SESSION_POOL_BYTES:
+                raise _exhausted(
+                    f"a session's pools may have {MAX_SESSION_POOL_BYTES} bytes in all"
+                )
             session.holders.add(holder)
             self._holders.add(holder)
 

@@ -64,7 +64,10 @@ class Sharing:
             link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
             link.settimeout(_ANSWER_SECONDS)
             link.connect(path)
-            socket.send_fds(link, [request.SerializeToString()], descriptors)
+            if descriptors:
+                socket.send_fds(link, [request.SerializeToString()], descriptors)
+            else:
+                link.send(request.SerializeToString(), socket.MSG_NOSIGNAL)
             packet, received, _, _ = socket.recv_fds(link, wire.MAX_PACKET_BYTES, 1)
             response = local_pb2.ShareResponse.FromString(packet)
             if received if burst_of else response.handle:

@@ -31,18 +31,23 @@ class Threads:
         with self._lock:
             if self._idle:
                 self._idle.pop().put(job)  # The latest is still warm, and the others can expire.
-            elif self._count >= self._most:
+            elif self._count >= self._most or not self._start(job):
                 self._backlog.append(job)
-            else:
-                inbox: SimpleQueue[_Job] = SimpleQueue()
-                inbox.put(job)
-                threading.Thread(None, self._work, "nndriver", (inbox,), daemon=True).start()
-                self._count += 1
         return future
 
     def wait_until_idle(self, timeout: float) -> None:
         with self._finished:
             self._finished.wait_for(lambda: len(self._idle) == self._count, timeout)
+
+    def _start(self, job: _Job) -> bool:
+        inbox: SimpleQueue[_Job] = SimpleQueue()
+        inbox.put(job)
+        try:
+            threading.Thread(None, self._work, "nndriver", (inbox,), daemon=True).start()
+        except RuntimeError:  # The system has no more. Raising would end gRPC's own loop.
+            return False
+        self._count += 1
+        return True
 
     def _work(self, inbox: SimpleQueue[_Job]) -> None:
         while True:
