@@ -128,3 +128,13 @@ def test_between_processes_no_wake_up_is_lost_and_death_is_noticed():
         process.wait()
         with refused(address, "DEVICE_UNAVAILABLE"):
             burst.execute([np.zeros(4096, np.float32)])
+
+
+def test_whatever_is_dropped_inside_grpc_is_still_freed(remote, backend):
+    """The collector can run on any line, also while gRPC holds its channel's lock."""
+    burst = remote.prepare(negation([100_000])).burst()
+    burst.execute([noise((100_000,))])
+    with remote._connection._channel._call_state.lock:
+        del burst
+        gc.collect()
+    assert eventually(lambda: not backend.alive)

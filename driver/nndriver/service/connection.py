@@ -12,6 +12,7 @@ import grpc
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.service import wire
 from nndriver.service.address import Address
+from nndriver.service.cleanup import deferrer
 from nndriver.service.sharing import Sharing
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
@@ -35,6 +36,7 @@ class Connection:
         self._shared_memory = shared_memory
         self.address = address
         self.closed = False
+        self.defer = deferrer()
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
         self._channel = grpc.insecure_channel(str(address), options)
         self.stub = DriverStub(self._channel)
@@ -93,6 +95,9 @@ class Connection:
 
     def release_soon(self, handle: str) -> None:
         """Never waits or fails: it runs in the garbage collector, and a lost model is freed."""
+        self.defer(partial(self._start_release, handle))
+
+    def _start_release(self, handle: str) -> None:
         with suppress(ValueError):  # The channel is closed.
             request = pb.ReleaseRequest(handle=handle)
             call = self.stub.Release.future(request, timeout=_RELEASE_SECONDS)

@@ -81,9 +81,11 @@ class StreamBurst(RemoteBurst):
             call = prepared.connection.stub.ExecuteBurst(iter(requests.get, None))
         self._requests, self._responses = requests, call
 
+        defer = prepared.connection.defer
+
         def end() -> None:
             requests.put(None)
-            call.cancel()
+            defer(call.cancel)
 
         super().__init__(prepared, end)
 
