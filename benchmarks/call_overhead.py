@@ -26,7 +26,6 @@ from measuring import median_milliseconds, show
 import nndriver
 from nndriver.cli.files import random_inputs
 
-_ROUNDS = 7
 _IDLE_SECONDS = 1.0
 _BURST_CALLS, _EXECUTE_CALLS, _MODEL_RATIO = 1 / 3, 1.5, 1.3
 
@@ -91,7 +90,7 @@ def compare(name, model, local, remote, empty_call):
             if not all(map(np.array_equal, run(inputs), here.execute(inputs))):
                 raise SystemExit(f"{name}: the output of {way} is wrong")
         runs["empty_call"] = lambda _: empty_call(bytes(64))
-        us = {way: 1e3 * ms for way, ms in median_milliseconds(runs, inputs, _ROUNDS).items()}
+        us = {way: 1e3 * ms for way, ms in median_milliseconds(runs, inputs).items()}
     return {
         "model": name,
         "backends": ",".join(dict.fromkeys(here.placement)),
