@@ -14,6 +14,7 @@ LAYERS = [
     "graph",
     "runtime",
     "service",
+    "hal",
     "interpreter",
     "conformance",
     "demo",
