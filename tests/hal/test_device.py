@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
@@ -210,6 +211,23 @@ def test_any_change_to_the_model_cache_is_noticed(driver, cache):
             if content != saved:
                 assert load(driver, cache) is GF
     assert_negates(load(driver, cache))
+
+
+def test_a_service_that_is_stopping_is_not_listed_but_ends_its_runs():
+    with private_names(), serving("npu", "-c", "CpuRef") as process:
+        with hal.getService("npu", PATIENCE) as device:
+            device.linkToDeath((died := threading.Event()).set)
+            prepared, endless = (
+                prepare(device, cases.counting()),
+                request_of([np.float32([np.inf])], [4]),
+            )
+            fence = prepared.executeFenced(endless, loopTimeoutDurationNs=1_500_000_000).syncFence
+            time.sleep(0.3)  # Nothing shows when it has begun.
+            process.terminate()
+            assert died.wait(PATIENCE)
+            assert hal.listServices() == []
+            assert fence.exception(PATIENCE).status in MISSED
+        assert process.wait(PATIENCE) == 0
 
 
 def test_a_service_by_name_its_death_and_its_successor(driver):

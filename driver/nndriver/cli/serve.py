@@ -95,6 +95,7 @@ def serve(
         )
         server = held.enter_context(Server(held.enter_context(device), address, settings))
         if registration:
+            held.callback(registration.withdraw)
             with _excusing_the_default(name, notes):
                 registration.publish(server.address)
         listed = ", ".join(f"{each} ({backend.device})" for each, backend in backends.items())

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
@@ -80,6 +80,11 @@ class Registration:
             if address.socket_path is not None:  # Clients have other working directories.
                 address = Address(address.socket_path.absolute())
             self._file.write(os.fsencode(str(address)))
+
+    def withdraw(self) -> None:
+        """The name stays taken, but nobody is sent to a service that takes no new calls."""
+        with suppress(OSError):
+            self._file.truncate(0)
 
     def __enter__(self) -> Self:
         return self
