@@ -11,7 +11,7 @@ import typer
 
 _PEERS = {
     "speed": "against LiteRT's best of CPU and GPU",
-    "pytorch": "against PyTorch with cuDNN and CUDA graphs",
+    "pytorch": "against PyTorch with cuDNN and CUDA graphs, both from pinned memory",
 }
 _INK, _BAR = "#767d86", "#2f81f7"  # Both stand out from a white page and from a black one.
 _STYLE = {

@@ -3,10 +3,17 @@
 import numpy as np
 import pytest
 
+from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.model.types import OperandType
 from nndriver.operators import OPERATORS, elementwise
+from nndriver.operators.attributes import Opaque
 from nndriver.operators.declaration import PER_CHANNEL, Data
+from nndriver_litert import LiteRTBackend
+from nndriver_litert.workload import LiteRTWorkload
+from tests.support.litert import run_litert
 from tests.support.models import I32, NONE, RELU6, SAME, VALID, Builder, noise
+from tests.support.nets import built
+from tests.tflite.stateful import branch, loop
 
 DEEP = (2, 3, 2, 2, 3, 2, 2, 2)
 IMAGE, MATRIX, INDEXES = (4, 4, 6, 3), (3, 4), (2, 1)
@@ -200,3 +207,15 @@ def test_uint16_keeps_its_zero_point_and_scale(litert, reference):
     output = builder.op("CONCATENATION", padded, padded, 0, to=(kind, 0.2, 20000))
     found = on_both(litert, reference, builder, output, [noise((64,), np.uint16)])
     np.testing.assert_allclose(*found, atol=1)
+
+
+@pytest.mark.parametrize(("build", "tries"), [(branch, True), (loop, False)])
+def test_threads_are_chosen_by_trial_unless_the_file_can_loop(monkeypatch, build, tries):
+    tried = []
+    monkeypatch.setattr(LiteRTWorkload, "_fastest", lambda _, one: tried.append(one) or one)
+    content, arrays = built(build)
+    inputs = tuple(Tensor(each.dtype, each.shape) for each in arrays)
+    outputs = tuple(Tensor(each.dtype, each.shape) for each in run_litert(content, arrays))
+    node = Node("OPAQUE", inputs, outputs, Opaque(content))
+    LiteRTBackend().compile(Graph(inputs, (node,), outputs))
+    assert bool(tried) == tries

@@ -34,8 +34,8 @@ class _FileWorkload(Workload):
     def __init__(self, graph: Graph) -> None:
         (self._node,), self._graph = graph.nodes, graph
         content = self._node.attributes_as(Opaque).content
-        # Blank inputs could keep a loop in another subgraph going for ever.
-        may_try = len(TfliteFile(content).root.subgraphs) == 1
+        # Blank inputs could keep a loop going for ever.
+        may_try = not TfliteFile(content).operator_names() & {"WHILE", "STABLEHLO_WHILE"}
         self._file = LiteRTWorkload(content, self._node.inputs, self._node.outputs, may_try=may_try)
         self._passes_through = (graph.inputs, graph.outputs) == (
             self._node.inputs,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from nndriver.errors import invalid
+from nndriver.errors import invalid, require
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver.runtime.backend import Workload
@@ -21,6 +21,13 @@ _TRIAL_SECONDS = 0.04
 _LEAST_GAIN = 1.03
 _MOST_IDLE_GROWTH = 4  # Two doublings that gain nothing end the search.
 _MAX_SESSIONS = 4
+
+
+def _asked_threads() -> int:
+    """0 leaves it to measurement."""
+    asked = os.environ.get("NNDRIVER_CPU_THREADS") or "0"
+    require(asked.isdecimal(), f"NNDRIVER_CPU_THREADS must be a number, not {asked!r}")
+    return int(asked)
 
 
 def one_line(error: Exception) -> str:
@@ -98,14 +105,16 @@ class LiteRTWorkload(Workload):
         self._content, self._inputs = content, inputs
         self._dtypes = [tensor.dtype for tensor in outputs]
         self._cores = len(os.sched_getaffinity(0))
-        self._threads, self._xnnpack = 1, True
+        asked = _asked_threads()
+        self._threads, self._xnnpack = asked or 1, True
         try:
             session = self._new_session()
         except RuntimeError:  # XNNPACK claims some operators that it then cannot set up.
             self._xnnpack = False
             session = self._new_session()
-        session = self._fastest(session) if may_try else session
-        self._sessions: Pool[Session] = Pool(min(self._cores // self._threads, _MAX_SESSIONS))
+        session = self._fastest(session) if may_try and not asked else session
+        at_once = max(self._cores // self._threads, 1)
+        self._sessions: Pool[Session] = Pool(min(at_once, _MAX_SESSIONS))
         self._sessions.take()
         self._sessions.give_back(session)
 

@@ -11,6 +11,8 @@ from worker import Worker
 import nndriver
 from sections.common import Case
 
+_DRIVER_CACHES = ("CUDA_CACHE_PATH", "POCL_CACHE_DIR", "__GL_SHADER_DISK_CACHE_PATH")
+
 
 def rows(settings):
     for path in settings.speed_models:
@@ -18,22 +20,25 @@ def rows(settings):
 
 
 def _compare(settings, path):
-    """Each time in a new process. Cold, the OpenCL driver's own cache is empty too."""
+    """Each time in a new process. Cold, the drivers' own caches are empty too, for both sides."""
     folder = settings.scratch / "cache" / path.stem
     shutil.rmtree(folder, ignore_errors=True)
-    caches = dict.fromkeys(("CUDA_CACHE_PATH", "POCL_CACHE_DIR"), str(folder / "driver"))
+    (folder / "driver").mkdir(parents=True)
+    caches = dict.fromkeys(_DRIVER_CACHES, str(folder / "driver"))
     with Worker(settings.row_seconds, caches) as worker:
         cold, _ = worker.call(_prepare, settings, path)
+        cold_peer = worker.call(_litert_seconds, path)
     with Worker(settings.row_seconds, caches) as worker:
         warm, loading = worker.call(_prepare, settings, path)
-        peer = worker.call(_litert_seconds, path)
+        warm_peer = worker.call(_litert_seconds, path)
     return {
         "cold_s": cold,
         "warm_s": warm,
         "of_which_load_s": loading,
-        "litert_gpu_s": peer,
-        "cold_over_litert": peer and cold / peer,
-        "warm_speedup": peer and peer / warm,
+        "litert_cold_s": cold_peer,
+        "litert_warm_s": warm_peer,
+        "cold_over_litert": cold_peer and cold / cold_peer,
+        "warm_speedup": warm_peer and warm_peer / warm,
     }
 
 

@@ -284,8 +284,6 @@ def _may_lose_input(operation, slot):
             return last > 1 and slot != 0
         case Op.RESIZE_BILINEAR | Op.RESIZE_NEAREST_NEIGHBOR:
             return slot >= 3
-        case Op.BATCH_MATMUL:  # The specification calls its flags optional. Android needs both.
-            return slot >= 2
     return slot == last and last + 1 in OPTIONAL_LAST.get(operation.type, ())
 
 

@@ -11,12 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import nndriver
 from nndriver import hal
 from nndriver.cli import arm_options
+from nndriver_litert import workload
 from tests.hal import cases
 from tests.hal.cases import floats, request_of
 from tests.hal.driving import PATHS, PATIENCE, prepare, private_names, run, serving
-from tests.support.models import Builder
+from tests.support.models import Builder, negation
 from tests.support.service import NNDRIVER
 
 X = np.float32([1, 2, 3, 4])
@@ -58,7 +60,7 @@ def test_a_command_line_from_android(tmp_path):
         "-T",
         2,
     ]
-    idle = ["-a", "-g", "absent.mlgo", "--number-of-threads", 4, "-A", "-I", "-E"]
+    idle = ["-a", "-g", "absent.mlgo", "-A", "-I", "-E"]
     with logged_driver(log, *options, *idle, "-o", "normal", "-s") as device:
         assert device.getSupportedOperations(cases.sum_and_product()) == [True, False]
         prepared = prepare(device, cases.sum_and_product())
@@ -130,6 +132,19 @@ def test_tuning_options(environment, file, mode, level, tunes, warnings):
     arm_options.set_tuning(file and Path(file), mode, level, notes := [])
     assert environment.get("NNDRIVER_TUNING_FILE") == file
     assert (environment.get("NNDRIVER_TUNE"), len(notes)) == (tunes, warnings)
+
+
+def test_the_number_of_cpu_threads(environment, monkeypatch):
+    counts, real = [], workload.Interpreter
+
+    def interpreter(**settings):
+        counts.append(settings["num_threads"])
+        return real(**settings)
+
+    monkeypatch.setattr(workload, "Interpreter", interpreter)
+    arm_options.set_cpu_threads(7)
+    (result,) = nndriver.open(["CpuAcc"]).prepare(negation()).execute([X])
+    assert (result.tolist(), counts[-1]) == ((-X).tolist(), 7)
 
 
 def test_services_without_a_name_share_no_default():

@@ -35,10 +35,12 @@ def test_elu_with_a_negative_alpha(device):
     assert_close(run(device, "ELU", Given([-1, 0, 1]), -2.0), [0, 0, 3 - 2 * math.e])
 
 
-def test_a_matrix_product_needs_no_flags(reference):
+def test_a_matrix_product_needs_both_flags(reference):
     row, column = Given([[1, 2]]), Given([[3], [4]])
-    assert_close(run(reference, "BATCH_MATMUL", row, column), [[11]])
-    assert_close(run(reference, "BATCH_MATMUL", column, column, True), [[25]])
+    assert_close(run(reference, "BATCH_MATMUL", row, column, False, False), [[11]])
+    assert_close(run(reference, "BATCH_MATMUL", column, column, True, False), [[25]])
+    with refused("it has 3 inputs, but takes 4"):
+        run(reference, "BATCH_MATMUL", column, column, True)
 
 
 def test_an_rnn_needs_no_activation(reference):

@@ -25,7 +25,6 @@ _LEVELS = tuple(level.name.lower() for level in TuningLevel)
 WITHOUT_EFFECT = {
     "--enable-fast-math": "no backend trades accuracy for speed, except under --fp16-enabled",
     "--mlgo-cl-tuned-parameters-file": "all tuning is in --cl-tuned-parameters-file",
-    "--number-of-threads": "litert measures the best number for each model",
     "--asyncModelExecution": "runs always overlap",
     "--enableImport": "clients on this host always share memory",
     "--enableExport": "clients on this host always share memory",
@@ -104,10 +103,12 @@ SaveNetworks = Annotated[
 Threads = Annotated[
     int | None, _option("--armnn-threads", "-T", help="How many runs may overlap.", min=1)
 ]
+CpuThreads = Annotated[
+    int, _option("--number-of-threads", help="Of CpuAcc. 0 measures the best.", min=0, max=64)
+]
 Verbose = Annotated[bool, _option("--verbose-logging", "-v", help="Log in detail.")]
 FastMath = Annotated[bool, _idle("--enable-fast-math", "-a")]
 MlgoFile = Annotated[Path | None, _idle("--mlgo-cl-tuned-parameters-file", "-g")]
-CpuThreads = Annotated[int, _idle("--number-of-threads")]
 AsyncExecution = Annotated[bool, _idle("--asyncModelExecution", "-A")]
 Import = Annotated[bool, _idle("--enableImport", "-I")]
 Export = Annotated[bool, _idle("--enableExport", "-E")]
@@ -148,6 +149,11 @@ def set_tuning(file: Path | None, mode: str | None, level: str | None, notes: li
         os.environ.pop("NNDRIVER_TUNE", None)
         if mode == _UPDATE:
             os.environ["NNDRIVER_TUNE"] = level
+
+
+def set_cpu_threads(count: int) -> None:
+    if count:
+        os.environ["NNDRIVER_CPU_THREADS"] = str(count)
 
 
 @contextmanager

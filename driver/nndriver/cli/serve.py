@@ -71,6 +71,7 @@ def serve(
     notes: list[str] = []  # They wait, because scripts read the address from the first line.
     arm.note_idle_options(context, notes)
     arm.set_tuning(tuning_file, tuning_mode, tuning_level, notes)
+    arm.set_cpu_threads(cpu_threads)
     if profile and dump_folder is None:
         notes.append("--gpu-profiling has no effect without a folder from -d")
     settings = Settings(

@@ -238,8 +238,12 @@ OPERATORS = (
     ),
     Operator(
         name="BATCH_MATMUL",
-        signatures=with_optional(_MATRICES[:2], _MATRICES[2:3], _MATRICES[3:]),
-        extended_signatures=((*_MATRICES, flag("asymmetric_inputs")),),
+        signatures=(_MATRICES,),  # Android needs both flags, though it calls them optional.
+        extended_signatures=(
+            _MATRICES[:2],
+            _MATRICES[:3],
+            (*_MATRICES, flag("asymmetric_inputs")),
+        ),
         types=uniform((*FLOATS, QI8, I32), 3),
         extended_types=((F32, QI8, F32), (QI16, QI16, QI16)),
         max_rank=4,
