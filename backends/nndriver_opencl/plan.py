@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array, Shape
 from nndriver.runtime.backend import KernelTime
 from nndriver_opencl import work
@@ -13,7 +14,7 @@ from nndriver_opencl.codegen.frames import PERSISTENT_NAME, lone_source, persist
 from nndriver_opencl.codegen.writer import FAULT, Kernel
 from nndriver_opencl.launches import awaited_steps, share_launches
 from nndriver_opencl.memory import ALIGNMENT
-from nndriver_opencl.schedule import Schedule, Span
+from nndriver_opencl.schedule import Schedule
 
 
 class Launch(NamedTuple):
@@ -74,8 +75,8 @@ def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
         if tensor.data is not None:
             np.ndarray(tensor.shape, tensor.dtype, constants, offset)[...] = tensor.data
 
-    def slots(span: Span) -> list[Slot]:
-        return [Slot(each.dtype.name, each.shape, offsets[each]) for each in span.tensors]
+    def slots(tensors: tuple[Tensor, ...]) -> list[Slot]:
+        return [Slot(each.dtype.name, each.shape, offsets[each]) for each in tensors]
 
     return Plan(
         [_launch(steps, schedule) for steps in share_launches(kernels, fewest_launches)],

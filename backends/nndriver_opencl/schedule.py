@@ -20,15 +20,6 @@ _WEIGHTED = (*PRODUCTS, "DEPTHWISE_CONV_2D")
 
 
 @dataclass(frozen=True)
-class Span:
-    """Tensors that lie side by side in the arena, so that one transfer moves them all."""
-
-    tensors: tuple[Tensor, ...]
-    start: int
-    size: int
-
-
-@dataclass(frozen=True)
 class Schedule:
     kernels: tuple[Kernel, ...]
     offsets: dict[Tensor, int]
@@ -37,8 +28,10 @@ class Schedule:
     """For each tensor that is only a view, the one whose bytes it shows."""
     constants_size: int
     arena_size: int
-    inputs: Span
-    outputs: Span
+    inputs: tuple[Tensor, ...]
+    """They lie side by side in the arena, so that one transfer moves them all."""
+    outputs: tuple[Tensor, ...]
+    """So do these."""
 
 
 def schedule(
@@ -133,8 +126,8 @@ def lay_out(
         storage,
         constants_size,
         max(start + block.size for start, block in zip(starts, blocks, strict=True)),
-        Span(inputs, starts[0], in_size),
-        Span(outputs, starts[1], out_size),
+        inputs,
+        outputs,
     )
 
 

@@ -36,7 +36,7 @@ class SeparateBuffers(Workload):
     def run(self, inputs):
         context, plan = self.device.context, self.plan
         queue, buffers = cl.CommandQueue(context), {}
-        given = dict(zip(plan.inputs.tensors, inputs, strict=True))
+        given = dict(zip(plan.inputs, inputs, strict=True))
 
         def buffer(tensor):
             tensor = plan.owners.get(tensor, tensor)
@@ -58,8 +58,8 @@ class SeparateBuffers(Workload):
             launch.set_args(None, None, *map(buffer, kernel.arguments))
             sizes = (kernel.groups * kernel.group_size,), (kernel.group_size,)
             cl.enqueue_nd_range_kernel(queue, launch, *sizes)
-        outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in plan.outputs.tensors]
-        for tensor, array in zip(plan.outputs.tensors, outputs, strict=True):
+        outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in plan.outputs]
+        for tensor, array in zip(plan.outputs, outputs, strict=True):
             cl.enqueue_copy(queue, array, buffer(tensor))
         return outputs[:-1] if any(kernel.faults for kernel in plan.kernels) else outputs
 
