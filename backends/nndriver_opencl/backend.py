@@ -21,6 +21,7 @@ from nndriver.runtime.backend import (
     TuningLevel,
     Workload,
 )
+from nndriver.runtime.capabilities import source_digest
 from nndriver_opencl.cache import Cache, digest
 from nndriver_opencl.codegen.registry import missing_kernel
 from nndriver_opencl.codegen.tiling import Product
@@ -41,10 +42,8 @@ _log = logging.getLogger(__name__)
 
 @cache
 def _code_digest() -> bytes:
-    """Of all that turns a graph into a plan: a version number would miss an edit in place."""
-    folders = (Path(__file__).parent, Path(ir.__file__).parent)
-    files = (path for each in folders for kind in ("py", "cl") for path in each.rglob(f"*.{kind}"))
-    return digest(*(path.read_bytes() for path in sorted(files)))
+    """Of all that turns a graph into a plan."""
+    return source_digest((Path(__file__).parent, Path(ir.__file__).parent))
 
 
 def _level_from_environment() -> TuningLevel | None:

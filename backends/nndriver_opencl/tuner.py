@@ -150,7 +150,7 @@ def _check_plans(kernel: Kernel, tiling: Tiling) -> tuple[tuple[Tensor, ...], Pl
     """The layer's inputs, the layer alone with the tiling, and the layer in its plainest form."""
     target = kernel.target
     portable = replace(target.hardware, has_ptx=False, has_tensor_cores=False, persistent=False)
-    inputs = tuple(target.halves.get(t, t) for t in outside_tensors(kernel.group) if t.data is None)
+    inputs = tuple(target.as_stored(t) for t in outside_tensors(kernel.group) if t.data is None)
     ours, plain = (
         plan_of(lay_out([write_kernel(kernel.group, each)], {}, inputs, (kernel.output,)))
         for each in (

@@ -37,7 +37,7 @@ def outside_tensors(group: Group) -> list[Tensor]:
 
 
 def bytes_moved(group: Group, target: Target) -> int:
-    return sum(target.halves.get(t, t).nbytes for t in (*outside_tensors(group), group.output))
+    return sum(target.as_stored(t).nbytes for t in (*outside_tensors(group), group.output))
 
 
 def is_short(group: Group, target: Target) -> bool:

@@ -36,6 +36,9 @@ class Target:
     halves: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """The float16 tensor that each of these float32 ones is stored as."""
 
+    def as_stored(self, tensor: Tensor) -> Tensor:
+        return self.halves.get(tensor, tensor)
+
 
 @dataclass(frozen=True)
 class Group:
@@ -76,7 +79,7 @@ class Kernel:
 
     @property
     def output(self) -> Tensor:
-        return self.target.halves.get(self.group.output, self.group.output)
+        return self.target.as_stored(self.group.output)
 
 
 Emitter = Callable[["KernelWriter", Node, int], str | None]
@@ -109,10 +112,10 @@ class KernelWriter:
         """The tensor as it lies in memory, or None if it is empty or this kernel computes it."""
         if tensor.size == 0 or tensor in self._producers:
             return None
-        return self.target.halves.get(tensor, tensor)
+        return self.target.as_stored(tensor)
 
     def pointer(self, tensor: Tensor) -> str:
-        tensor = self.target.halves.get(tensor, tensor)
+        tensor = self.target.as_stored(tensor)
         return self._arguments.setdefault(tensor, f"t{len(self._arguments)}")
 
     def fault(self, node: Node, cause: str) -> str:
@@ -190,7 +193,7 @@ class KernelWriter:
         """The statement that stores the output. Unless given, it follows from `result`."""
         output = self.group.output
         pointer, value = self.pointer(output), value or self.read(output, width, index)
-        stored = self.target.halves.get(output, output)
+        stored = self.target.as_stored(output)
         place = f"*(__global {raw_type(stored, width)}*)({pointer} + ({index}))"
         return f"{place} = {to_raw(stored, width, value)};"
 
@@ -221,7 +224,7 @@ class KernelWriter:
         """A template may say WAIT_FOR_INPUTS, to do some work before it touches the arena."""
         body = self.render(template, group_size=group_size, **values)
         nodes = sorted(self.group.nodes, key=lambda node: node.origin)
-        output = self.target.halves.get(self.group.output, self.group.output)
+        output = self.target.as_stored(self.group.output)
         parameters = tuple(
             Parameter(
                 f"{'' if tensor in (output, FAULT) else 'const '}__global {storage_type(tensor)}*",
@@ -251,7 +254,7 @@ class KernelWriter:
         )
 
     def _load(self, tensor: Tensor, width: int, index: str) -> str:
-        stored = self.target.halves.get(tensor, tensor)
+        stored = self.target.as_stored(tensor)
         # A cast, because vloadn promises only scalar alignment and so compiles to scalar loads.
         raw = f"(*(const __global {raw_type(stored, width)}*)({self.pointer(tensor)} + ({index})))"
         return from_raw(stored, width, raw)

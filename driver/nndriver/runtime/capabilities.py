@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from collections.abc import Iterable
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -44,12 +45,16 @@ def describe_driver(backends: Backends, fp16_enabled: bool) -> Capabilities:
 @cache
 def _versions(packages: frozenset[str]) -> tuple[str, str]:
     """The release, and the release with a digest of the code."""
-    total = hashlib.sha256()
-    for package in sorted(packages):
-        for folder in getattr(sys.modules.get(package), "__path__", ()):
-            for path in sorted(
-                each for kind in ("py", "cl") for each in Path(folder).rglob(f"*.{kind}")
-            ):
-                total.update(path.read_bytes())
+    modules = (sys.modules.get(package) for package in sorted(packages))
+    folders = (Path(each) for module in modules for each in getattr(module, "__path__", ()))
     release = version("nndriver")
-    return release, f"{release}+{total.hexdigest()[:12]}"
+    return release, f"{release}+{source_digest(folders).hex()[:12]}"
+
+
+def source_digest(folders: Iterable[Path]) -> bytes:
+    """Of the Python and OpenCL files. A version number would miss an edit in place."""
+    total = hashlib.sha256()
+    for folder in folders:
+        for path in sorted(each for kind in ("py", "cl") for each in folder.rglob(f"*.{kind}")):
+            total.update(hashlib.sha256(path.read_bytes()).digest())
+    return total.digest()
