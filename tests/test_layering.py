@@ -8,6 +8,7 @@ import nndriver
 LAYERS = [
     "v1",
     "errors",
+    "limits",
     "model",
     "operators",
     "formats",
@@ -30,6 +31,6 @@ def test_imports_point_one_way():
         for path in paths:
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.ImportFrom) and node.module.startswith("nndriver"):
-                    package, used, *_ = node.module.split(".")
+                    package, used, *_ = [*node.module.split("."), node.names[0].name]
                     assert package == "nndriver", path
                     assert used in LAYERS[: height + 1], path

@@ -129,7 +129,7 @@ def test_bare_stubs(server):
 
 
 def test_models_are_freed_when_released_dropped_or_disconnected(remote, backend):
-    models = [remote.prepare(negation()) for _ in range(3)]
+    models = [remote.prepare(negation((size,))) for size in (4, 5, 6)]
     assert len(backend.alive) == 3
     models[0].release()
     assert len(backend.alive) == 2

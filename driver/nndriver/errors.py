@@ -31,6 +31,10 @@ class DriverError(Exception):
         return self.message
 
 
+class UnknownName(DriverError):
+    """A session, handle or key that this worker does not have. Nothing has run."""
+
+
 def invalid(message: str) -> DriverError:
     return DriverError(ErrorStatus.INVALID_ARGUMENT, message)
 
@@ -54,7 +58,8 @@ class located:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, DriverError):
-            raise DriverError(error.status, f"{self._place}: {error.message}") from error.__cause__
+            again = UnknownName if isinstance(error, UnknownName) else DriverError
+            raise again(error.status, f"{self._place}: {error.message}") from error.__cause__
 
 
 @contextmanager

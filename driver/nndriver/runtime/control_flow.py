@@ -58,7 +58,7 @@ class ControlStep:
             limit = terms.loop_seconds
         while spent <= limit:
             if terms:
-                terms.check()
+                terms.check_turn()
             start, compiled = time.monotonic(), compilations.count
             if not _is_true(condition.run(current, stopwatch)[0]):
                 require(all(each is not None for each in current), "an argument is omitted")

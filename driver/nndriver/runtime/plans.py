@@ -18,6 +18,7 @@ from nndriver.model.types import Array, Shape, is_known
 from nndriver.runtime.backend import Backend, DeviceTensor, KernelTime, Workload
 from nndriver.runtime.partition import Part
 from nndriver.runtime.support import first_refusal
+from nndriver.runtime.terms import current
 
 MAX_PLANS = 8
 WHOLE_GRAPH = "whole graph"
@@ -160,7 +161,8 @@ class PlanCache:
         key = (*shapes.values(), *map(_fingerprint, parameters.values()))
         plan = self._plans.get(key)
         if plan is None:
-            with self._compiling:  # Only here, so that runs of other shapes go on meanwhile.
+            # Locked only here, so that runs of other shapes go on meanwhile.
+            with current.compiling(), self._compiling:
                 plan = self._plans.get(key) or self._compile(shapes, parameters)
                 if key not in self._plans and len(self._plans) >= MAX_PLANS:
                     del self._plans[min(self._plans, key=lambda old: self._plans[old].last_use)]

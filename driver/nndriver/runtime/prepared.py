@@ -1,5 +1,6 @@
 """A prepared model in this process, with its streams and bursts."""
 
+import copy
 import math
 import time
 import warnings
@@ -168,6 +169,13 @@ class LocalPreparedModel(PreparedModel):
 
     def release(self) -> None:
         self._runner = None
+
+    def twin(self, priority: Priority) -> "LocalPreparedModel":
+        """Another model to whoever holds it, on the same compiled code."""
+        twin = copy.copy(self)
+        twin.serial, twin.priority = next(_serials), priority
+        twin._note_placement(self._open_runner())
+        return twin
 
     def run(
         self,

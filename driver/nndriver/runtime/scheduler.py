@@ -10,12 +10,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
+from nndriver import limits
 from nndriver.errors import as_driver_error
 from nndriver.runtime.terms import Terms, current, missed_deadline
 
 _CHECK_SECONDS = 0.05  # How soon a waiting run notices that its caller or its time has gone.
 
 _Result = TypeVar("_Result")
+
+
+def check_queue_length(length: int) -> None:
+    limits.check("queue_length", length, "this client's waiting calls", transient=True)
 
 
 @dataclass(eq=False)
@@ -82,12 +87,17 @@ class Scheduler:
         return future
 
     def _use_turn(self, terms: Terms, work: Callable[[], _Result]) -> _Result:
+        guard, outer = terms.guard, current.terms
+        if guard:
+            guard.begin(terms)
         try:
             current.terms = terms
             terms.check()
             return work()
         finally:
-            current.terms = None
+            current.terms = outer
+            if guard:
+                guard.end(terms)
             self._end_turn()
 
     def _wait(self, terms: Terms) -> None:
@@ -108,7 +118,10 @@ class Scheduler:
                 if waiter.expire and not self._is_watching:
                     threading.Thread(None, self._watch, "nndriver-deadlines", daemon=True).start()
                     self._is_watching = True
-                queue = self._queues.setdefault(waiter.terms.client, [])
+                client = waiter.terms.client
+                if client is not None:  # A program's own calls may wait in any number.
+                    check_queue_length(len(self._queues.get(client, ())) + 1)
+                queue = self._queues.setdefault(client, [])
                 return insort(queue, waiter, key=lambda each: -each.terms.priority)
             self.running += 1
         waiter.start()

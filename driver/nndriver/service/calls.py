@@ -1,36 +1,24 @@
 """Runs an ExecuteRequest, whichever way it came: in a call, a fenced call or a burst."""
 
-import logging
 import time
-from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
-from nndriver.errors import DriverError, as_driver_error, invalid
+from nndriver.errors import invalid
 from nndriver.runtime.terms import Terms
-from nndriver.service import wire
+from nndriver.service.callers import Caller
+from nndriver.service.failures import failure_of
+from nndriver.service.models import Models
 from nndriver.service.pooled_execution import PooledExecution
-from nndriver.service.sessions import Sessions
 from nndriver.service.tensor_execution import TensorExecution
 from nndriver.v1 import driver_pb2 as pb
-
-_log = logging.getLogger(__name__)
-
-
-def failure_of(cause: Exception) -> pb.Failure:
-    if isinstance(cause, DriverError):
-        _log.debug("a call failed with %s: %s", cause.status.name, cause.message)
-    else:
-        _log.error("a call failed", exc_info=cause)
-    return wire.encode_failure(as_driver_error(cause))
 
 
 class Call:
     """Making one checks the request."""
 
-    def __init__(
-        self, sessions: Sessions, request: pb.ExecuteRequest, is_wanted: Callable[[], bool]
-    ) -> None:
+    def __init__(self, models: Models, request: pb.ExecuteRequest, caller: Caller) -> None:
+        sessions = models.sessions
         self._execution: PooledExecution | TensorExecution
         loop_timeout = (
             request.loop_timeout_ns / 1e9 if request.HasField("loop_timeout_ns") else None
@@ -39,13 +27,18 @@ class Call:
             self._execution = sessions.find(request.execution, PooledExecution)
             loop_timeout = self._execution.loop_timeout
         elif request.HasField("request"):
-            self._execution = PooledExecution(sessions, request)
+            self._execution = PooledExecution(sessions, models.of(request, caller), request)
         else:
-            self._execution = TensorExecution(sessions, request)
+            self._execution = TensorExecution(sessions, models.of(request, caller), request)
         model = self._execution.model
         self._contents = request.contents
         self._timeout = request.timeout_ns / 1e9 if request.HasField("timeout_ns") else None
-        self._terms = Terms(model.client, model.prepared.priority, is_wanted=is_wanted)
+        self._terms = Terms(
+            model.client,
+            model.prepared.priority,
+            is_wanted=caller.is_wanted,
+            guard=model.shared.guard,
+        )
         self._terms.limit(self._timeout, loop_timeout)
 
     def run(self) -> pb.ExecuteResponse:
@@ -75,8 +68,8 @@ class Call:
 class BurstCalls:
     """Answers the messages of one burst in shared memory, where an empty one repeats the last."""
 
-    def __init__(self, sessions: Sessions, is_wanted: Callable[[], bool]) -> None:
-        self._sessions, self._is_wanted = sessions, is_wanted
+    def __init__(self, models: Models, caller: Caller) -> None:
+        self._models, self._caller = models, caller
         self._message = b""
         self._call: Call | None = None
         self._response: pb.ExecuteResponse | None = None
@@ -87,7 +80,7 @@ class BurstCalls:
             if message or call is None:
                 self._call, self._message = None, message or self._message
                 request = pb.ExecuteRequest.FromString(self._message)
-                call = Call(self._sessions, request, self._is_wanted)
+                call = Call(self._models, request, self._caller)
                 if request.inputs:  # The HAL's form must notice a buffer that has been released.
                     self._call = call
             response = call.run()

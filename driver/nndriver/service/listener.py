@@ -14,11 +14,13 @@ from google.protobuf.message import DecodeError
 from nndriver.errors import DriverError, invalid, require
 from nndriver.runtime.interface import Preference
 from nndriver.service.address import LOCAL_PREFIX, LOCAL_SUFFIX, Address
-from nndriver.service.calls import BurstCalls, failure_of
+from nndriver.service.callers import Caller
+from nndriver.service.calls import BurstCalls
 from nndriver.service.channel import HEADER_BYTES, SERVICE, Channel
+from nndriver.service.failures import failure_of
 from nndriver.service.memory import map_pool, sealed_descriptor
-from nndriver.service.models import ServedModel
-from nndriver.service.sessions import Session, Sessions
+from nndriver.service.models import Models, ServedModel
+from nndriver.service.sessions import Session
 from nndriver.service.threads import Threads
 from nndriver.service.wire import MAX_PACKET_BYTES
 from nndriver.v1 import local_pb2
@@ -43,8 +45,8 @@ class _Burst:
 
 
 class Listener:
-    def __init__(self, sessions: Sessions, threads: Threads) -> None:
-        self._sessions, self._threads = sessions, threads
+    def __init__(self, models: Models, threads: Threads) -> None:
+        self._models, self._sessions, self._threads = models, models.sessions, threads
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._path: Path | None = None
         self._strangers = threading.Semaphore(_MOST_STRANGERS)
@@ -150,7 +152,8 @@ class Listener:
         response = local_pb2.ShareResponse(spin=spins, is_burst=True)
         socket.send_fds(link, [response.SerializeToString()], [descriptor])
         link.settimeout(None)
-        answer = BurstCalls(self._sessions, lambda: session.is_open).answer
+        caller = Caller(lambda: session.client, lambda: session.is_open)
+        answer = BurstCalls(self._models, caller).answer
         while burst.is_open:
             channel.post(answer(channel.take()))
 

@@ -1,34 +1,40 @@
 """Prepares models for clients."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import TypeVar
 
-from nndriver.errors import require
-from nndriver.graph.validation import validate
+from nndriver.errors import UnknownName, require
 from nndriver.runtime.interface import Preference, Priority, level_of
-from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.plans import Stopwatch
 from nndriver.runtime.prepared import LocalPreparedModel
 from nndriver.runtime.resident import Resident
 from nndriver.runtime.terms import Terms
 from nndriver.service import cache, wire
+from nndriver.service.callers import Caller
 from nndriver.service.dumps import Dumps
-from nndriver.service.sessions import Sessions
+from nndriver.service.library import Library
+from nndriver.service.sessions import Session, Sessions
+from nndriver.service.shared_model import KEY_PREFIX, SharedModel
 from nndriver.v1 import driver_pb2 as pb
 
 _Outputs = TypeVar("_Outputs", bound=Sequence[Resident])
+
+_USUAL_PREFERENCE = Preference.FAST_SINGLE_ANSWER
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class ServedModel:
+    shared: SharedModel
     prepared: LocalPreparedModel
-    client: int
-    """The number of the session that prepared it, whose turn its runs take."""
+    """This client's twin of it."""
+    client: Hashable
+    """Whose turn its runs take."""
     preference: Preference
     dumps: Dumps | None
     _runs: "count[int]" = field(default_factory=lambda: count(1))
@@ -59,34 +65,71 @@ class ServedModel:
             response.warnings.extend(self.prepared.warnings)
 
 
+class Models:
+    """Finds what a request names: a session's model, or by its key anybody's."""
+
+    def __init__(self, sessions: Sessions, library: Library, dumps: Dumps | None) -> None:
+        self.sessions, self.library, self.dumps = sessions, library, dumps
+
+    def of(self, request: pb.ExecuteRequest, caller: Caller) -> ServedModel:
+        library, handle = self.library, request.handle
+        if not request.HasField("upload") and not handle.startswith(KEY_PREFIX):
+            return self.sessions.find(handle, ServedModel)
+        terms = Terms(caller.identify(), is_wanted=caller.is_wanted)
+        if request.HasField("upload"):
+            candidate = library.check(request.upload, terms, request.interrupted)
+        else:
+            candidate = library.recall(handle, terms, request.interrupted)
+        library.keep_a_while(shared := library.prepare(candidate, terms))
+        return ServedModel(
+            shared, shared.prepared, terms.client, _USUAL_PREFERENCE, self.dumps, shared.runs
+        )
+
+
 class Preparation:
     """Making one checks its arguments, which is quick beside `finish`."""
 
-    def __init__(
-        self, sessions: Sessions, request: pb.PrepareRequest, is_wanted: Callable[[], bool]
-    ) -> None:
-        self._sessions, self._session = sessions, sessions.named(request.session)
-        self._terms = Terms(is_wanted=is_wanted)
-        self._terms.limit(request.timeout_ns / 1e9 if request.HasField("timeout_ns") else None)
+    def __init__(self, models: Models, request: pb.PrepareRequest, caller: Caller) -> None:
+        self._models = models
+        self._session: Session | None = None
+        try:
+            self._session = models.sessions.named(request.session)
+            self._session.check_room(is_model=True)
+        except UnknownName:
+            if not request.portable:
+                raise
+        client = self._session.client if self._session else caller.identify()
+        self._terms = terms = Terms(client, is_wanted=caller.is_wanted)
+        terms.limit(request.timeout_ns / 1e9 if request.HasField("timeout_ns") else None)
+        sources = request.HasField("model") + request.HasField("cache") + bool(request.key)
+        require(sources <= 1, "the request has more than one of a model, a cache and a key")
         if request.HasField("cache_token") or request.HasField("cache"):
             cache.check_token(request.cache_token)
+            require(not request.key, "a cache is made from a model, and not from its key")
+        interrupted = request.interrupted
         if request.HasField("cache"):
-            require(not request.HasField("model"), "the request has both a model and a cache")
             request = cache.unpack(request.cache, request.cache_token)
         self._request = request
-        self._preference, self._priority = Preference.FAST_SINGLE_ANSWER, Priority.MEDIUM
+        self._preference, self._priority = _USUAL_PREFERENCE, Priority.MEDIUM
         if request.HasField("preference"):
             self._preference = level_of(Preference, request.preference)
         if request.HasField("priority"):
             self._priority = level_of(Priority, request.priority)
-        self._model = wire.decode_model(request.model)
-        validate(self._model)
+        checking = replace(terms, deadline=math.inf)  # A missed one is for `finish` to report.
+        if request.key:
+            self._candidate = models.library.recall(request.key, checking, interrupted)
+        else:
+            upload = pb.Upload(model=request.model, half=request.half)
+            self._candidate = models.library.check(upload, checking, interrupted)
 
-    def finish(self, device: LocalDevice, dumps: Dumps | None) -> pb.PrepareResponse:
-        request, client = self._request, self._session.number
+    def finish(self) -> pb.PrepareResponse:
+        request, models, client = self._request, self._models, self._terms.client
         self._terms.check()
-        prepared = device.prepare(self._model, half=request.half, priority=self._priority)
+        shared = models.library.prepare(self._candidate, self._terms)
+        prepared = shared.prepared.twin(self._priority)
         response = pb.PrepareResponse(
+            handle=shared.key,
+            key=shared.key,
             placement=prepared.placement,
             inputs=map(wire.encode_tensor_info, prepared.inputs),
             outputs=map(wire.encode_tensor_info, prepared.outputs),
@@ -95,8 +138,13 @@ class Preparation:
         if request.HasField("cache_token"):
             response.cache = cache.pack(request, self._preference, self._priority)
         self._terms.check()
-        served = ServedModel(prepared, client, self._preference, dumps)
-        response.handle = self._sessions.add(self._session, served)
+        if self._session is None:
+            models.library.keep_a_while(shared)
+            return response
+        served = ServedModel(shared, prepared, client, self._preference, models.dumps)
+        response.handle = models.sessions.add(self._session, served, is_model=True)
         backends = ", ".join(dict.fromkeys(prepared.placement))
-        _log.debug("session %d prepared model %d on %s", client, prepared.serial, backends)
+        _log.debug(
+            "session %d prepared model %d on %s", self._session.number, prepared.serial, backends
+        )
         return response

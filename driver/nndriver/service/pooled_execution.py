@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nndriver import limits
 from nndriver.errors import DriverError, ErrorStatus, invalid, located, require
 from nndriver.model.structure import check_size
 from nndriver.model.subgraph import array_from_bytes
@@ -96,8 +97,8 @@ def _bind(given: pb.Argument, role: Role, sources: Sequence[_Source]) -> _Argume
 
 
 class PooledExecution:
-    def __init__(self, sessions: Sessions, call: pb.ExecuteRequest) -> None:
-        self.model = sessions.find(call.handle, ServedModel)
+    def __init__(self, sessions: Sessions, model: ServedModel, call: pb.ExecuteRequest) -> None:
+        self.model = model
         self.loop_timeout = call.loop_timeout_ns / 1e9 if call.HasField("loop_timeout_ns") else None
         Terms().limit(None, self.loop_timeout)
         self._kernels = call.measure_kernels
@@ -110,6 +111,8 @@ class PooledExecution:
         )
         sources = [_source(sessions, call.session, pool) for pool in call.request.pools]
         self._inputs = self._bind_all(call.request.inputs, sources, is_input=True)
+        size = sum(each.length for each in self._inputs if each)
+        limits.check("request_bytes", size, "the inputs")
         self._outputs = self._bind_all(call.request.outputs, sources, is_input=False)
         self._written = [each.buffer for each in self._outputs if each and each.buffer]
         others = [*self._outputs, *self._inputs]

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,17 +14,23 @@ import grpc
 from nndriver.errors import DriverError, ErrorStatus, require
 from nndriver.runtime.local import LocalDevice
 from nndriver.service.address import Address
+from nndriver.service.dumps import Dumps
+from nndriver.service.library import Library
 from nndriver.service.listener import Listener
+from nndriver.service.models import Models
 from nndriver.service.servicer import Servicer
 from nndriver.service.sessions import MAX_SESSIONS, Sessions
 from nndriver.service.settings import Settings
+from nndriver.service.store import Store
 from nndriver.service.threads import Threads
+from nndriver.service.watch import Watch
 from nndriver.service.wire import MESSAGE_OPTIONS
 from nndriver.v1.driver_pb2_grpc import add_DriverServicer_to_server
 
 # Every open session, burst and waiting call has one. They are made on demand.
 _MOST_THREADS = 4 * MAX_SESSIONS
 _DRAIN_SECONDS = 30
+_HOUSEKEEPING_SECONDS = 1
 _OPTIONS = [
     *MESSAGE_OPTIONS,
     ("grpc.so_reuseport", 0),  # Or a second service would silently share the port.
@@ -38,18 +45,30 @@ class Server:
     """Serves from construction until `stop`."""
 
     def __init__(
-        self, device: LocalDevice, address: Address, settings: Settings | None = None
+        self,
+        device: LocalDevice,
+        address: Address,
+        settings: Settings | None = None,
+        watch: Watch | None = None,
     ) -> None:
-        sessions, self._threads = Sessions(), Threads(_MOST_THREADS)
-        self._servicer = Servicer(device, sessions, settings or Settings())
+        settings, self._watch = settings or Settings(), watch or Watch()
+        self._threads = Threads(_MOST_THREADS)
+        store = Store(settings.store_folder) if settings.store_folder else None
+        dumps = Dumps(settings.dump_folder, settings.profile) if settings.dump_folder else None
+        self.library = Library(device, self._watch, store)
+        models = Models(Sessions(), self.library, dumps)
+        self._servicer = Servicer(device, models, settings)
         self._server = grpc.server(cast(ThreadPoolExecutor, self._threads), options=_OPTIONS)
         add_DriverServicer_to_server(self._servicer, self._server)
         self.address = replace(address, port=self._bind(address))
         """With the real port, where 0 asked for any."""
-        self._listener = Listener(sessions, self._threads)
+        self._listener = Listener(models, self._threads)
         self._listener.start(address)
         self._servicer.local_socket = self._listener.name
         self._server.start()
+        self._stopped = threading.Event()
+        self._housekeeper = threading.Thread(None, self._keep_house, "nndriver-house", daemon=True)
+        self._housekeeper.start()
 
     def stop(self) -> None:
         """Takes no new calls, and lets those in flight finish."""
@@ -59,12 +78,18 @@ class Server:
         self._servicer.end_idle_calls()
         stopped.wait()
         self._threads.wait_until_idle(end - time.monotonic())
+        self._stopped.set()
+        self._housekeeper.join()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
+
+    def _keep_house(self) -> None:
+        while not self._stopped.wait(_HOUSEKEEPING_SECONDS):
+            self.library.drop_idle()
 
     def _bind(self, address: Address) -> int:
         if address.socket_path is not None:

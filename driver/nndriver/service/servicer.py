@@ -2,9 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import replace
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import grpc
 
@@ -13,11 +12,11 @@ from nndriver.runtime.buffers import Buffer, Role, cleared_on_failure
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.state import VariableStore
 from nndriver.service import wire
-from nndriver.service.calls import Call, failure_of
-from nndriver.service.dumps import Dumps
-from nndriver.service.models import Preparation, ServedModel
+from nndriver.service.callers import caller_of, stated_client, terms_of
+from nndriver.service.calls import Call
+from nndriver.service.failures import abort, failure_of, reported
+from nndriver.service.models import Models, Preparation, ServedModel
 from nndriver.service.pooled_execution import PooledExecution
-from nndriver.service.sessions import Sessions
 from nndriver.service.settings import Settings
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverServicer
@@ -25,27 +24,11 @@ from nndriver.v1.driver_pb2_grpc import DriverServicer
 _Message = TypeVar("_Message")
 
 
-def _abort(context: grpc.ServicerContext, cause: Exception) -> NoReturn:
-    failure = failure_of(cause)
-    context.set_trailing_metadata(((wire.STATUS_KEY, failure.status),))
-    context.abort(wire.GRPC_CODES[ErrorStatus[failure.status]], failure.message)
-
-
-@contextmanager
-def _reported(context: grpc.ServicerContext) -> Iterator[None]:
-    try:
-        yield
-    except Exception as cause:
-        _abort(context, cause)
-
-
 class Servicer(DriverServicer):
-    def __init__(self, device: LocalDevice, sessions: Sessions, settings: Settings) -> None:
+    def __init__(self, device: LocalDevice, models: Models, settings: Settings) -> None:
         self._device = device
-        self._sessions = sessions
+        self._models, self._sessions = models, models.sessions
         self._unsupported = settings.unsupported_operations
-        folder = settings.dump_folder
-        self._dumps = Dumps(folder, settings.profile) if folder else None
         self.local_socket = ""
         self._idle_calls: set[Callable[[], object]] = set()
         """What ends each call that is waiting for its client."""
@@ -60,14 +43,15 @@ class Servicer(DriverServicer):
     def GetCapabilities(
         self, request: pb.GetCapabilitiesRequest, context: grpc.ServicerContext
     ) -> pb.GetCapabilitiesResponse:
-        with _reported(context):
+        with reported(context):
             return wire.encode_capabilities(self._device.get_capabilities())
 
     def GetSupportedOperations(
         self, request: pb.GetSupportedOperationsRequest, context: grpc.ServicerContext
     ) -> pb.GetSupportedOperationsResponse:
-        with _reported(context):
-            answers = self._device.explain_support(wire.decode_model(request.model))
+        with reported(context):
+            terms, library = terms_of(context), self._models.library
+            answers = library.explain_support(request.model, terms, request.interrupted)
             for position in self._unsupported.intersection(range(len(answers))):
                 answer = answers[position]
                 if answer.backend:
@@ -80,8 +64,8 @@ class Servicer(DriverServicer):
     def OpenSession(
         self, request: pb.OpenSessionRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.OpenSessionResponse]:
-        with _reported(context):
-            session = self._sessions.open()
+        with reported(context):
+            session = self._sessions.open(stated_client(context))
         ended = threading.Event()
         self._idle_calls.add(ended.set)
         try:
@@ -96,32 +80,32 @@ class Servicer(DriverServicer):
     def Prepare(
         self, request: pb.PrepareRequest, context: grpc.ServicerContext
     ) -> pb.PrepareResponse:
-        with _reported(context):
-            preparation = Preparation(self._sessions, request, context.is_active)
-            return preparation.finish(self._device, self._dumps)
+        with reported(context):
+            preparation = Preparation(self._models, request, caller_of(context))
+            return preparation.finish()
 
     def PrepareInBackground(
         self, request: pb.PrepareRequest, context: grpc.ServicerContext
     ) -> Iterator[pb.PrepareProgress]:
-        with _reported(context):
-            preparation = Preparation(self._sessions, request, context.is_active)
+        with reported(context):
+            preparation = Preparation(self._models, request, caller_of(context))
             yield pb.PrepareProgress()
-            yield pb.PrepareProgress(prepared=preparation.finish(self._device, self._dumps))
+            yield pb.PrepareProgress(prepared=preparation.finish())
 
     def Execute(
         self, request: pb.ExecuteRequest, context: grpc.ServicerContext
     ) -> pb.ExecuteResponse:
         try:
-            return Call(self._sessions, request, context.is_active).run()
+            return Call(self._models, request, caller_of(context)).run()
         except Exception as cause:
-            _abort(context, cause)
+            abort(context, cause)
 
     def ExecuteBurst(
         self, request_iterator: Iterator[pb.ExecuteRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.ExecuteResponse]:
         while (request := self._next(request_iterator, context)) is not None:
             try:
-                response = Call(self._sessions, request, context.is_active).run()
+                response = Call(self._models, request, caller_of(context)).run()
             except Exception as cause:
                 response = pb.ExecuteResponse(failure=failure_of(cause))
             yield response
@@ -129,10 +113,10 @@ class Servicer(DriverServicer):
     def ExecuteFenced(
         self, request_iterator: Iterator[pb.FencedStep], context: grpc.ServicerContext
     ) -> Iterator[pb.ExecuteResponse]:
-        with _reported(context):
+        with reported(context):
             step = self._next(request_iterator, context) or pb.FencedStep()
             require(step.HasField("launch"), "a fenced run must begin with launch")
-            call = Call(self._sessions, step.launch, context.is_active)
+            call = Call(self._models, step.launch, caller_of(context))
             call.launch_fenced()
             try:
                 yield pb.ExecuteResponse()
@@ -147,15 +131,16 @@ class Servicer(DriverServicer):
     def CreateExecution(
         self, request: pb.ExecuteRequest, context: grpc.ServicerContext
     ) -> pb.CreateExecutionResponse:
-        with _reported(context):
-            execution = PooledExecution(self._sessions, request)
+        with reported(context):
+            model = self._sessions.find(request.handle, ServedModel)
+            execution = PooledExecution(self._sessions, model, request)
             handle = self._sessions.add(self._sessions.named(request.session), execution)
             return pb.CreateExecutionResponse(handle=handle)
 
     def Allocate(
         self, request: pb.AllocateRequest, context: grpc.ServicerContext
     ) -> pb.AllocateResponse:
-        with _reported(context):
+        with reported(context):
             session, roles = self._sessions.named(request.session), []
             for is_input, given in ((True, request.input_roles), (False, request.output_roles)):
                 for each in given:
@@ -169,7 +154,7 @@ class Servicer(DriverServicer):
     def WriteBuffer(
         self, request: pb.WriteBufferRequest, context: grpc.ServicerContext
     ) -> pb.WriteBufferResponse:
-        with _reported(context):
+        with reported(context):
             buffer = self._sessions.find(request.handle, Buffer)
             with cleared_on_failure([buffer]):
                 buffer.copy_from(request.data, request.dimensions)
@@ -178,7 +163,7 @@ class Servicer(DriverServicer):
     def ReadBuffer(
         self, request: pb.ReadBufferRequest, context: grpc.ServicerContext
     ) -> pb.ReadBufferResponse:
-        with _reported(context):
+        with reported(context):
             array = self._sessions.find(request.handle, Buffer).copy_to(request.size)
             wire.check_fits_message([array])
             return pb.ReadBufferResponse(data=array.tobytes())
@@ -186,21 +171,21 @@ class Servicer(DriverServicer):
     def OpenStream(
         self, request: pb.OpenStreamRequest, context: grpc.ServicerContext
     ) -> pb.OpenStreamResponse:
-        with _reported(context):
+        with reported(context):
             session = self._sessions.named(request.session)
             return pb.OpenStreamResponse(handle=self._sessions.add(session, VariableStore()))
 
     def ResetStream(
         self, request: pb.ResetStreamRequest, context: grpc.ServicerContext
     ) -> pb.ResetStreamResponse:
-        with _reported(context):
+        with reported(context):
             self._sessions.find(request.handle, VariableStore).reset(request.keep_resources)
             return pb.ResetStreamResponse()
 
     def Release(
         self, request: pb.ReleaseRequest, context: grpc.ServicerContext
     ) -> pb.ReleaseResponse:
-        with _reported(context):
+        with reported(context):
             self._sessions.release(request.handle)
             return pb.ReleaseResponse()
 

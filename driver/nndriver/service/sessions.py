@@ -5,11 +5,12 @@ import resource
 import secrets
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from itertools import count
 from typing import Protocol, TypeVar
 
-from nndriver.errors import DriverError, ErrorStatus, invalid
+from nndriver import limits
+from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
 from nndriver.runtime.buffers import Buffer
 from nndriver.service.memory import Pool
 
@@ -28,16 +29,25 @@ class HoldsDescriptors(Protocol):
 
 
 class Session:
-    def __init__(self, number: int) -> None:
+    def __init__(self, number: int, client: Hashable) -> None:
         self.name = secrets.token_hex(16)
         self.number = number
         """For logs, since the name is a secret."""
+        self.client = client
+        """Whose turn its work takes."""
         self.is_open = True
         self.owned: dict[str, object] = {}
+        self.models: set[str] = set()
         self.buffers: dict[int, Buffer] = {}
         """By token."""
         self.on_close: set[Callable[[], None]] = set()
         self.holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
+
+    def check_room(self, is_model: bool) -> None:
+        limits.check("handles", len(self.owned) + 1, "this client's handles", transient=True)
+        if is_model:
+            held = len(self.models) + 1
+            limits.check("prepared_models", held, "this client's models", transient=True)
 
     def find(self, handle: str, kind: type[_Owned]) -> _Owned:
         """Only among its own."""
@@ -62,11 +72,15 @@ class Sessions:
         open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._most_descriptors = min(open_files // 2, _MAX_DESCRIPTORS)
 
-    def open(self) -> Session:
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def open(self, client: Hashable = None) -> Session:
         with self._lock:
             if len(self._sessions) >= MAX_SESSIONS:
                 raise _exhausted(f"the service already has {MAX_SESSIONS} clients")
-            session = Session(next(self._numbers))
+            number = next(self._numbers)
+            session = Session(number, client or number)
             self._sessions[session.name] = session
         _log.debug("session %d opened", session.number)
         return session
@@ -87,14 +101,19 @@ class Sessions:
     def named(self, name: str) -> Session:
         session = self._sessions.get(name)
         if session is None:
-            raise invalid("unknown session: it was never opened, or its OpenSession call has ended")
+            raise UnknownName(
+                ErrorStatus.INVALID_ARGUMENT,
+                "unknown session: it was never opened here, or its OpenSession call has ended",
+            )
         return session
 
-    def add(self, session: Session, owned: object) -> str:
+    def add(self, session: Session, owned: object, *, is_model: bool = False) -> str:
         with self._lock:
-            self.named(session.name)
+            self.named(session.name).check_room(is_model)
             handle = secrets.token_hex(16)
             session.owned[handle], self._owners[handle] = owned, session
+            if is_model:
+                session.models.add(handle)
             if isinstance(owned, Buffer):
                 session.buffers[owned.token] = owned
             return handle
@@ -124,6 +143,7 @@ class Sessions:
         with self._lock:
             session = self._owner(handle)
             del self._owners[handle]
+            session.models.discard(handle)
             kept_until_unlocked = session.owned.pop(handle)
             if isinstance(kept_until_unlocked, Buffer):
                 session.buffers.pop(kept_until_unlocked.token, None)
@@ -136,9 +156,10 @@ class Sessions:
 
 
 def _unknown(handle: str) -> DriverError:
-    return invalid(
+    return UnknownName(
+        ErrorStatus.INVALID_ARGUMENT,
         f"unknown handle {handle[:40]!r}: it was released, it is another session's, "
-        "its session has ended, or the service has restarted"
+        "its session has ended, or the service has restarted",
     )
 
 

@@ -1,4 +1,4 @@
-"""What the operator of a service chooses."""
+"""What the operator of a service chooses. It travels to each worker as JSON."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,3 +12,6 @@ class Settings:
     """Receives the inputs and outputs of each run."""
     profile: bool = False
     """Adds the time of each kernel to the dumps."""
+    store_folder: Path | None = None
+    max_batch: int | None = None
+    """By default only models that run wholly off the CPU are batched."""

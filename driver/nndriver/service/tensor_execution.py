@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nndriver import limits
 from nndriver.errors import DriverError, located
 from nndriver.model.types import Array, Shape
 from nndriver.runtime.outputs import ShortOutputError
@@ -19,8 +20,8 @@ from nndriver.v1 import driver_pb2 as pb
 
 
 class TensorExecution:
-    def __init__(self, sessions: Sessions, request: pb.ExecuteRequest) -> None:
-        self.model = sessions.find(request.handle, ServedModel)
+    def __init__(self, sessions: Sessions, model: ServedModel, request: pb.ExecuteRequest) -> None:
+        self.model = model
         self._prepared = self.model.prepared
         self._store = sessions.find(request.stream, VariableStore) if request.stream else None
         self._sizes = list(request.output_sizes) or None
@@ -42,6 +43,8 @@ class TensorExecution:
             except DriverError:
                 with located(f"input {len(self._inputs)}"):
                     raise
+        size = sum([each.nbytes for each in self._inputs if each is not None])
+        limits.check("request_bytes", size, "the inputs")
         self._copied = shared and shared - self._prepared.inert_inputs(self._inputs)
         """The client could change these between a check and a use."""
         self._pool: Pool | None = None

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 import numpy as np
 
-from nndriver.errors import DriverError, ErrorStatus, invalid, require
+from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid, require
 from nndriver.formats.model import Model, TfliteSource
 from nndriver.graph.batching import with_batch
 from nndriver.model.structure import check_size
@@ -27,6 +27,8 @@ from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import model_pb2
 
 STATUS_KEY = "nndriver-status"
+UNKNOWN_KEY = "nndriver-unknown"
+CLIENT_KEY = "nndriver-client"
 MAX_MESSAGE_BYTES = 2**31 - 1  # Protocol Buffers' own limit.
 MAX_PACKET_BYTES = 4096
 MESSAGE_OPTIONS = [
@@ -141,11 +143,16 @@ def _dtype_of(message: pb.Tensor) -> np.dtype[Any]:
 
 def encode_failure(error: DriverError) -> pb.Failure:
     details = error.message.encode(errors="replace")[:_MAX_DETAILS_BYTES]
-    return pb.Failure(status=error.status.name, message=details.decode(errors="ignore"))
+    return pb.Failure(
+        status=error.status.name,
+        message=details.decode(errors="ignore"),
+        unknown=isinstance(error, UnknownName),
+    )
 
 
 def decode_failure(message: pb.Failure) -> DriverError:
-    return DriverError(ErrorStatus[message.status], message.message)
+    kind = UnknownName if message.unknown else DriverError
+    return kind(ErrorStatus[message.status], message.message)
 
 
 def encode_tensor_info(info: TensorInfo) -> pb.TensorInfo:

@@ -10,6 +10,11 @@ Messages may be up to 2 GiB: raise your channel's receive limit if outputs pass 
 OpenSession, Prepare and Execute are all that a client needs. The other calls, and the fields that
 name the HAL, complete the contract of an Android NNAPI driver. A clock means nothing on another
 host, so every deadline travels as the time that is left. local.proto adds shared memory.
+
+A session and its handles live in one worker of one replica. Elsewhere they are INVALID_ARGUMENT
+with the trailing metadata "nndriver-unknown", and nothing has run. A model's key holds everywhere:
+see PrepareResponse.key. Send one random value as the metadata "nndriver-client" on every call, so
+that a balancer can keep your calls together and the service can give them one turn.
 """
 
 from collections import abc as _abc
@@ -74,6 +79,32 @@ class Model(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_format) -> _WhichOneofReturnType_format | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class Upload(_message.Message):
+    """All that decides what a prepared model computes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    HALF_FIELD_NUMBER: _builtins.int
+    half: _builtins.bool
+    """As in PrepareRequest."""
+    @_builtins.property
+    def model(self) -> Global___Model: ...
+    def __init__(
+        self,
+        *,
+        model: Global___Model | None = ...,
+        half: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["half", b"half", "model", b"model"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Upload: _TypeAlias = Upload  # noqa: Y015
 
 @_typing.final
 class Tensor(_message.Message):
@@ -312,16 +343,20 @@ class GetSupportedOperationsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: _builtins.int
+    INTERRUPTED_FIELD_NUMBER: _builtins.int
+    interrupted: _builtins.bool
+    """As in PrepareRequest."""
     @_builtins.property
     def model(self) -> Global___Model: ...
     def __init__(
         self,
         *,
         model: Global___Model | None = ...,
+        interrupted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["interrupted", b"interrupted", "model", b"model"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -454,6 +489,9 @@ class PrepareRequest(_message.Message):
     TIMEOUT_NS_FIELD_NUMBER: _builtins.int
     CACHE_TOKEN_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    PORTABLE_FIELD_NUMBER: _builtins.int
+    INTERRUPTED_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """From OpenSession."""
     half: _builtins.bool
@@ -472,6 +510,16 @@ class PrepareRequest(_message.Message):
     """An earlier PrepareResponse.cache, in place of the model and its settings. Content that is damaged,
     or was made for another token, gives GENERAL_FAILURE.
     """
+    key: _builtins.str
+    """An earlier PrepareResponse.key, in place of the model and half. If the service no longer has
+    the model, the key is unknown.
+    """
+    portable: _builtins.bool
+    """Lets the session be empty or unknown. The handle is then the key."""
+    interrupted: _builtins.bool
+    """Says that this repeats a call which was cut off. If the model was in use when a worker of this
+    service just ended, the call fails with DEVICE_UNAVAILABLE, and so cannot end it again.
+    """
     @_builtins.property
     def model(self) -> Global___Model: ...
     def __init__(
@@ -485,10 +533,13 @@ class PrepareRequest(_message.Message):
         timeout_ns: _builtins.int | None = ...,
         cache_token: _builtins.bytes | None = ...,
         cache: _builtins.bytes | None = ...,
+        key: _builtins.str = ...,
+        portable: _builtins.bool = ...,
+        interrupted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache", b"_cache", "_cache_token", b"_cache_token", "_preference", b"_preference", "_priority", b"_priority", "_timeout_ns", b"_timeout_ns", "cache", b"cache", "cache_token", b"cache_token", "model", b"model", "preference", b"preference", "priority", b"priority", "timeout_ns", b"timeout_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache", b"_cache", "_cache_token", b"_cache_token", "_preference", b"_preference", "_priority", b"_priority", "_timeout_ns", b"_timeout_ns", "cache", b"cache", "cache_token", b"cache_token", "half", b"half", "model", b"model", "preference", b"preference", "priority", b"priority", "session", b"session", "timeout_ns", b"timeout_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache", b"_cache", "_cache_token", b"_cache_token", "_preference", b"_preference", "_priority", b"_priority", "_timeout_ns", b"_timeout_ns", "cache", b"cache", "cache_token", b"cache_token", "half", b"half", "interrupted", b"interrupted", "key", b"key", "model", b"model", "portable", b"portable", "preference", b"preference", "priority", b"priority", "session", b"session", "timeout_ns", b"timeout_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache: _TypeAlias = _typing.Literal["cache"]  # noqa: Y015
     _WhichOneofArgType__cache: _TypeAlias = _typing.Literal["_cache", b"_cache"]  # noqa: Y015
@@ -545,10 +596,15 @@ class PrepareResponse(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     """Names the prepared model in later calls. Whoever knows it can use the model."""
     cache: _builtins.bytes
     """For the client to keep. Compiled code stays in the service's own cache, and never travels."""
+    key: _builtins.str
+    """A digest of the model and half. In Execute and ExecuteBurst it serves as a handle that needs no
+    session or Release, on any replica that has the model in memory or in its store.
+    """
     @_builtins.property
     def placement(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The backend of each operation."""
@@ -570,10 +626,11 @@ class PrepareResponse(_message.Message):
         outputs: _abc.Iterable[Global___TensorInfo] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         cache: _builtins.bytes = ...,
+        key: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "handle", b"handle", "inputs", b"inputs", "outputs", b"outputs", "placement", b"placement", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "handle", b"handle", "inputs", b"inputs", "key", b"key", "outputs", b"outputs", "placement", b"placement", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -596,6 +653,8 @@ class ExecuteRequest(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     EXECUTION_FIELD_NUMBER: _builtins.int
     CONTENTS_FIELD_NUMBER: _builtins.int
+    UPLOAD_FIELD_NUMBER: _builtins.int
+    INTERRUPTED_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     measure_timing: _builtins.bool
     """Asks for ExecuteResponse.timing."""
@@ -611,6 +670,8 @@ class ExecuteRequest(_message.Message):
     """The limit of each WHILE, at most 15 s. By default 2 s, or 15 s in a .tflite or an extended model."""
     execution: _builtins.str
     """From CreateExecution, in place of all but timeout_ns and contents. Its runs follow one another."""
+    interrupted: _builtins.bool
+    """As in PrepareRequest, with a key or an upload."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]:
         """One for each input of the model, in its order."""
@@ -633,6 +694,12 @@ class ExecuteRequest(_message.Message):
     def contents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """With request or execution: the bytes of each input that lies in a Pool.size, in order."""
 
+    @_builtins.property
+    def upload(self) -> Global___Upload:
+        """The model itself, in place of handle, for a replica that does not know its key. It will from
+        then on.
+        """
+
     def __init__(
         self,
         *,
@@ -649,10 +716,12 @@ class ExecuteRequest(_message.Message):
         request: Global___Request | None = ...,
         execution: _builtins.str = ...,
         contents: _abc.Iterable[_builtins.bytes] | None = ...,
+        upload: Global___Upload | None = ...,
+        interrupted: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_loop_timeout_ns", b"_loop_timeout_ns", "_timeout_ns", b"_timeout_ns", "loop_timeout_ns", b"loop_timeout_ns", "output_place", b"output_place", "request", b"request", "timeout_ns", b"timeout_ns"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_loop_timeout_ns", b"_loop_timeout_ns", "_timeout_ns", b"_timeout_ns", "loop_timeout_ns", b"loop_timeout_ns", "output_place", b"output_place", "request", b"request", "timeout_ns", b"timeout_ns", "upload", b"upload"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loop_timeout_ns", b"_loop_timeout_ns", "_timeout_ns", b"_timeout_ns", "contents", b"contents", "execution", b"execution", "handle", b"handle", "inputs", b"inputs", "loop_timeout_ns", b"loop_timeout_ns", "measure_kernels", b"measure_kernels", "measure_timing", b"measure_timing", "output_place", b"output_place", "output_sizes", b"output_sizes", "request", b"request", "session", b"session", "stream", b"stream", "timeout_ns", b"timeout_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_loop_timeout_ns", b"_loop_timeout_ns", "_timeout_ns", b"_timeout_ns", "contents", b"contents", "execution", b"execution", "handle", b"handle", "inputs", b"inputs", "interrupted", b"interrupted", "loop_timeout_ns", b"loop_timeout_ns", "measure_kernels", b"measure_kernels", "measure_timing", b"measure_timing", "output_place", b"output_place", "output_sizes", b"output_sizes", "request", b"request", "session", b"session", "stream", b"stream", "timeout_ns", b"timeout_ns", "upload", b"upload"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__loop_timeout_ns: _TypeAlias = _typing.Literal["loop_timeout_ns"]  # noqa: Y015
     _WhichOneofArgType__loop_timeout_ns: _TypeAlias = _typing.Literal["_loop_timeout_ns", b"_loop_timeout_ns"]  # noqa: Y015
@@ -1081,18 +1150,22 @@ class Failure(_message.Message):
 
     STATUS_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    UNKNOWN_FIELD_NUMBER: _builtins.int
     status: _builtins.str
     """The HAL's ErrorStatus, by name."""
     message: _builtins.str
+    unknown: _builtins.bool
+    """As the trailing metadata "nndriver-unknown"."""
     def __init__(
         self,
         *,
         status: _builtins.str = ...,
         message: _builtins.str = ...,
+        unknown: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "status", b"status", "unknown", b"unknown"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,6 +10,11 @@ Messages may be up to 2 GiB: raise your channel's receive limit if outputs pass 
 OpenSession, Prepare and Execute are all that a client needs. The other calls, and the fields that
 name the HAL, complete the contract of an Android NNAPI driver. A clock means nothing on another
 host, so every deadline travels as the time that is left. local.proto adds shared memory.
+
+A session and its handles live in one worker of one replica. Elsewhere they are INVALID_ARGUMENT
+with the trailing metadata "nndriver-unknown", and nothing has run. A model's key holds everywhere:
+see PrepareResponse.key. Send one random value as the metadata "nndriver-client" on every call, so
+that a balancer can keep your calls together and the service can give them one turn.
 """
 
 from collections import abc as _abc
