@@ -1,4 +1,4 @@
-"""The most that this process takes on. docs/operations.md says what each limit counts."""
+"""The most that this process takes on. docs/limits.md says what each limit counts."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -9,8 +9,10 @@ from typing import Annotated
 
 import typer
 
+from nndriver import limits
 from nndriver.cli import arm_options as arm
 from nndriver.cli import common
+from nndriver.cli.limit_option import Limit, parse_limits
 from nndriver.errors import DriverError, require
 from nndriver.hal.registry import Registration, own_socket
 from nndriver.runtime.discovery import start_backends
@@ -39,6 +41,7 @@ def serve(
             help="Listen beyond loopback, with no encryption and no check of who calls.",
         ),
     ] = False,
+    limit: Limit = None,
     name: arm.ServiceName = None,
     fp16_enabled: arm.Fp16Enabled = False,
     unsupported: arm.UnsupportedOperations = None,
@@ -78,8 +81,10 @@ def serve(
         unsupported_operations=arm.positions(unsupported or (), notes),
         dump_folder=dump_folder,
         profile=profile and dump_folder is not None,
+        limits=parse_limits(limit),
     )
     with ExitStack() as held:
+        held.enter_context(limits.applied(settings.limits))
         registration = None
         with _excusing_the_default(name, notes):
             registration = held.enter_context(

@@ -1,7 +1,9 @@
 """What the operator of a service chooses. It travels to each worker as JSON."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from nndriver.limits import Limits
 
 
 @dataclass(frozen=True)
@@ -15,3 +17,4 @@ class Settings:
     store_folder: Path | None = None
     max_batch: int | None = None
     """By default only models that run wholly off the CPU are batched."""
+    limits: Limits = field(default_factory=Limits)
