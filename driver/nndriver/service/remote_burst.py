@@ -26,6 +26,8 @@ from nndriver.v1 import driver_pb2 as pb
 if TYPE_CHECKING:
     from nndriver.service.remote_model import RemotePreparedModel
 
+_CLOSE_SECONDS = 1
+
 
 class RemoteBurst(Burst):
     def __init__(self, prepared: "RemotePreparedModel", end: Callable[[], object]) -> None:
@@ -39,6 +41,10 @@ class RemoteBurst(Burst):
         with self._lock:
             bound = self._prepared.bind(request, options)
             return bound.result(self._call(bound.with_contents()))
+
+    @property
+    def is_open(self) -> bool:
+        return self._failure is None
 
     def close(self) -> None:
         self._give_up(invalid("the burst has been closed"))
@@ -113,8 +119,11 @@ class SharedBurst(RemoteBurst):
         # Closed only with the channel, since another thread may be using them when the burst ends.
         weakref.finalize(self._channel, os.close, descriptor)
         weakref.finalize(self._channel, link.close)
-        super().__init__(prepared, partial(_hang_up, link, os.getpid()))
-        self._tray = Tray()
+        self._link, self._owner = link, os.getpid()
+        self.hang_up = partial(_hang_up, link, self._owner)
+        """A run in flight fails as if the service had gone."""
+        super().__init__(prepared, self.hang_up)
+        self.tray = Tray()
         self._message = b""
         self._response = pb.ExecuteResponse()
         self._usual: list[object] | None = None
@@ -136,10 +145,20 @@ class SharedBurst(RemoteBurst):
                 self._read(self._checked(self._response))
             return [view.copy() for view in self._outputs]
 
+    def close_and_wait(self) -> None:
+        """Until the service has closed its end, and so no longer keeps the model."""
+        if os.getpid() == self._owner:
+            with suppress(OSError):
+                self._link.shutdown(socket.SHUT_WR)
+                self._link.settimeout(_CLOSE_SECONDS)
+                while self._link.recv(1):
+                    pass
+        self.close()
+
     def _execute_anew(self, name: str, inputs: Inputs) -> list[Array]:
         prepared, request, self._usual = self._prepared, pb.ExecuteRequest(handle=name), None
         arrays = prepared.arrays(inputs)
-        self._inputs = self._tray.load(prepared.sharing, request, arrays, prepared.output_bytes)
+        self._inputs = self.tray.load(prepared.sharing, request, arrays, prepared.output_bytes)
         response = self._call(request)
         if len(self._inputs) == len(arrays):
             self._usual = [(each.dtype, each.shape) for each in self._inputs]
@@ -147,9 +166,10 @@ class SharedBurst(RemoteBurst):
         return [view.copy() for view in self._outputs]
 
     def _read(self, response: pb.ExecuteResponse) -> None:
-        self._outputs = self._prepared.views(response, self._tray)
-        if not all(each.HasField("place") for each in response.outputs):
-            self._usual = None  # So that the tray grows.
+        usual, self._usual = self._usual, None  # A warning may be raised as an error.
+        self._outputs = self._prepared.views(response, self.tray)
+        if all(each.HasField("place") for each in response.outputs):  # Or the tray must grow.
+            self._usual = usual
 
     def _exchange(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
         message, self._usual = request.SerializeToString(), None
@@ -171,8 +191,12 @@ def _hang_up(link: socket.socket, owner: int) -> None:
 
 
 def open_burst(prepared: "RemotePreparedModel") -> RemoteBurst:
+    return open_shared_burst(prepared) or StreamBurst(prepared)
+
+
+def open_shared_burst(prepared: "RemotePreparedModel") -> SharedBurst | None:
     answer = prepared.sharing.ask(prepared.held_name(), [])
     if answer is None:
-        return StreamBurst(prepared)
+        return None
     link, response, (descriptor,) = answer
     return SharedBurst(prepared, link, descriptor, response.spin)

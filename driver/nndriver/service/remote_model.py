@@ -18,6 +18,7 @@ from nndriver.runtime.terms import Terms
 from nndriver.service import wire
 from nndriver.service.connection import Connection, Handle
 from nndriver.service.futures import after_call, run_fenced
+from nndriver.service.lanes import Lanes
 from nndriver.service.memory import aligned
 from nndriver.service.remote_burst import RemoteBurst, open_burst
 from nndriver.service.requests import (
@@ -46,6 +47,7 @@ class RemotePreparedModel(PreparedModel):
         self.connection = connection
         self.sharing = sharing
         self._handle = Handle(connection, response.handle)
+        self._lanes = Lanes(sharing)
         self._warnings_shown = 0
         self.inputs = [wire.decode_tensor_info(each) for each in response.inputs]
         self.outputs = [wire.decode_tensor_info(each) for each in response.outputs]
@@ -64,7 +66,8 @@ class RemotePreparedModel(PreparedModel):
 
     def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
         if output_sizes is None:
-            return self.call(inputs, pb.ExecuteRequest())[0]
+            outputs = self._lanes.execute(self, inputs)
+            return self.call(inputs, pb.ExecuteRequest())[0] if outputs is None else outputs
         check_byte_counts(output_sizes, len(self.outputs))
         return self.call(inputs, pb.ExecuteRequest(output_sizes=output_sizes))[0]
 
@@ -123,6 +126,7 @@ class RemotePreparedModel(PreparedModel):
         return RemoteExecution(Handle(self.connection, response.handle), bound)
 
     def release(self) -> None:
+        self._lanes.close()
         self._handle.release()
 
     def stream(self, sharing: Stream | None = None) -> Stream:
