@@ -2,11 +2,16 @@
 
 import hashlib
 import os
-import tempfile
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import platformdirs
+import pyopencl
+
+from nndriver.runtime.storage import BoundedFolder
 
 _MOST_BYTES = 2**31
 _SUFFIX = ".entry"
@@ -21,27 +26,11 @@ def digest(*parts: bytes | memoryview) -> bytes:
     return total.digest()
 
 
-def write_atomically(path: Path, *parts: bytes | memoryview, durable: bool = False) -> None:
-    """Readers see the old file or the new one. Only its owner may read it."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(path.suffix + "~", dir=path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.writelines(parts)
-            if durable:
-                file.flush()
-                os.fsync(descriptor)
-        Path(draft).replace(path)
-    finally:
-        Path(draft).unlink(missing_ok=True)
-
-
 class Cache:
     def __init__(self, folder: Path | None, most_bytes: int = _MOST_BYTES) -> None:
         """With no folder, it keeps nothing."""
-        self.folder = folder
+        self.folder = None if folder is None else BoundedFolder(folder)
         self._most_bytes = most_bytes
-        self._room = 0  # What may be written before the folder is measured again.
 
     @classmethod
     def from_environment(cls) -> "Cache":
@@ -49,16 +38,10 @@ class Cache:
         return cls(Path(folder) / "opencl" if folder else None)
 
     def get(self, key: bytes) -> memoryview | None:
-        if self.folder is None:
+        entry = self.folder and self.folder.read(key.hex() + _SUFFIX, self._most_bytes)
+        if not entry:
             return None
-        path = self.folder / (key.hex() + _SUFFIX)
-        try:
-            entry = memoryview(path.read_bytes())
-        except OSError:
-            return None
-        with suppress(OSError):
-            os.utime(path)
-        content = entry[_CHECKSUM_BYTES:]
+        content = memoryview(entry)[_CHECKSUM_BYTES:]
         return content if entry[:_CHECKSUM_BYTES] == digest(key, content) else None
 
     def put(self, key: bytes, content: bytes) -> None:
@@ -66,18 +49,21 @@ class Cache:
         if self.folder is None or len(content) > self._most_bytes // 2:
             return
         with suppress(OSError):
-            write_atomically(self.folder / (key.hex() + _SUFFIX), digest(key, content), content)
-            self._room -= len(content)
-            if self._room < 0:
-                self._drop_the_least_used(self.folder)
+            name, checksum = key.hex() + _SUFFIX, digest(key, content)
+            self.folder.write(name, checksum, content, most_bytes=self._most_bytes)
 
-    def _drop_the_least_used(self, folder: Path) -> None:
-        entries = [(path.stat(), path) for path in folder.glob(f"*{_SUFFIX}*")]
-        self._room, kept = self._most_bytes // 8, 0
-        for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-            kept += status.st_size
-            if kept > self._most_bytes - self._room:
-                path.unlink(missing_ok=True)
+
+def _keep_pyopencl_off_the_disk() -> None:
+    """Its own caches are pickles that others can read, and a damaged one fails every kernel.
+
+    Without them it writes and keeps a Python module for each kernel object, so those are shared.
+    """
+    os.environ["PYOPENCL_NO_CACHE"] = "1"  # For build workers.
+    pyopencl._PYOPENCL_NO_CACHE = True
+    invoker: Any = import_module("pyopencl.invoker")  # Only now: importing it makes a folder.
+    write_module = invoker._generate_enqueue_and_set_args_module
+    invoker._generate_enqueue_and_set_args_module = cache(write_module)
 
 
 NO_CACHE = Cache(None)
+_keep_pyopencl_off_the_disk()

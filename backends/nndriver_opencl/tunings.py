@@ -1,6 +1,5 @@
 """A device's tuning file: the fastest tiling that was measured for each product."""
 
-import fcntl
 import json
 import math
 import os
@@ -13,7 +12,7 @@ import platformdirs
 
 from nndriver.errors import DriverError, ErrorStatus, invalid
 from nndriver.runtime.backend import TuningLevel
-from nndriver_opencl.cache import write_atomically
+from nndriver.runtime.storage import locked, make_folder, replacing
 from nndriver_opencl.codegen.tiling import Operands, Product, Tiling, legal_layouts
 from nndriver_opencl.codegen.tiling_cost import default_tiling, estimated_time
 from nndriver_opencl.hardware import Hardware
@@ -48,20 +47,20 @@ class TuningFile:
             return dict(map(_parsed, document["products"]))
         except FileNotFoundError:
             return {}
-        except (OSError, ValueError, KeyError, TypeError) as error:
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
             raise invalid(f"cannot read the tuning file {self.path}: {error}") from error
 
     def add(self, winners: Mapping[Product, Winner]) -> None:
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with self.path.with_name(self.path.name + ".lock").open("w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)  # Another process may be adding its own.
+            make_folder(self.path.parent)
+            with locked(self.path.with_name(self.path.name + ".lock")):  # Others may be adding too.
                 products = [
                     {"shape": asdict(shape), "tiling": asdict(won.tiling), "level": won.level.name}
                     for shape, won in {**self.read(), **winners}.items()
                 ]
                 document = {"version": VERSION, "device": self._device_name, "products": products}
-                write_atomically(self.path, json.dumps(document, indent=1).encode(), durable=True)
+                with replacing(self.path, durable=True) as file:
+                    file.write(json.dumps(document, indent=1).encode())
         except OSError as error:
             message = f"cannot write the tuning file {self.path}: {error.strerror}"
             raise DriverError(ErrorStatus.GENERAL_FAILURE, message) from error

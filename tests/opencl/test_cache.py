@@ -1,5 +1,6 @@
 """Binaries and plans on disk, and builds in other processes."""
 
+import linecache
 import os
 import stat
 
@@ -10,6 +11,7 @@ import nndriver
 from nndriver_opencl import backend, workers
 from nndriver_opencl.cache import Cache
 from nndriver_opencl.compiler import Compiler
+from tests.support.disks import DAMAGES
 from tests.support.models import I32, NONE, Builder, refused
 
 
@@ -57,12 +59,10 @@ def test_other_code_gets_another_plan(made, monkeypatch):
     assert made == ["plan"]
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda old: old[: len(old) // 2], lambda old: old[:-1] + bytes([old[-1] ^ 1])]
-)
+@pytest.mark.parametrize("damage", DAMAGES)
 def test_damaged_entries_are_made_again(made, tmp_path, damage):
-    for path in tmp_path.rglob("*.entry"):
-        path.write_bytes(damage(path.read_bytes()))
+    for path in [*(tmp_path / "opencl").iterdir()]:
+        damage(path)
     assert run(scaled_pick(2)) == [6, 2]
     assert {*made} == {"plan", "binary"}
     made.clear()
@@ -77,12 +77,19 @@ def test_a_folder_that_cannot_be_written_costs_only_time(opencl, tmp_path, monke
 
 
 def test_the_least_used_entries_go_first(tmp_path):
-    cache = Cache(tmp_path, most_bytes=4000)
-    for number in range(6):
+    cache = Cache(tmp_path, most_bytes=4 * 4096)
+    for number in range(7):
         cache.put(bytes([number]), bytes(1000))
         os.utime(tmp_path / f"0{number}.entry", (number, number))
         assert cache.get(b"\0") == bytes(1000)
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["00", "04", "05"]
+    assert sorted(path.stem for path in tmp_path.glob("*.entry")) == ["00", "05", "06"]
+
+
+def test_kernels_leave_no_generated_python_behind(opencl):
+    run(scaled_pick(2))
+    before = len(linecache.cache)
+    assert run(scaled_pick(3)) == [9, 3]
+    assert len(linecache.cache) <= before
 
 
 def test_a_worker_builds_and_a_bad_source_ends_only_its_job(opencl_backend, monkeypatch):

@@ -4,17 +4,17 @@ import io
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 
 from nndriver.errors import invalid
 from nndriver.runtime.backend import KernelTime
 from nndriver.runtime.resident import Resident, on_host
+from nndriver.runtime.storage import make_folder, replacing
 
 _log = logging.getLogger(__name__)
 
@@ -22,33 +22,30 @@ _log = logging.getLogger(__name__)
 class Dumps:
     def __init__(self, folder: Path, profile: bool) -> None:
         try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_folder(folder)
         except OSError as error:
             raise invalid(f"cannot keep dumps in {folder}: {error.strerror}") from None
         self._folder = folder
+        # Each worker counts models from 1, and must not overwrite what led to another's crash.
+        self._worker = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{os.getpid()}"
         self.profile = profile
 
     def save(self, prefix: str, tensors: Sequence[Resident | None]) -> None:
         for position, tensor in enumerate(tensors):
             if tensor is not None:
-                array = on_host(tensor)
-                with self._file(f"{prefix}_{position}.npy") as file:
-                    plain = array.astype(bytes) if array.dtype.hasobject else array
-                    np.save(file, plain, allow_pickle=False)
+                array, content = on_host(tensor), io.BytesIO()
+                plain = array.astype(bytes) if array.dtype.hasobject else array
+                np.save(content, plain, allow_pickle=False)
+                self._write(f"{prefix}_{position}.npy", content.getbuffer())
 
     def save_profile(self, prefix: str, kernels: Sequence[KernelTime]) -> None:
-        with self._file(f"{prefix}_profile.json") as file:
-            file.write(json.dumps([*map(asdict, kernels)]).encode())
+        self._write(f"{prefix}_profile.json", json.dumps([*map(asdict, kernels)]).encode())
 
-    @contextmanager
-    def _file(self, name: str) -> Iterator[IO[bytes]]:
+    def _write(self, name: str, content: bytes | memoryview) -> None:
         """A full disk does not fail a run."""
-        path, content = self._folder / name, io.BytesIO()
-        yield content
+        path = self._folder / f"{self._worker}-{name}"
         try:
-            path.unlink(missing_ok=True)  # So that neither its mode nor a link carries over.
-            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            with os.fdopen(descriptor, "wb") as file:
-                file.write(content.getbuffer())
+            with replacing(path) as file:
+                file.write(content)
         except OSError as error:
             _log.warning("cannot write %s: %s", path, error.strerror)
