@@ -13,6 +13,7 @@ from nndriver import limits
 from nndriver.cli import arm_options as arm
 from nndriver.cli import common
 from nndriver.cli.limit_option import Limit, parse_limits
+from nndriver.cli.model_options import ModelFolder, Models, model_files
 from nndriver.errors import DriverError, require
 from nndriver.hal.registry import Registration, own_socket
 from nndriver.runtime.discovery import start_backends
@@ -41,6 +42,8 @@ def serve(
             help="Listen beyond loopback, with no encryption and no check of who calls.",
         ),
     ] = False,
+    models: Models = None,
+    model_folder: ModelFolder = None,
     limit: Limit = None,
     name: arm.ServiceName = None,
     fp16_enabled: arm.Fp16Enabled = False,
@@ -81,6 +84,8 @@ def serve(
         unsupported_operations=arm.positions(unsupported or (), notes),
         dump_folder=dump_folder,
         profile=profile and dump_folder is not None,
+        model_files=model_files(models),
+        model_folder=model_folder,
         limits=parse_limits(limit),
     )
     with ExitStack() as held:
@@ -100,6 +105,7 @@ def serve(
             backends, fp16_enabled=fp16_enabled, by_cost=compute is None, concurrent_runs=threads
         )
         server = held.enter_context(Server(held.enter_context(device), address, settings))
+        server.load_models(strict=True)
         if registration:
             held.callback(registration.withdraw)
             with _excusing_the_default(name, notes):

@@ -18,9 +18,11 @@ from nndriver.service.dumps import Dumps
 from nndriver.service.library import Library
 from nndriver.service.listener import Listener
 from nndriver.service.models import Models
+from nndriver.service.named_models import NamedModels
 from nndriver.service.servicer import Servicer
 from nndriver.service.sessions import MAX_SESSIONS, Sessions
 from nndriver.service.settings import Settings
+from nndriver.service.standard import StandardServices
 from nndriver.service.store import Store
 from nndriver.service.threads import Threads
 from nndriver.service.watch import Watch
@@ -60,6 +62,8 @@ class Server:
         self._servicer = Servicer(device, models, settings)
         self._server = grpc.server(cast(ThreadPoolExecutor, self._threads), options=_OPTIONS)
         add_DriverServicer_to_server(self._servicer, self._server)
+        self.named_models = NamedModels(self.library, settings.model_files, settings.model_folder)
+        self._standard = StandardServices(self._server, self.named_models)
         self.address = replace(address, port=self._bind(address))
         """With the real port, where 0 asked for any."""
         self._listener = Listener(models, self._threads)
@@ -70,14 +74,22 @@ class Server:
         self._housekeeper = threading.Thread(None, self._keep_house, "nndriver-house", daemon=True)
         self._housekeeper.start()
 
+    def load_models(self, strict: bool) -> None:
+        """Warms the named models, and then reports ready. See `NamedModels.load`."""
+        self.named_models.load(strict)
+        self._standard.health.begin_serving()
+
     def stop(self) -> None:
         """Takes no new calls, and lets those in flight finish."""
         end = time.monotonic() + _DRAIN_SECONDS
+        self._standard.drain()
+        self.named_models.stop()
         self._listener.stop()
         stopped = self._server.stop(_DRAIN_SECONDS)
         self._servicer.end_idle_calls()
         stopped.wait()
         self._threads.wait_until_idle(end - time.monotonic())
+        self.named_models.join(end - time.monotonic())
         self._stopped.set()
         self._housekeeper.join()
 

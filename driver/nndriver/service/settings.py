@@ -17,4 +17,7 @@ class Settings:
     store_folder: Path | None = None
     max_batch: int | None = None
     """By default only models that run wholly off the CPU are batched."""
+    model_files: dict[str, Path] = field(default_factory=dict)
+    """By name."""
+    model_folder: Path | None = None
     limits: Limits = field(default_factory=Limits)

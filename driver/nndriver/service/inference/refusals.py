@@ -1,0 +1,31 @@
+"""Failures for which clients of the protocol expect a gRPC code that no status of the HAL has."""
+
+from typing import NoReturn
+
+import grpc
+
+from nndriver.errors import DriverError, ErrorStatus
+from nndriver.service import failures, wire
+
+
+class Refusal(DriverError):
+    code: grpc.StatusCode
+
+    def __init__(self, message: str) -> None:
+        super().__init__(ErrorStatus.INVALID_ARGUMENT, message)
+
+
+class NotFound(Refusal):
+    code = grpc.StatusCode.NOT_FOUND
+
+
+class Unimplemented(Refusal):
+    code = grpc.StatusCode.UNIMPLEMENTED
+
+
+def abort(context: grpc.ServicerContext, cause: Exception) -> NoReturn:
+    if not isinstance(cause, Refusal):
+        failures.abort(context, cause)
+    failure = failures.failure_of(cause)
+    context.set_trailing_metadata(((wire.STATUS_KEY, failure.status),))
+    context.abort(cause.code, failure.message)

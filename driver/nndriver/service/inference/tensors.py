@@ -1,0 +1,90 @@
+"""Between arrays and the protocol's tensors."""
+
+import math
+import struct
+from typing import Any
+
+import numpy as np
+
+from nndriver.errors import invalid, require
+from nndriver.model.types import Array, Shape, shape_text
+from nndriver.v1 import inference_pb2 as pb
+
+_TYPES = [
+    ("BOOL", "bool", "bool_contents"),
+    ("UINT8", "uint8", "uint_contents"),
+    ("UINT16", "uint16", "uint_contents"),
+    ("UINT32", "uint32", "uint_contents"),
+    ("UINT64", "uint64", "uint64_contents"),
+    ("INT8", "int8", "int_contents"),
+    ("INT16", "int16", "int_contents"),
+    ("INT32", "int32", "int_contents"),
+    ("INT64", "int64", "int64_contents"),
+    ("FP16", "float16", None),
+    ("FP32", "float32", "fp32_contents"),
+    ("FP64", "float64", "fp64_contents"),
+    ("BYTES", "object", "bytes_contents"),
+]
+DATATYPES = {np.dtype(dtype): datatype for datatype, dtype, _ in _TYPES}
+_FIELDS = {np.dtype(dtype): field for _, dtype, field in _TYPES}
+_LENGTH = struct.Struct("<I")
+
+
+def from_raw(content: bytes, dtype: np.dtype[Any], shape: Shape) -> Array:
+    """It shares the content's memory."""
+    count = math.prod(shape)
+    if dtype.hasobject:
+        return np.array(_split(content, count), object).reshape(shape)
+    if len(content) != count * dtype.itemsize:
+        raise invalid(
+            f"{DATATYPES[dtype]} {shape_text(shape)} takes {count * dtype.itemsize} bytes, "
+            f"not {len(content)}"
+        )
+    return np.ndarray(shape, dtype, content)
+
+
+def from_contents(contents: pb.InferTensorContents, dtype: np.dtype[Any], shape: Shape) -> Array:
+    datatype, field, count = DATATYPES[dtype], _FIELDS[dtype], math.prod(shape)
+    if field is None:
+        raise invalid(f"{datatype} can travel only in raw_input_contents")
+    for used, _ in contents.ListFields():
+        require(used.name == field, f"{datatype} belongs in {field}, not in {used.name}")
+    values = getattr(contents, field)
+    require(len(values) == count, f"{shape_text(shape)} takes {count} values, not {len(values)}")
+    try:
+        return np.fromiter(values, dtype, count).reshape(shape)
+    except OverflowError:
+        raise invalid(f"a value is outside the range of {datatype}") from None
+
+
+def to_raw(array: Array) -> bytes:
+    if array.dtype.hasobject:
+        return b"".join([_LENGTH.pack(len(each)) + each for each in array.flat])
+    return array.tobytes()
+
+
+def top_classes(scores: Array, count: int, *, by_row: bool) -> Array:
+    """Strings of the form "score:index", best first. Of equals, the lower index comes first."""
+    rows = scores.shape[:1] if by_row else ()
+    table = scores.reshape(math.prod(rows), math.prod(scores.shape[len(rows) :]))
+    # Negating would wrap integers around.
+    order = np.argsort(-table if table.dtype.kind == "f" else ~table, kind="stable")[:, :count]
+    classes = [
+        f"{row[index]!s}:{index}".encode()
+        for row, best in zip(table, order, strict=True)
+        for index in best
+    ]
+    return np.array(classes, object).reshape(*rows, order.shape[1])
+
+
+def _split(content: bytes, count: int) -> list[bytes]:
+    strings: list[bytes] = []
+    end = 0
+    while len(strings) < count and (start := end + _LENGTH.size) <= len(content):
+        end = start + _LENGTH.unpack_from(content, end)[0]
+        strings.append(content[start:end])
+    require(
+        len(strings) == count and end == len(content),
+        f"its {len(content)} bytes are not {count} strings, each after its length in 4 bytes",
+    )
+    return strings
