@@ -20,6 +20,7 @@ from typing import Annotated
 
 import grpc
 import numpy as np
+import psutil
 import typer
 from measuring import median_milliseconds, show
 
@@ -110,11 +111,12 @@ def cpu_seconds(pid):
 
 
 def idle_share(service):
-    """Of one core, in the two processes together. gRPC's own polling is part of it."""
+    """Of one core, in client and service together. gRPC's own polling is part of it."""
     time.sleep(0.1)
-    before = cpu_seconds(service.pid) + time.process_time()
+    pids = [os.getpid(), service.pid, *(x.pid for x in psutil.Process(service.pid).children())]
+    before = sum(map(cpu_seconds, pids))
     time.sleep(_IDLE_SECONDS)
-    return (cpu_seconds(service.pid) + time.process_time() - before) / _IDLE_SECONDS
+    return (sum(map(cpu_seconds, pids)) - before) / _IDLE_SECONDS
 
 
 def idle_shares(remote, service):

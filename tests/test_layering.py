@@ -15,6 +15,7 @@ LAYERS = [
     "graph",
     "runtime",
     "service",
+    "supervision",
     "hal",
     "interpreter",
     "conformance",

@@ -25,7 +25,7 @@ from nndriver.runtime.capabilities import source_digest
 from nndriver_opencl.cache import Cache, digest
 from nndriver_opencl.codegen.registry import missing_kernel
 from nndriver_opencl.codegen.tiling import Product
-from nndriver_opencl.device import driver_errors, find_device
+from nndriver_opencl.device import count_peers, driver_errors, find_device
 from nndriver_opencl.plan import Plan, plan_of
 from nndriver_opencl.schedule import schedule
 from nndriver_opencl.tensors import OpenCLTensor
@@ -65,6 +65,7 @@ class OpenCLBackend(Backend):
         self.device = self.opencl.name
         self.device_type = self.opencl.type
         self.automatic = self.device_type is not DeviceType.CPU
+        self.peers = count_peers(self.opencl)
 
     def refusal(self, node: Node) -> str | None:
         if reason := missing_kernel(node):
@@ -84,6 +85,9 @@ class OpenCLBackend(Backend):
             tune(self.opencl, self._tuning_file, graph, level, progress)
         self.compile(graph)  # So that the next start is a warm one.
         return str(self._tuning_file.path)
+
+    def is_lost(self) -> bool:
+        return self.opencl.is_lost()
 
     def pinned_bytes(self, size: int) -> Array:
         with driver_errors():

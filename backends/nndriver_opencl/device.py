@@ -1,5 +1,6 @@
 """Finds an OpenCL device that works, and what it can do."""
 
+import os
 import threading
 import warnings
 from collections.abc import Iterator
@@ -8,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import pyopencl as cl
 
-from nndriver.errors import DriverError, ErrorStatus
-from nndriver.runtime.backend import DeviceType
+from nndriver.errors import DriverError, ErrorStatus, require
+from nndriver.runtime.backend import DEVICE_VARIABLE, DeviceType
 from nndriver_opencl.cache import NO_CACHE, Cache
 from nndriver_opencl.codegen.tiling import WARP
 from nndriver_opencl.compiler import Compiler
@@ -82,6 +83,15 @@ class OpenCLDevice:
             resident_groups=device.max_compute_units if has_ptx else 0,
         )
 
+    def is_lost(self) -> bool:
+        try:
+            buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 8)
+            cl.enqueue_copy(self.queue, buffer, np.zeros(1))
+            self.queue.finish()
+        except cl.Error as error:
+            return error.code not in _OUT_OF_MEMORY
+        return False
+
     def _computes(self, statements: str, threads: int = 1) -> bool:
         values, source = np.array(_PROBE_INPUT, np.int32), _PROBE.format(statements)
         try:
@@ -115,12 +125,36 @@ def _listed_devices() -> list[cl.Device]:
     return devices
 
 
+def _ranked_devices() -> list[cl.Device]:
+    return sorted(
+        _listed_devices(), key=lambda d: (_type_of(d) is DeviceType.CPU, -d.max_compute_units)
+    )
+
+
+def _like(device: cl.Device, devices: list[cl.Device]) -> list[cl.Device]:
+    """Of one driver and type, so that a laptop's small GPU is no peer of its large one."""
+    return [d for d in devices if (d.platform, _type_of(d)) == (device.platform, _type_of(device))]
+
+
+def count_peers(found: OpenCLDevice) -> int:
+    """1 where the user has chosen a device, or the best one does not work."""
+    devices = _ranked_devices()
+    if os.environ.get(DEVICE_VARIABLE) or found.context.devices != devices[:1]:
+        return 1
+    return len(_like(devices[0], devices))
+
+
 def find_device(cache: Cache = NO_CACHE) -> OpenCLDevice:
     """The best device that passes a probe: a GPU before a CPU, and the largest first."""
-    faults = []
-    for device in sorted(
-        _listed_devices(), key=lambda d: (_type_of(d) is DeviceType.CPU, -d.max_compute_units)
-    ):
+    faults, devices = [], _ranked_devices()
+    if devices and (chosen := os.environ.get(DEVICE_VARIABLE)):
+        like = _like(devices[0], devices)
+        require(
+            chosen.isdecimal() and int(chosen) < len(like),
+            f"{DEVICE_VARIABLE} must be from 0 to {len(like) - 1} here, not {chosen!r}",
+        )
+        devices = [like[int(chosen)]]
+    for device in devices:
         try:
             return OpenCLDevice(device, cache)
         except (cl.Error, DriverError) as error:

@@ -79,3 +79,8 @@ def as_driver_error(error: Exception) -> DriverError:
     if isinstance(error, MemoryError):
         return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, f"out of memory: {error}")
     return DriverError(ErrorStatus.GENERAL_FAILURE, f"{type(error).__name__}: {error}")
+
+
+def printable(text: str) -> str:
+    """On one line, and with nothing that a terminal would obey."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

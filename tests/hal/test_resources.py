@@ -15,6 +15,7 @@ from tests.hal import cases
 from tests.hal.cases import floats, request_of
 from tests.hal.driving import PATHS, PATIENCE, prepare, private_names, run, serving, status_of
 from tests.support.models import I32, Builder
+from tests.support.service import worker_of
 
 EXHAUSTED = ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT
 
@@ -42,7 +43,7 @@ def test_a_run_that_lacks_memory_says_so_and_the_next_one_works():
         hal.getService("small", PATIENCE) as device,
     ):
         prepared = prepare(device, sum_of_copies())
-        allow_only(process, 2**30)
+        allow_only(worker_of(process), 2**30)
         for path in PATHS:
             assert status_of(run, path, prepared, request_for(2**29 - 1)) is EXHAUSTED
             run(path, prepared, request := request_for(3))

@@ -17,7 +17,7 @@ from nndriver.service.server import Server
 from nndriver.service.threads import IDLE_SECONDS
 from tests.service import killing
 from tests.support.models import RELU, SAME, Builder, noise
-from tests.support.service import eventually, running_service
+from tests.support.service import eventually, running_service, worker_of
 
 KILLED_CLIENTS = int(os.environ.get("NNDRIVER_KILLED_CLIENTS", "150"))
 THREADS, RUNS = 16, 12
@@ -69,13 +69,13 @@ def test_killed_clients_leave_nothing_behind():
         subprocess.run(command, check=True, cwd=Path(__file__).parents[2])
 
     def is_back():
-        after.update(footprint(service.pid))
+        after.update(footprint(worker_of(service).pid))
         return all(after[key] <= before[key] for key in ("descriptors", "threads", "pools"))
 
     with running_service("--compute", "reference") as (address, service):
         kill(20)  # So that imports, caches and the allocator's arenas exist.
         time.sleep(IDLE_SECONDS + 1)
-        before, after = footprint(service.pid), {}
+        before, after = footprint(worker_of(service).pid), {}
         assert before["pools"] == 0
         kill(KILLED_CLIENTS)
         assert eventually(is_back), (before, after)

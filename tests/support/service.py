@@ -8,6 +8,8 @@ import time
 import weakref
 from contextlib import contextmanager
 
+import psutil
+
 from nndriver_reference.backend import ReferenceWorkload
 from tests.support.backends import Picky
 
@@ -25,6 +27,12 @@ def running_service(*options):
         finally:
             process.kill()
             process.wait()
+
+
+def worker_of(service):
+    """The one worker of a service that is ready."""
+    (worker,) = psutil.Process(service.pid).children()
+    return worker
 
 
 class Watched(Picky):

@@ -15,6 +15,7 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from nndriver.errors import located, require
+from nndriver.errors import printable as printable
 from nndriver.formats.model import Model
 from nndriver.graph.batching import with_batch
 from nndriver.runtime.interface import Device, PreparedModel
@@ -53,11 +54,6 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 _CONNECT_SECONDS = 3
 _Step = TypeVar("_Step")
-
-
-def printable(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def note(text: str) -> None:

@@ -1,6 +1,7 @@
 """`nndriver serve`."""
 
 import logging
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -9,20 +10,24 @@ from typing import Annotated
 
 import typer
 
-from nndriver import limits
 from nndriver.cli import arm_options as arm
 from nndriver.cli import common
+from nndriver.cli import service_options as operation
 from nndriver.cli.limit_option import Limit, parse_limits
 from nndriver.cli.model_options import ModelFolder, Models, model_files
 from nndriver.errors import DriverError, require
 from nndriver.hal.registry import Registration, own_socket
-from nndriver.runtime.discovery import start_backends
-from nndriver.runtime.local import LocalDevice
+from nndriver.service import logs
 from nndriver.service.address import DEFAULT_ADDRESS, Address
-from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from nndriver.supervision.messages import Order
+from nndriver.supervision.process import SIGNAL_CHECK_SECONDS
+from nndriver.supervision.status import serving_status
+from nndriver.supervision.supervisor import Supervisor
 
-_SIGNAL_CHECK_SECONDS = 0.5
+_TUNING_LIMITS = ["prepare_seconds=86400"]
+
+_log = logging.getLogger(__name__)
 
 
 def serve(
@@ -44,6 +49,11 @@ def serve(
     ] = False,
     models: Models = None,
     model_folder: ModelFolder = None,
+    workers: operation.Workers = None,
+    max_batch: operation.MaxBatch = None,
+    store: operation.StoreFolder = None,
+    metrics: operation.MetricsAddress = None,
+    log_format: operation.Format = logs.LogFormat.TEXT,
     limit: Limit = None,
     name: arm.ServiceName = None,
     fp16_enabled: arm.Fp16Enabled = False,
@@ -80,45 +90,69 @@ def serve(
     arm.set_cpu_threads(cpu_threads)
     if profile and dump_folder is None:
         notes.append("--gpu-profiling has no effect without a folder from -d")
+    is_tuning = bool(os.environ.get("NNDRIVER_TUNE"))
     settings = Settings(
         unsupported_operations=arm.positions(unsupported or (), notes),
         dump_folder=dump_folder,
         profile=profile and dump_folder is not None,
         model_files=model_files(models),
         model_folder=model_folder,
-        limits=parse_limits(limit),
+        store_folder=operation.store_folder(store),
+        max_batch=max_batch,
+        limits=parse_limits([*_TUNING_LIMITS * is_tuning, *(limit or ())]),
+    )
+    order = Order(
+        settings,
+        compute,
+        by_cost=compute is None,
+        fp16_enabled=fp16_enabled,
+        concurrent_runs=threads,
+        log_format=log_format,
+        verbose=verbose,
+        is_metered=metrics is not None,
     )
     with ExitStack() as held:
-        held.enter_context(limits.applied(settings.limits))
         registration = None
         with _excusing_the_default(name, notes):
             registration = held.enter_context(
                 Registration(arm.DEFAULT_NAME if name is None else name)
             )
         held.enter_context(arm.cached_networks(cached_networks, save_networks, notes))
-        backends = start_backends(compute)
-        # After the backends have started, because an OpenCL compiler installs handlers of its own.
         stop = threading.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stop.set())
-        device = LocalDevice(
-            backends, fp16_enabled=fp16_enabled, by_cost=compute is None, concurrent_runs=threads
-        )
-        server = held.enter_context(Server(held.enter_context(device), address, settings))
-        server.load_models(strict=True)
+        log = logs.configure(log_format, verbose, hold=True)
+        held.callback(log.release_records)
+        supervisor = Supervisor(order, address, workers)
+        if metrics is not None:  # Entered first, so that probes are answered during the drain.
+            port = held.enter_context(serving_status(Address.parse(metrics), supervisor.keepers))
+            _log.info("metrics and probes are on", extra={"port": port})
+        if not held.enter_context(supervisor).start(stop):
+            return
         if registration:
             held.callback(registration.withdraw)
             with _excusing_the_default(name, notes):
-                registration.publish(server.address)
-        listed = ", ".join(f"{each} ({backend.device})" for each, backend in backends.items())
-        common.note(f"nndriver listens on {server.address} with {listed}")
-        if verbose:
-            _log_in_detail()
-        for note in notes:
-            common.note(f"warning: {note}")
+                registration.publish(supervisor.address)
+        _announce(supervisor, notes, log_format)
+        log.release_records()
+        supervisor.may_log.set()
         # A signal that lands on another thread does not interrupt an endless wait.
-        while not stop.wait(_SIGNAL_CHECK_SECONDS):
+        while not stop.wait(SIGNAL_CHECK_SECONDS):
             pass
+
+
+def _announce(supervisor: Supervisor, notes: list[str], form: logs.LogFormat) -> None:
+    listed = ", ".join(f"{name} ({device})" for name, device in supervisor.devices.items())
+    if len(supervisor.keepers) > 1:
+        listed += f", in {len(supervisor.keepers)} workers"
+    line = f"nndriver listens on {supervisor.address} with {listed}"
+    if form is logs.LogFormat.TEXT:
+        for each in (line, *(f"warning: {note}" for note in notes)):
+            common.note(each)
+        return
+    logs.write_now(_log, line, address=str(supervisor.address))
+    for note in notes:
+        _log.warning("%s", note)
 
 
 @contextmanager
@@ -130,9 +164,3 @@ def _excusing_the_default(name: str | None, notes: list[str]) -> Iterator[None]:
         if name is not None:
             raise
         notes.append(f"{error}; nndriver.hal finds this one only with --service-name")
-
-
-def _log_in_detail() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    for package in ("nndriver", "nndriver_opencl"):
-        logging.getLogger(package).setLevel(logging.DEBUG)

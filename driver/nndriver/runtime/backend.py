@@ -13,6 +13,9 @@ from nndriver.errors import DriverError, invalid
 from nndriver.graph.ir import Graph, Node
 from nndriver.model.types import Array, Shape
 
+DEVICE_VARIABLE = "NNDRIVER_DEVICE"
+"""In the environment: which of several like devices to use, from 0."""
+
 INDEX_OUT_OF_RANGE = "an index is out of range"
 DIVISION_BY_ZERO = "an integer is divided by zero"
 
@@ -117,6 +120,8 @@ class Backend(ABC):
     device_type: DeviceType
     automatic: bool = True
     """False keeps the backend out of the default `compute` list."""
+    peers: int = 1
+    """How many like devices `DEVICE_VARIABLE` can choose among. A service uses them all."""
 
     @abstractmethod
     def refusal(self, node: Node) -> str | None:
@@ -132,6 +137,10 @@ class Backend(ABC):
         It returns where they are kept, or None if the backend has nothing to tune.
         """
         return None
+
+    def is_lost(self) -> bool:
+        """Asked after a failure: whether only a new process can use the device again."""
+        return False
 
     def pinned_bytes(self, size: int) -> Array | None:
         """Host memory that its workloads read faster than any other, if there is such a thing."""

@@ -114,6 +114,7 @@ class LocalPreparedModel(PreparedModel):
         self.warnings: list[str] = []
         self._model = model
         self._backends = backends
+        self.first_choice = next(iter(backends))
         self.serial = next(_serials)
         self.input_operands = [model.main.operands[index] for index in model.inputs]
         self.output_operands = [model.main.operands[index] for index in model.outputs]

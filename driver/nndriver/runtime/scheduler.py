@@ -94,6 +94,10 @@ class Scheduler:
             current.terms = terms
             terms.check()
             return work()
+        except Exception as cause:
+            if guard:
+                guard.failed(cause)
+            raise
         finally:
             current.terms = outer
             if guard:

@@ -29,6 +29,8 @@ class Guard(Protocol):
 
     def end(self, terms: "Terms") -> None: ...
 
+    def failed(self, cause: Exception) -> None: ...
+
     def compiling(self, terms: "Terms") -> AbstractContextManager[None]:
         """That time does not count towards a run's."""
 

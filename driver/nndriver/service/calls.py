@@ -1,11 +1,13 @@
 """Runs an ExecuteRequest, whichever way it came: in a call, a fenced call or a burst."""
 
 import time
+from functools import partial
 
 from google.protobuf.message import DecodeError
 
 from nndriver.errors import invalid
 from nndriver.runtime.terms import Terms
+from nndriver.service import metrics
 from nndriver.service.callers import Caller
 from nndriver.service.failures import failure_of
 from nndriver.service.models import Models
@@ -45,6 +47,8 @@ class Call:
         """Each run has the whole timeout."""
         if self._timeout is not None:
             self._terms.deadline = time.monotonic() + self._timeout
+        if metrics.is_on:
+            return metrics.timed("", partial(self._execution.run, self._terms, self._contents))
         return self._execution.run(self._terms, self._contents)
 
     def launch_fenced(self) -> None:
@@ -58,7 +62,7 @@ class Call:
     def run_fenced(self, start: pb.FencedStart) -> pb.ExecuteResponse:
         waited_ns = time.perf_counter_ns() - self._launch_ns
         self._terms.limit(start.duration_ns / 1e9 if start.HasField("duration_ns") else None)
-        response = self._execution.run(self._terms, start.contents)
+        response = metrics.timed("", partial(self._execution.run, self._terms, start.contents))
         if response.HasField("timing"):
             response.fenced_timing.CopyFrom(response.timing)
             response.timing.driver_ns += waited_ns

@@ -19,7 +19,7 @@ from nndriver.runtime.interface import OperationSupport
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.scheduler import Scheduler
 from nndriver.runtime.terms import Terms
-from nndriver.service import wire
+from nndriver.service import metrics, wire
 from nndriver.service.shared_model import KEY_PREFIX, SharedModel
 from nndriver.service.store import Store
 from nndriver.service.watch import Watch
@@ -137,6 +137,8 @@ class Library:
         shared = SharedModel(digest, prepared, self._watch.guard(digest, is_run=True))
         with self._lock:
             self._models[digest] = shared
+        if {*prepared.placement} - {prepared.first_choice} and not prepared.warnings:
+            metrics.FALLBACKS.labels("refused").inc()
         return shared
 
     def _work(self, digest: bytes, terms: Terms, work: Callable[[], _Result]) -> _Result:

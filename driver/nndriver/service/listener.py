@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from nndriver.errors import DriverError, invalid, require
 from nndriver.runtime.interface import Preference
-from nndriver.service.address import LOCAL_PREFIX, LOCAL_SUFFIX, Address
+from nndriver.service.address import LOCAL_PREFIX, LOCAL_SUFFIX
 from nndriver.service.callers import Caller
 from nndriver.service.calls import BurstCalls
 from nndriver.service.channel import HEADER_BYTES, SERVICE, Channel
@@ -58,9 +58,9 @@ class Listener:
         self.name = ""
         """As clients are told it."""
 
-    def start(self, address: Address) -> None:
+    def start(self, beside: Path | None) -> None:
         """A file reaches containers that share the service's folder, unlike an abstract name."""
-        if address.socket_path and self._bind_file(Path(f"{address.socket_path}{LOCAL_SUFFIX}")):
+        if beside and self._bind_file(Path(f"{beside}{LOCAL_SUFFIX}")):
             self.name = LOCAL_SUFFIX
         else:
             self.name = LOCAL_PREFIX + secrets.token_hex(16)

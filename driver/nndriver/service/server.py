@@ -1,19 +1,18 @@
 """Starts and stops the gRPC server."""
 
-import os
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 from typing import Self, cast
 
 import grpc
 
-from nndriver.errors import DriverError, ErrorStatus, require
+from nndriver import limits
 from nndriver.runtime.local import LocalDevice
+from nndriver.service import metrics
 from nndriver.service.address import Address
+from nndriver.service.binding import listening_privately
 from nndriver.service.dumps import Dumps
 from nndriver.service.library import Library
 from nndriver.service.listener import Listener
@@ -21,26 +20,33 @@ from nndriver.service.models import Models
 from nndriver.service.named_models import NamedModels
 from nndriver.service.servicer import Servicer
 from nndriver.service.sessions import MAX_SESSIONS, Sessions
-from nndriver.service.settings import Settings
+from nndriver.service.settings import DRAIN_SECONDS, Settings
 from nndriver.service.standard import StandardServices
 from nndriver.service.store import Store
 from nndriver.service.threads import Threads
 from nndriver.service.watch import Watch
-from nndriver.service.wire import MESSAGE_OPTIONS
+from nndriver.service.wire import MAX_MESSAGE_BYTES
 from nndriver.v1.driver_pb2_grpc import add_DriverServicer_to_server
 
 # Every open session, burst and waiting call has one. They are made on demand.
 _MOST_THREADS = 4 * MAX_SESSIONS
-_DRAIN_SECONDS = 30
 _HOUSEKEEPING_SECONDS = 1
+_ENVELOPE_BYTES = 2**20
 _OPTIONS = [
-    *MESSAGE_OPTIONS,
-    ("grpc.so_reuseport", 0),  # Or a second service would silently share the port.
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+    # So that one connection cannot take every thread. Its further calls wait in the client.
+    ("grpc.max_concurrent_streams", _MOST_THREADS // 4),
     # A host that vanishes sends no goodbye: pings end its sessions.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+
+
+def _largest_message() -> int:
+    """gRPC refuses a larger one by its header."""
+    content = max(limits.active.model_bytes, limits.active.request_bytes)
+    return min(content + _ENVELOPE_BYTES, MAX_MESSAGE_BYTES)
 
 
 class Server:
@@ -52,6 +58,8 @@ class Server:
         address: Address,
         settings: Settings | None = None,
         watch: Watch | None = None,
+        *,
+        is_one_of_many: bool = False,
     ) -> None:
         settings, self._watch = settings or Settings(), watch or Watch()
         self._threads = Threads(_MOST_THREADS)
@@ -60,15 +68,25 @@ class Server:
         self.library = Library(device, self._watch, store)
         models = Models(Sessions(), self.library, dumps)
         self._servicer = Servicer(device, models, settings)
-        self._server = grpc.server(cast(ThreadPoolExecutor, self._threads), options=_OPTIONS)
+        options = [
+            *_OPTIONS,
+            ("grpc.max_receive_message_length", _largest_message()),
+            # Only among workers, or a second service would silently share the port.
+            ("grpc.so_reuseport", int(is_one_of_many)),
+        ]
+        self._server = grpc.server(cast(ThreadPoolExecutor, self._threads), options=options)
         add_DriverServicer_to_server(self._servicer, self._server)
         self.named_models = NamedModels(self.library, settings.model_files, settings.model_folder)
         self._standard = StandardServices(self._server, self.named_models)
         self.address = replace(address, port=self._bind(address))
         """With the real port, where 0 asked for any."""
         self._listener = Listener(models, self._threads)
-        self._listener.start(address)
+        self._listener.start(None if is_one_of_many else address.socket_path)
         self._servicer.local_socket = self._listener.name
+        if metrics.is_on:
+            metrics.QUEUE.set_function(lambda: device.scheduler.waiting)
+            metrics.MODELS.set_function(self.library.__len__)
+            metrics.SESSIONS.set_function(models.sessions.__len__)
         self._server.start()
         self._stopped = threading.Event()
         self._housekeeper = threading.Thread(None, self._keep_house, "nndriver-house", daemon=True)
@@ -81,11 +99,11 @@ class Server:
 
     def stop(self) -> None:
         """Takes no new calls, and lets those in flight finish."""
-        end = time.monotonic() + _DRAIN_SECONDS
+        end = time.monotonic() + DRAIN_SECONDS
         self._standard.drain()
         self.named_models.stop()
         self._listener.stop()
-        stopped = self._server.stop(_DRAIN_SECONDS)
+        stopped = self._server.stop(DRAIN_SECONDS)
         self._servicer.end_idle_calls()
         stopped.wait()
         self._threads.wait_until_idle(end - time.monotonic())
@@ -104,26 +122,5 @@ class Server:
             self.library.drop_idle()
 
     def _bind(self, address: Address) -> int:
-        if address.socket_path is not None:
-            _check_socket_is_free(address.socket_path)
-        umask = os.umask(0o177)  # The socket is private to its owner from its first moment.
-        try:
+        with listening_privately(address):
             return self._server.add_insecure_port(str(address))
-        except RuntimeError:
-            raise DriverError(
-                ErrorStatus.DEVICE_UNAVAILABLE,
-                f"cannot listen on {address}: it is in use, or not yours to use",
-            ) from None
-        finally:
-            os.umask(umask)
-
-
-def _check_socket_is_free(path: Path) -> None:
-    """gRPC unlinks a socket that is in its way, even a live one."""
-    require(path.parent.is_dir(), f"cannot listen on {path}: its folder does not exist")
-    require(path.is_socket() or not path.exists(), f"cannot listen on {path}: a file is there")
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(str(path)) == 0:
-            raise DriverError(
-                ErrorStatus.DEVICE_UNAVAILABLE, f"cannot listen on {path}: a service already does"
-            )

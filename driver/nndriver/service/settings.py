@@ -5,6 +5,8 @@ from pathlib import Path
 
 from nndriver.limits import Limits
 
+DRAIN_SECONDS = 30
+
 
 @dataclass(frozen=True)
 class Settings:

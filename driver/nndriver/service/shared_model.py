@@ -7,6 +7,7 @@ from nndriver.model.types import Array
 from nndriver.runtime.interface import Inputs
 from nndriver.runtime.prepared import LocalPreparedModel
 from nndriver.runtime.terms import Terms
+from nndriver.service import metrics
 from nndriver.service.watch import JobGuard
 
 KEY_PREFIX = "sha256:"
@@ -26,4 +27,5 @@ class SharedModel:
     def execute(self, inputs: Inputs, terms: Terms, name: str) -> list[Array]:
         """A run from the initial state, as the named model `name`. The inputs are checked."""
         terms.guard = self.guard
-        return self.prepared.scheduler.run(terms, partial(self.prepared.run, inputs, None, None))
+        run = partial(self.prepared.run, inputs, None, None)
+        return metrics.timed(name, partial(self.prepared.scheduler.run, terms, run))

@@ -2,12 +2,12 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from nndriver import limits
-from nndriver.errors import DriverError, ErrorStatus
+from nndriver.errors import DriverError, ErrorStatus, as_driver_error
 from nndriver.runtime.terms import Terms
 from nndriver.service.ledger import Ledger
 
@@ -28,11 +28,17 @@ class Verdicts:
 
 
 class Watch:
-    def __init__(self, ledger: Ledger | None = None, verdicts: Verdicts | None = None) -> None:
+    def __init__(
+        self,
+        ledger: Ledger | None = None,
+        verdicts: Verdicts | None = None,
+        check_devices: Callable[[], None] = lambda: None,
+    ) -> None:
         self.ledger = ledger or Ledger()
+        self.check_devices = check_devices
         self._verdicts = verdicts or Verdicts()
-        self._probation = threading.RLock()
-        self._probation_end = time.monotonic() + _PROBATION_SECONDS
+        self.probation = threading.RLock()
+        self.probation_end = time.monotonic() + _PROBATION_SECONDS
 
     def admit(self, digest: bytes, interrupted: bool) -> None:
         verdicts, name = self._verdicts, digest.hex()
@@ -42,7 +48,7 @@ class Watch:
                 "the model keeps crashing or hanging the worker, so it is refused "
                 f"for another {left / 60:.0f} minutes, or until the service is restarted",
             )
-        if interrupted and name in verdicts.interrupted and time.monotonic() < self._probation_end:
+        if interrupted and name in verdicts.interrupted and time.monotonic() < self.probation_end:
             raise DriverError(
                 ErrorStatus.DEVICE_UNAVAILABLE,
                 f"the worker {verdicts.cause} during this call, and has been restarted",
@@ -51,15 +57,16 @@ class Watch:
     def guard(self, digest: bytes, *, is_run: bool) -> "JobGuard":
         suspects = self._verdicts.suspects
         if len(suspects) > 1 and digest.hex() in suspects:
-            return _SuspectGuard(self.ledger, digest, is_run, self._probation, self._probation_end)
-        return JobGuard(self.ledger, digest, is_run)
+            return _SuspectGuard(self, digest, is_run)
+        return JobGuard(self, digest, is_run)
 
 
 class JobGuard:
     """For the runs of one model, or for all else that is done with it."""
 
-    def __init__(self, ledger: Ledger, digest: bytes, is_run: bool) -> None:
-        self._ledger, self._digest, self._is_run = ledger, digest, is_run
+    def __init__(self, watch: Watch, digest: bytes, is_run: bool) -> None:
+        self._watch, self._ledger = watch, watch.ledger
+        self._digest, self._is_run = digest, is_run
         self._has_run = False
         self.limit = "run_seconds" if is_run else "prepare_seconds"
 
@@ -71,6 +78,10 @@ class JobGuard:
     def end(self, terms: Terms) -> None:
         self._ledger.strike_out(terms.place)
         self._has_run = self._is_run
+
+    def failed(self, cause: Exception) -> None:
+        if as_driver_error(cause).status is ErrorStatus.GENERAL_FAILURE:
+            self._watch.check_devices()
 
     @contextmanager
     def compiling(self, terms: Terms) -> Iterator[None]:
@@ -90,16 +101,13 @@ class JobGuard:
 class _SuspectGuard(JobGuard):
     """For a while suspects go one at a time, so that the next crash tells them apart."""
 
-    def __init__(
-        self, ledger: Ledger, digest: bytes, is_run: bool, turn: threading.RLock, until: float
-    ) -> None:
-        super().__init__(ledger, digest, is_run)
-        self._turn, self._until = turn, until
+    def __init__(self, watch: Watch, digest: bytes, is_run: bool) -> None:
+        super().__init__(watch, digest, is_run)
         self._holders: set[int] = set()
 
     def begin(self, terms: Terms) -> None:
-        left = self._until - time.monotonic()
-        is_held = left > 0 and self._turn.acquire(timeout=left)
+        left = self._watch.probation_end - time.monotonic()
+        is_held = left > 0 and self._watch.probation.acquire(timeout=left)
         super().begin(terms)
         if is_held:
             self._holders.add(terms.place)
@@ -109,4 +117,4 @@ class _SuspectGuard(JobGuard):
         self._holders.discard(terms.place)
         super().end(terms)
         if is_held:
-            self._turn.release()
+            self._watch.probation.release()
