@@ -11,6 +11,7 @@ from nndriver.runtime.local import LocalDevice
 # Tests change how kernels are written, which a cached plan or a user's tuning would hide.
 os.environ["NNDRIVER_CACHE_DIR"] = ""
 os.environ["NNDRIVER_STORE"] = ""
+os.environ.pop("NNDRIVER_TOKEN", None)
 os.environ["NNDRIVER_TUNING_DIR"] = str(Path(__file__).parent / "no-tuning")
 
 

@@ -42,7 +42,7 @@ def test_a_service_without_named_models_serves_at_once(channel):
 
 
 def test_from_start_to_stop(local, backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(server_module, "_DRAIN_SECONDS", 3600)  # Only a run may hold up the stop.
+    monkeypatch.setattr(server_module, "DRAIN_SECONDS", 3600)  # Only a run may hold up the stop.
     (tmp_path / "add.json").write_text(adding(1))
     with (
         serving(local, load=False, model_folder=tmp_path) as (server, client),

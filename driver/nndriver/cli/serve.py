@@ -10,12 +10,13 @@ from typing import Annotated
 
 import typer
 
+from nndriver.cli import access_options as guarding
 from nndriver.cli import arm_options as arm
 from nndriver.cli import common
 from nndriver.cli import service_options as operation
 from nndriver.cli.limit_option import Limit, parse_limits
 from nndriver.cli.model_options import ModelFolder, Models, model_files
-from nndriver.errors import DriverError, require
+from nndriver.errors import DriverError
 from nndriver.hal.registry import Registration, own_socket
 from nndriver.service import logs
 from nndriver.service.address import DEFAULT_ADDRESS, Address
@@ -40,13 +41,11 @@ def serve(
         ),
     ] = None,
     compute: common.Compute = None,
-    allow_insecure: Annotated[
-        bool,
-        typer.Option(
-            "--allow-insecure",
-            help="Listen beyond loopback, with no encryption and no check of who calls.",
-        ),
-    ] = False,
+    tls_cert: guarding.TlsCert = None,
+    tls_key: guarding.TlsKey = None,
+    tls_client_ca: guarding.TlsClientCa = None,
+    token_file: guarding.TokenFile = None,
+    allow_insecure: guarding.AllowInsecure = False,
     models: Models = None,
     model_folder: ModelFolder = None,
     workers: operation.Workers = None,
@@ -80,9 +79,8 @@ def serve(
     if listen is None:
         listen = DEFAULT_ADDRESS if name is None else own_socket(name)
     address = Address.parse(listen)
-    require(
-        address.is_local or allow_insecure,
-        f"anyone who can reach {address} could use this service; pass --allow-insecure to allow it",
+    access = guarding.checked_access(
+        address, tls_cert, tls_key, tls_client_ca, token_file, allow_insecure
     )
     notes: list[str] = []  # They wait, because scripts read the address from the first line.
     arm.note_idle_options(context, notes)
@@ -99,6 +97,7 @@ def serve(
         model_folder=model_folder,
         store_folder=operation.store_folder(store),
         max_batch=max_batch,
+        access=access,
         limits=parse_limits([*_TUNING_LIMITS * is_tuning, *(limit or ())]),
     )
     order = Order(

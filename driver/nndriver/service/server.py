@@ -10,7 +10,7 @@ import grpc
 
 from nndriver import limits
 from nndriver.runtime.local import LocalDevice
-from nndriver.service import metrics
+from nndriver.service import access, metrics, tls
 from nndriver.service.address import Address
 from nndriver.service.binding import listening_privately
 from nndriver.service.dumps import Dumps
@@ -74,11 +74,15 @@ class Server:
             # Only among workers, or a second service would silently share the port.
             ("grpc.so_reuseport", int(is_one_of_many)),
         ]
-        self._server = grpc.server(cast(ThreadPoolExecutor, self._threads), options=options)
+        self._server = grpc.server(
+            cast(ThreadPoolExecutor, self._threads),
+            interceptors=access.interceptors(settings.access),
+            options=options,
+        )
         add_DriverServicer_to_server(self._servicer, self._server)
         self.named_models = NamedModels(self.library, settings.model_files, settings.model_folder)
         self._standard = StandardServices(self._server, self.named_models)
-        self.address = replace(address, port=self._bind(address))
+        self.address = replace(address, port=self._bind(address, tls.credentials(settings.access)))
         """With the real port, where 0 asked for any."""
         self._listener = Listener(models, self._threads)
         self._listener.start(None if is_one_of_many else address.socket_path)
@@ -121,6 +125,8 @@ class Server:
         while not self._stopped.wait(_HOUSEKEEPING_SECONDS):
             self.library.drop_idle()
 
-    def _bind(self, address: Address) -> int:
+    def _bind(self, address: Address, credentials: grpc.ServerCredentials | None) -> int:
         with listening_privately(address):
+            if credentials:
+                return self._server.add_secure_port(str(address), credentials)
             return self._server.add_insecure_port(str(address))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nndriver.limits import Limits
+from nndriver.service.access import Access
 
 DRAIN_SECONDS = 30
 
@@ -22,4 +23,5 @@ class Settings:
     model_files: dict[str, Path] = field(default_factory=dict)
     """By name."""
     model_folder: Path | None = None
+    access: Access = field(default_factory=Access)
     limits: Limits = field(default_factory=Limits)

@@ -1,0 +1,102 @@
+"""Who may call a service, and the check of a bearer token. TLS is in `tls`."""
+
+import codecs
+import hashlib
+import hmac
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from nndriver.errors import invalid, require
+
+TOKEN_VARIABLE = "NNDRIVER_TOKEN"
+_MAX_TOKEN_LENGTH = 4096  # Metadata of 8 KiB is the most that gRPC is sure to take.
+_OPEN_METHODS = (
+    "/grpc.health.v1.Health/Check",
+    "/grpc.health.v1.Health/Watch",
+    "/inference.GRPCInferenceService/ServerLive",
+    "/inference.GRPCInferenceService/ServerReady",
+)
+
+
+@dataclass(frozen=True)
+class Access:
+    """It says where the secrets are, and holds none."""
+
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    token_file: Path | None = None
+    token_in_environment: bool = False
+
+    @property
+    def has_token(self) -> bool:
+        return self.token_file is not None or self.token_in_environment
+
+
+def interceptors(access: Access) -> list[grpc.ServerInterceptor]:
+    return [_TokenCheck(_read_token(access))] if access.has_token else []
+
+
+class _TokenCheck(grpc.ServerInterceptor):
+    def __init__(self, token: str) -> None:
+        self._digest = _digest(token)
+
+    def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Any], details: Any
+    ) -> Any:
+        if details.method in _OPEN_METHODS:
+            return continuation(details)
+        given = next((v for key, v in details.invocation_metadata if key == "authorization"), "")
+        scheme, _, token = given.partition(" ")
+        if scheme.lower() != "bearer":
+            return _NO_TOKEN
+        is_right = hmac.compare_digest(_digest(token.strip()), self._digest)
+        return continuation(details) if is_right else _WRONG_TOKEN
+
+
+def _digest(token: str) -> bytes:
+    """Of one length, so that the time of a comparison does not tell the token's."""
+    return hashlib.sha256(token.encode(errors="replace")).digest()
+
+
+def _refusing(message: str) -> Any:
+    """As a stream, whatever the method: gRPC then reads no request first."""
+    return grpc.stream_stream_rpc_method_handler(
+        lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+    )
+
+
+_NO_TOKEN = _refusing("the service needs a token, as the metadata authorization: Bearer TOKEN")
+_WRONG_TOKEN = _refusing("the token is wrong")
+
+
+def _read_token(access: Access) -> str:
+    if access.token_file is None:
+        source, token = TOKEN_VARIABLE, os.environ.get(TOKEN_VARIABLE, "")
+    else:
+        # Not by its path, which may be the token itself, given by mistake.
+        source, content = "--token-file", read_secret(access.token_file, "--token-file")
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        token = content.decode("utf-16" if is_wide else "utf-8", errors="replace")
+    token = token.removeprefix("\ufeff").strip()
+    require(token, f"{source} is empty")
+    require(
+        len(token) <= _MAX_TOKEN_LENGTH and re.fullmatch("[ -~]+", token),
+        f"{source} must hold one line of at most {_MAX_TOKEN_LENGTH} printable ASCII characters",
+    )
+    return token
+
+
+def read_secret(path: Path, subject: str) -> bytes:
+    try:
+        # Each new worker reads it again, which a pipe would not allow.
+        require(path.is_file() or not path.exists(), f"{subject} must be a regular file")
+        return path.read_bytes()
+    except OSError as error:
+        raise invalid(f"cannot read {subject}: {error.strerror}") from None
