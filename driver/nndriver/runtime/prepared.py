@@ -18,8 +18,10 @@ from nndriver.errors import (
     DriverError,
     as_driver_error,
     invalid,
+    require,
 )
 from nndriver.formats.model import Model
+from nndriver.graph.batching import with_batch
 from nndriver.graph.validation import Facts, ValidSubgraph, validate, validate_subgraphs
 from nndriver.model.types import Array, Shape, is_known
 from nndriver.runtime.backend import Backend, DeviceTensor
@@ -113,7 +115,7 @@ class LocalPreparedModel(PreparedModel):
         valid = validate(model)
         self.warnings: list[str] = []
         self._model = model
-        self._backends = backends
+        self._backends, self._half = backends, half
         self.first_choice = next(iter(backends))
         self.serial = next(_serials)
         self.input_operands = [model.main.operands[index] for index in model.inputs]
@@ -139,10 +141,10 @@ class LocalPreparedModel(PreparedModel):
         )
         # Booleans and strings are never used as they come.
         is_plain = all(each.dtype.kind not in "bO" for each in self.inputs)
-        self._usual_inputs = None
+        self.usual_inputs = None
         if runner.replay and is_plain:
             dtypes = (each.dtype for each in self.inputs)
-            self._usual_inputs = list(zip(dtypes, runner.replay.shapes, strict=False))
+            self.usual_inputs = list(zip(dtypes, runner.replay.shapes, strict=False))
 
     def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
         return self.run(inputs, None, None, output_sizes)
@@ -177,6 +179,14 @@ class LocalPreparedModel(PreparedModel):
         twin.serial, twin.priority = next(_serials), priority
         twin._note_placement(self._open_runner())
         return twin
+
+    def at_batch(self, size: int) -> "LocalPreparedModel":
+        """On the backends that this one uses, so that no row is computed anywhere else."""
+        model = with_batch(self._model, size)
+        used = {name: each for name, each in self._backends.items() if name in self.placement}
+        prepared = LocalPreparedModel(model, used, self._half)
+        require({*prepared.placement} == {*used}, f"at batch {size} it runs on other backends")
+        return prepared
 
     def run(
         self,
@@ -231,7 +241,7 @@ class LocalPreparedModel(PreparedModel):
 
         Every value of theirs is legal, and none decides a shape, a plan, a branch or an address.
         """
-        if self._usual_inputs != [each is not None and (each.dtype, each.shape) for each in inputs]:
+        if self.usual_inputs != [each is not None and (each.dtype, each.shape) for each in inputs]:
             return set()
         kinds = enumerate(operand.type for operand in self.input_operands)
         return {position for position, each in kinds if each.is_quantized or each.dtype.kind == "f"}
@@ -249,7 +259,7 @@ class LocalPreparedModel(PreparedModel):
 
     def _checked(self, inputs: Any) -> list[Array | None]:
         """Arrays of the usual types and shapes need no closer look."""
-        if type(inputs) is list and self._usual_inputs == [
+        if type(inputs) is list and self.usual_inputs == [
             type(each) is np.ndarray and (each.dtype, each.shape) for each in inputs
         ]:
             return inputs

@@ -14,7 +14,7 @@ from nndriver import limits
 from nndriver.errors import as_driver_error
 from nndriver.runtime.terms import Terms, current, missed_deadline
 
-_CHECK_SECONDS = 0.05  # How soon a waiting run notices that its caller or its time has gone.
+CHECK_SECONDS = 0.05  # How soon a waiting run notices that its caller or its time has gone.
 
 _Result = TypeVar("_Result")
 
@@ -109,7 +109,7 @@ class Scheduler:
         waiter = _Waiter(terms, started.set)
         self._enqueue(waiter)
         try:
-            while not started.wait(min(_CHECK_SECONDS, terms.deadline - time.monotonic())):
+            while not started.wait(min(CHECK_SECONDS, terms.deadline - time.monotonic())):
                 terms.check()
         except BaseException:
             if not self._withdraw(waiter):
@@ -132,7 +132,7 @@ class Scheduler:
 
     def _watch(self) -> None:
         while True:
-            time.sleep(_CHECK_SECONDS)
+            time.sleep(CHECK_SECONDS)
             with self._lock:
                 watched = [each for queue in self._queues.values() for each in queue if each.expire]
                 if not watched:

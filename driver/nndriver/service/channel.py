@@ -73,6 +73,18 @@ class Channel:
             raise ConnectionError("a message is longer than the burst's memory")
         return os.pread(self._descriptor, length, HEADER_BYTES)
 
+    def take_repeat(self) -> bool | None:
+        """Without waiting. False if nothing has come, and None if a message has, for `take`."""
+        count = (self._taken + 1) % _COUNTS
+        if self._words[self._theirs] != count:
+            return False
+        self._release()
+        self._acquire()
+        if self._words[self._theirs + _LENGTH]:
+            return None
+        self._taken = count
+        return True
+
     def _spin(self, count: int) -> bool:
         """Spins that keep failing grow rarer, so slow models and slow clients cost little CPU."""
         if self._skips:

@@ -20,6 +20,8 @@ from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.scheduler import Scheduler
 from nndriver.runtime.terms import Terms
 from nndriver.service import metrics, wire
+from nndriver.service.batching.batcher import Batcher
+from nndriver.service.batching.variants import Variants, batch_sizes
 from nndriver.service.shared_model import KEY_PREFIX, SharedModel
 from nndriver.service.store import Store
 from nndriver.service.watch import Watch
@@ -46,7 +48,10 @@ class Candidate:
 
 
 class Library:
-    def __init__(self, device: LocalDevice, watch: Watch, store: Store | None) -> None:
+    def __init__(
+        self, device: LocalDevice, watch: Watch, store: Store | None, max_batch: int | None
+    ) -> None:
+        self._max_batch = max_batch
         self._device, self._watch, self._store = device, watch, store
         self._lock = threading.Lock()
         self._models = weakref.WeakValueDictionary[bytes, SharedModel]()
@@ -57,6 +62,11 @@ class Library:
 
     def __len__(self) -> int:
         return len(self._models)
+
+    def count_waiting(self) -> int:
+        with self._lock:
+            batchers = [each.batcher for each in self._models.values()]
+        return self._device.scheduler.waiting + sum(x.queue.length for x in batchers if x)
 
     def open(self, upload: pb.Upload) -> SharedModel:
         """For the service's own models, which the store does not keep."""
@@ -134,7 +144,11 @@ class Library:
             with self._lock:
                 self._strays.clear()
             prepared = self._work(digest, terms, lambda: self._device.prepare(model, half=half))
-        shared = SharedModel(digest, prepared, self._watch.guard(digest, is_run=True))
+        guard, batcher = self._watch.guard(digest, is_run=True), None
+        if sizes := batch_sizes(prepared, self._max_batch):
+            variants = Variants(prepared, sizes, self._watch.guard(digest, is_run=False))
+            batcher = Batcher(variants, prepared.scheduler, guard, self._device.host_array)
+        shared = SharedModel(digest, prepared, guard, batcher)
         with self._lock:
             self._models[digest] = shared
         if {*prepared.placement} - {prepared.first_choice} and not prepared.warnings:

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from nndriver.errors import DriverError, invalid, require
 from nndriver.runtime.interface import Preference
 from nndriver.service.address import LOCAL_PREFIX, LOCAL_SUFFIX
+from nndriver.service.burst_calls import BurstCalls
 from nndriver.service.callers import Caller
-from nndriver.service.calls import BurstCalls
 from nndriver.service.channel import HEADER_BYTES, SERVICE, Channel
 from nndriver.service.failures import failure_of
 from nndriver.service.memory import map_pool, sealed_descriptor
@@ -153,9 +153,7 @@ class Listener:
         socket.send_fds(link, [response.SerializeToString()], [descriptor])
         link.settimeout(None)
         caller = Caller(lambda: session.client, lambda: session.is_open)
-        answer = BurstCalls(self._models, caller).answer
-        while burst.is_open:
-            channel.post(answer(channel.take()))
+        BurstCalls(self._models, caller, channel, lambda: burst.is_open).serve()
 
 
 def _parse(packet: bytes) -> local_pb2.ShareRequest:

@@ -65,7 +65,7 @@ class Server:
         self._threads = Threads(_MOST_THREADS)
         store = Store(settings.store_folder) if settings.store_folder else None
         dumps = Dumps(settings.dump_folder, settings.profile) if settings.dump_folder else None
-        self.library = Library(device, self._watch, store)
+        self.library = Library(device, self._watch, store, settings.max_batch)
         models = Models(Sessions(), self.library, dumps)
         self._servicer = Servicer(device, models, settings)
         options = [
@@ -88,7 +88,7 @@ class Server:
         self._listener.start(None if is_one_of_many else address.socket_path)
         self._servicer.local_socket = self._listener.name
         if metrics.is_on:
-            metrics.QUEUE.set_function(lambda: device.scheduler.waiting)
+            metrics.QUEUE.set_function(self.library.count_waiting)
             metrics.MODELS.set_function(self.library.__len__)
             metrics.SESSIONS.set_function(models.sessions.__len__)
         self._server.start()

@@ -8,11 +8,13 @@ import numpy as np
 from nndriver import limits
 from nndriver.errors import DriverError, located
 from nndriver.model.types import Array, Shape
+from nndriver.runtime.interface import Priority
 from nndriver.runtime.outputs import ShortOutputError
 from nndriver.runtime.plans import Stopwatch
 from nndriver.runtime.state import VariableStore
 from nndriver.runtime.terms import Terms
 from nndriver.service import wire
+from nndriver.service.batching.batcher import Batcher
 from nndriver.service.memory import Pool, aligned
 from nndriver.service.models import ServedModel
 from nndriver.service.sessions import Sessions
@@ -28,49 +30,54 @@ class TensorExecution:
         self._kernels = request.measure_kernels
         self._is_timed = request.measure_timing or self._kernels
         self._stopwatch: Stopwatch | None = None
-        self._inputs: list[Array | None] = []
+        self.inputs: list[Array | None] = []
         shared: set[int] = set()
         for tensor in request.inputs:
             try:
                 if tensor.omitted:
-                    self._inputs.append(None)
+                    self.inputs.append(None)
                 elif tensor.HasField("place"):
                     pool = sessions.named(request.session).find(tensor.place.pool, Pool)
-                    shared.add(len(self._inputs))
-                    self._inputs.append(wire.view_placed_tensor(tensor, pool.array))
+                    shared.add(len(self.inputs))
+                    self.inputs.append(wire.view_placed_tensor(tensor, pool.array))
                 else:
-                    self._inputs.append(wire.decode_tensor(tensor))
+                    self.inputs.append(wire.decode_tensor(tensor))
             except DriverError:
-                with located(f"input {len(self._inputs)}"):
+                with located(f"input {len(self.inputs)}"):
                     raise
-        size = sum([each.nbytes for each in self._inputs if each is not None])
+        size = sum([each.nbytes for each in self.inputs if each is not None])
         limits.check("request_bytes", size, "the inputs")
-        self._copied = shared and shared - self._prepared.inert_inputs(self._inputs)
+        self._copied = shared and shared - self._prepared.inert_inputs(self.inputs)
         """The client could change these between a check and a use."""
         self._pool: Pool | None = None
         if request.HasField("output_place"):
             self._place = request.output_place
             self._pool = sessions.named(request.session).find(self._place.pool, Pool)
-        self._response: pb.ExecuteResponse | None = None
+        self.standing_response: pb.ExecuteResponse | None = None
         self._shapes: list[Shape] = []
         self._views: list[Array] = []
+        is_plain = not (self._store or self._sizes or self._is_timed or model.dumps)
+        self.batcher: Batcher | None = None
+        if is_plain and self._prepared.priority == Priority.MEDIUM:
+            self.batcher = model.shared.batcher_for(self.inputs)
 
     def run(self, terms: Terms, contents: Sequence[bytes]) -> pb.ExecuteResponse:
         """It gives the very same response again for as long as that stays true."""
         if self._is_timed:
             self._stopwatch, start = Stopwatch(self._kernels), time.perf_counter_ns()
         try:
-            outputs = self._prepared.scheduler.run(terms, self._compute)
+            if self.batcher:
+                outputs = self.batcher.run(terms, self.inputs, self._compute)
+            else:
+                outputs = self._prepared.scheduler.run(terms, self._compute)
         except ShortOutputError as short:
             response = pb.ExecuteResponse()
             for shape, fitted in zip(short.shapes, short.sufficient, strict=True):
                 response.output_shapes.add(shape=shape, is_sufficient=fitted)
             self.model.add_warnings(response)
             return response
-        if self._response is not None and self._shapes == [each.shape for each in outputs]:
-            for position, view in enumerate(self._views):
-                view[...] = outputs[position]
-            return self._response
+        if self.standing_response is not None and self.refill(outputs):
+            return self.standing_response
         response = self._deliver(outputs)
         if self._stopwatch:
             timing = self._prepared.timing(self._stopwatch, start)
@@ -78,8 +85,16 @@ class TensorExecution:
         self.model.add_warnings(response)
         return response
 
+    def refill(self, outputs: list[Array]) -> bool:
+        """Writes them where the last ones lie, if the last response still holds."""
+        if self._shapes != [each.shape for each in outputs]:
+            return False
+        for position, view in enumerate(self._views):
+            view[...] = outputs[position]
+        return True
+
     def _compute(self) -> list[Array]:
-        inputs = self._inputs
+        inputs = self.inputs
         if self._copied:
             inputs = [np.array(x) if i in self._copied else x for i, x in enumerate(inputs)]
         if self.model.dumps is None:
@@ -91,7 +106,7 @@ class TensorExecution:
         )
 
     def _deliver(self, outputs: list[Array]) -> pb.ExecuteResponse:
-        response, pool, self._response = pb.ExecuteResponse(), self._pool, None
+        response, pool, self.standing_response = pb.ExecuteResponse(), self._pool, None
         offset = aligned(self._place.offset) if pool else 0
         views: list[Array] = []
         inline: list[tuple[pb.Tensor, Array]] = []
@@ -107,6 +122,6 @@ class TensorExecution:
         for message, output in inline:
             wire.fill_tensor(message, output)
         if not inline and not self._is_timed:
-            self._response, self._views = response, views
+            self.standing_response, self._views = response, views
             self._shapes = [each.shape for each in outputs]
         return response

@@ -1,0 +1,181 @@
+"""Forms the batches of one model. No request waits for another to arrive."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nndriver.model.types import Array
+from nndriver.runtime.scheduler import CHECK_SECONDS, Scheduler
+from nndriver.runtime.terms import Guard, Terms
+from nndriver.service import metrics
+from nndriver.service.batching.riders import Queue, Regular, Rider
+from nndriver.service.batching.variants import Variants
+from nndriver.service.threads import Threads
+
+OVERLAP = 2
+"""So many requests run as they come, since one's copies overlap another's kernels."""
+_DRIVERS = 2  # One answers the last batch and fills the next while the other's runs.
+_POLL_SECONDS = 50e-6
+
+_threads = Threads(1024)
+
+_log = logging.getLogger(__name__)
+
+
+class Batcher:
+    def __init__(
+        self,
+        variants: Variants,
+        scheduler: Scheduler,
+        guard: Guard,
+        host_array: Callable[[Sequence[int], np.dtype[Any]], Array],
+    ) -> None:
+        self.variants, self.queue = variants, Queue()
+        self._scheduler, self._guard, self._host_array = scheduler, guard, host_array
+        self.present: list[None] = []
+        """One for each request that waits or runs. A list counts without a lock."""
+        self._lock, self._filling, self._running = (threading.Lock() for _ in range(3))
+        self._drivers = 0
+        self._spare_rows: list[list[Array]] = []
+
+    def run(
+        self, terms: Terms, inputs: Sequence[Any], alone: Callable[[], list[Array]]
+    ) -> list[Array]:
+        """The inputs must fit the variants."""
+        present = self.present
+        present.append(None)
+        try:
+            if len(present) > OVERLAP and (outputs := self._ride(Rider(terms, inputs, None))):
+                return outputs
+            if metrics.is_on:
+                metrics.BATCH_SIZE.observe(1)
+            return self._scheduler.run(terms, alone)
+        finally:
+            present.pop()
+
+    def serve(self, terms: Terms, inputs: Sequence[Any], regular: Regular) -> bool:
+        """For as long as it keeps asking. False if its last request is still to be answered."""
+        self.present.append(None)
+        try:
+            return self._ride(Rider(terms, inputs, regular)) is not None
+        finally:
+            self.present.pop()
+
+    def _ride(self, rider: Rider) -> list[Array] | None:
+        self.variants.note_crowd(len(self.present))
+        if self.variants.largest == 1:
+            return None
+        rider.terms.check()
+        with self._lock:
+            self.queue.add(rider)
+            if needs_driver := self._drivers < _DRIVERS:
+                self._drivers += 1
+        if needs_driver:
+            _threads.submit(self._drive)
+        while not rider.wait(timeout=-1 if rider.regular else CHECK_SECONDS):
+            if not _is_wanted(rider.terms):
+                with self._lock:
+                    if self.queue.withdraw(rider):
+                        break
+        return rider.outputs
+
+    def _drive(self) -> None:
+        rows: list[Array] = []
+        while True:
+            riders: list[Rider] = []
+            try:
+                with self._filling:
+                    size = self._fill(riders, rows)
+                if not size:
+                    return
+                self._answer(riders, self._run(size, rows, len(riders)))
+            except Exception as cause:  # Each runs alone, so that only a row at fault fails.
+                _log.debug("a batch failed: %s", cause)
+                with self._lock:
+                    for rider in riders:
+                        self.queue.put_down(rider)
+
+    def _fill(self, riders: list[Rider], rows: list[Array]) -> int:
+        """Until the batch before has run. It gives the size, or 0 once this driver has left."""
+        most, has_turn = self.variants.largest, False
+        try:
+            while True:
+                has_turn = has_turn or self._running.acquire(blocking=False)
+                with self._lock:
+                    first = len(riders)
+                    riders += self.queue.take(most - first)
+                    if not riders and not self.queue.regulars:
+                        self._drivers -= 1
+                        self._spare_rows += [rows] if rows else []
+                        break
+                    is_polling = self.queue.regulars > len(riders) and len(riders) < most
+                if riders and not first and (not rows or len(rows[0]) < most):
+                    rows[:] = self._take_rows(most, riders[0])
+                for row in range(first, len(riders)):
+                    for array, given in zip(rows, riders[row].inputs, strict=True):
+                        array[row] = given[0]
+                if riders and has_turn:
+                    size = self._choose_size(riders)
+                    has_turn = False  # It goes with the batch.
+                    return size
+                if len(riders) > first:
+                    continue
+                if riders:
+                    has_turn = self._running.acquire(timeout=_POLL_SECONDS if is_polling else -1)
+                else:
+                    time.sleep(_POLL_SECONDS)
+        finally:
+            if has_turn:
+                self._running.release()
+        return 0
+
+    def _take_rows(self, count: int, example: Rider) -> list[Array]:
+        with self._lock:
+            spare = self._spare_rows.pop() if self._spare_rows else None
+        if spare and len(spare[0]) >= count:
+            return spare
+        return [self._host_array((count, *x.shape[1:]), x.dtype) for x in example.inputs]
+
+    def _choose_size(self, riders: list[Rider]) -> int:
+        size = self.variants.size_for(len(riders))
+        if len(riders) > size:
+            with self._lock:
+                self.queue.give_back(riders[size:])
+            del riders[size:]
+        return size
+
+    def _run(self, size: int, rows: list[Array], used: int) -> list[Array]:
+        """Rows past those in use hold earlier requests, and their results go to nobody."""
+        try:
+            model, inputs = self.variants.models[size], [each[:size] for each in rows]
+            terms = Terms(id(self), guard=self._guard)
+            outputs = self._scheduler.run(terms, partial(model.run, inputs, None, None))
+        finally:
+            self._running.release()
+        if metrics.is_on:
+            metrics.BATCH_SIZE.observe(used)
+        return [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
+
+    def _answer(self, riders: list[Rider], outputs: list[Array]) -> None:
+        staying = []
+        for row, rider in enumerate(riders):
+            own = [each[row] for each in outputs]
+            if rider.regular is None:
+                rider.outputs = own
+            elif rider.regular.answer(own):
+                asked, rider.since, rider.outputs = rider.since, time.perf_counter(), []
+                staying.append(rider)
+                if metrics.is_on:
+                    metrics.run_observer()(rider.since - asked)
+        with self._lock:
+            for rider in riders:
+                (self.queue.keep if rider in staying else self.queue.put_down)(rider)
+
+
+def _is_wanted(terms: Terms) -> bool:
+    return time.monotonic() < terms.deadline and terms.is_wanted()
