@@ -112,6 +112,9 @@ def test_reflection_is_enough_to_call_every_service(channel):
     assert sorted(database.get_services()) == sorted(calls)
     pool = DescriptorPool(database)
     for service, (name, fields, expected) in calls.items():
+        question = ServerReflectionRequest(file_containing_symbol=f"{service}.{name}")
+        (answer,) = ServerReflectionStub(channel).ServerReflectionInfo(iter([question]))
+        assert answer.file_descriptor_response.file_descriptor_proto
         method = pool.FindServiceByName(service).methods_by_name[name]
         request = GetMessageClass(method.input_type)(**fields).SerializeToString()
         (response,) = channel.stream_stream(f"/{service}/{name}")(iter([request]))

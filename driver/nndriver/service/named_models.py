@@ -111,7 +111,7 @@ class NamedModels:
             files = self._look(strict=False)
             for name in self.entries.keys() - files.keys() - before.keys():
                 self._publish({key: each for key, each in self.entries.items() if key != name})
-                _log.info("unloaded the model %r", name, extra={"model": name})
+                _log.info("unloaded a model", extra={"model": name})
             for name, file in files.items():
                 if file == before.get(name) and self.entries.get(name, Entry()).is_due(file):
                     self._update(name, file, strict=False)
@@ -142,8 +142,9 @@ class NamedModels:
         if entry is None or entry.model is None:
             self._publish({**self.entries, name: Entry()})
         try:
-            entry = Entry(self._open(name, file), file)
-            _log.info("loaded the model %r from %s", name, file.path, extra={"model": name})
+            entry = Entry(model := self._open(name, file), file)
+            details = {"model": name, "file": str(file.path), "key": model.shared.key}
+            _log.info("loaded a model", extra=details)
         except Exception as cause:
             error = as_driver_error(cause)
             fault = wire.encode_failure(error).message.removeprefix(f"{file.path}: ")

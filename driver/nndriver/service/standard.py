@@ -58,13 +58,22 @@ class StandardServices:
 
 class _Reflection:
     def __init__(self, idle: IdleCalls) -> None:
-        pool = DescriptorPool()  # Not the default one, in which `inference` may be tritonclient's.
+        pool = DescriptorPool()  # In the default one, `inference` may be tritonclient's.
         for name, file in _FILES.items():
             _add(pool, file, package=name.rpartition(".")[0])
         self._servicer, self._idle = ReflectionServicer(_FILES, pool), idle
 
     def ServerReflectionInfo(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Any:
-        return self._servicer.ServerReflectionInfo(self._idle.each(requests, context), context)
+        requests = map(_method_as_service, self._idle.each(requests, context))
+        return self._servicer.ServerReflectionInfo(requests, context)
+
+
+def _method_as_service(request: Any) -> Any:
+    """The protocol lets a client ask for a method's file, and a pool does not know methods."""
+    service, _, method = request.file_containing_symbol.rpartition(".")
+    if service in _FILES and method in _service(service).methods_by_name:
+        request.file_containing_symbol = service
+    return request
 
 
 class _RestOfTriton(grpc.GenericRpcHandler):
