@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
@@ -31,11 +32,12 @@ _INPUTS_EACH, _ROUNDS, _ROUND_SECONDS = 3, 3, 1.0
 
 
 class Service:
-    def __init__(self, cleanup, compute, models, *options):
+    def __init__(self, cleanup, compute, models, workers, *options):
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+        address = f"unix:{folder}/nn.sock" if workers == 1 else "127.0.0.1:0"
         command = [
             *(sys.executable, "-m", "nndriver", "serve", "-c", compute, "--store", ""),
-            *("--listen", f"unix:{folder}/nn.sock", "--metrics", "127.0.0.1:0"),
+            *("--listen", address, "--workers", str(workers), "--metrics", "127.0.0.1:0"),
             *("--log-format", "json", *(f"--model={name}={path}" for name, path in models)),
         ]
         self._process = cleanup.enter_context(
@@ -53,7 +55,9 @@ class Service:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://127.0.0.1:{self._port}/metrics") as page:
             families = text_string_to_metric_families(page.read().decode())
-        values = {each.name: each.value for family in families for each in family.samples}
+        values = Counter()
+        for sample in (each for family in families for each in family.samples):
+            values[sample.name] += sample.value
         return np.array([values[f"nndriver_batch_size_{each}"] for each in ("sum", "count")])
 
 
@@ -123,10 +127,12 @@ def compare(links, services, case, warm_seconds):
     before = services[1].batched()
     rounds = np.array([[load(links, x, _ROUND_SECONDS) for x in (0, 1)] for _ in range(_ROUNDS)])
     requests, runs = services[1].batched() - before
+    alone, _ = load(links[:1], 1, _ROUND_SECONDS)
     for link in links:
         link.send(None)
     plain, batched = np.median(rounds[..., 0], axis=0)
     return {
+        "one_client": round(alone),
         "unbatched": round(plain),
         "batched": round(batched),
         "times": batched / plain,
@@ -141,6 +147,7 @@ def main(
         "execute"
     ],
     clients: int = 32,
+    workers: Annotated[int, typer.Option(help="More than one listen on a port.")] = 1,
     compute: str = "opencl",
     warm_seconds: Annotated[int, typer.Option(help="Under load, while batches compile.")] = 12,
     output: Path | None = None,
@@ -156,7 +163,9 @@ def main(
             links.append(link)
         files = [(Path(each).stem, each) for each in sources if each.endswith(".tflite")]
         named = files if "triton" in paths else []
-        services = [Service(cleanup, compute, named, "--max-batch", size) for size in ("1", "32")]
+        services = [
+            Service(cleanup, compute, named, workers, "--max-batch", size) for size in ("1", "32")
+        ]
         for each in services:
             each.wait_until_ready()
         rows = []

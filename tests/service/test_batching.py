@@ -9,6 +9,7 @@ import pytest
 
 import nndriver
 from nndriver import ErrorStatus, limits
+from nndriver.runtime.backend import DeviceType
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.terms import Terms
 from nndriver.service import wire
@@ -43,7 +44,7 @@ def compile_batches(server, model, largest):
     batcher = batcher_of(server, model)
     for _ in range(variants.SIGHTINGS):
         batcher.variants.note_crowd(largest + 1)
-    assert eventually(lambda: batcher.variants.largest == largest and 2 in batcher.variants.models)
+    assert eventually(lambda: len(batcher.variants.models) == largest.bit_length())
     return batcher
 
 
@@ -124,7 +125,7 @@ def test_a_waiting_request_heeds_its_deadline_and_the_queue_its_limit(server, fa
 
 
 def test_clients_take_turns_for_rows():
-    queue, riders = Queue(), [Rider(Terms(client), [], None) for client in "aaaabc"]
+    queue, riders = Queue(), [Rider(Terms(client), [], list) for client in "aaaabc"]
     for each in riders:
         queue.add(each)
     taken = queue.take(4)
@@ -140,7 +141,11 @@ def test_a_cpu_batches_only_on_request(reference):
         assert batcher_of(server, ROW) is None
 
 
-def test_a_crowd_of_clients_gets_what_each_would_get_alone(opencl):
+@pytest.mark.parametrize("largest", [1, 4])
+def test_a_crowd_of_clients_gets_what_each_would_get_alone(
+    opencl, opencl_backend, monkeypatch, largest
+):
+    monkeypatch.setattr(opencl_backend, "device_type", DeviceType.GPU)
     builder = Builder()
     image = builder.input([1, 6, 5, 3])
     weights, bias = builder.constant(noise((4, 3, 3, 3))), builder.constant(noise((4,)))
@@ -161,12 +166,12 @@ def test_a_crowd_of_clients_gets_what_each_would_get_alone(opencl):
                 for output, wanted in zip(run([images[chosen]]), expected[chosen], strict=True):
                     np.testing.assert_allclose(output, wanted, 1e-5, 1e-5)
 
-    with serving(opencl, 4) as server, nndriver.connect(str(server.address)) as keeper:
+    with serving(opencl, largest) as server, nndriver.connect(str(server.address)) as keeper:
         with keeper.prepare(model), ThreadPoolExecutor(12) as threads:
-            batcher, sizes = compile_batches(server, model, 4), set()
-            choose = batcher.variants.size_for
-            batcher.variants.size_for = lambda rows: sizes.add(rows) or choose(rows)
+            batcher, sizes = compile_batches(server, model, largest), set()
+            answer = batcher._answer
+            batcher._answer = lambda riders, rows: sizes.add(len(riders)) or answer(riders, rows)
             list(threads.map(work, range(12)))
-        assert max(sizes) > 1
+        assert min(largest, 2) <= max(sizes) <= largest
         assert eventually(lambda: not batcher.present and not batcher.queue.regulars)
         assert eventually(lambda: not len(server.library))

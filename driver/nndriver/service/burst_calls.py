@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from nndriver.errors import DriverError, invalid
 from nndriver.model.types import Array
 from nndriver.service.batching.batcher import OVERLAP
+from nndriver.service.batching.riders import Rider
 from nndriver.service.callers import Caller
 from nndriver.service.calls import Call
 from nndriver.service.channel import Channel
@@ -44,8 +45,9 @@ class BurstCalls:
             is_steady = execution.standing_response is self._response
             if execution.batcher and is_steady and call.terms.deadline == math.inf:
                 regular = _Regular(self._channel, execution, self._is_open)
+                rider = Rider(call.terms, execution.inputs, execution.compute, regular)
                 with suppress(DriverError):  # `_answer` meets it again, and reports it.
-                    return execution.batcher.serve(call.terms, execution.inputs, regular)
+                    return execution.batcher.serve(rider)
         return False
 
     def _answer(self, message: bytes) -> bytes:

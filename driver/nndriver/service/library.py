@@ -21,7 +21,7 @@ from nndriver.runtime.scheduler import Scheduler
 from nndriver.runtime.terms import Terms
 from nndriver.service import metrics, wire
 from nndriver.service.batching.batcher import Batcher
-from nndriver.service.batching.variants import Variants, batch_sizes
+from nndriver.service.batching.variants import Variants, batch_sizes, uses_cpu
 from nndriver.service.shared_model import KEY_PREFIX, SharedModel
 from nndriver.service.store import Store
 from nndriver.service.watch import Watch
@@ -145,7 +145,8 @@ class Library:
                 self._strays.clear()
             prepared = self._work(digest, terms, lambda: self._device.prepare(model, half=half))
         guard, batcher = self._watch.guard(digest, is_run=True), None
-        if sizes := batch_sizes(prepared, self._max_batch):
+        sizes = batch_sizes(prepared, self._max_batch)
+        if sizes or (prepared.usual_inputs and not uses_cpu(prepared)):
             variants = Variants(prepared, sizes, self._watch.guard(digest, is_run=False))
             batcher = Batcher(variants, prepared.scheduler, guard, self._device.host_array)
         shared = SharedModel(digest, prepared, guard, batcher)

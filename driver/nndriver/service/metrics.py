@@ -24,7 +24,7 @@ _RUNS = prometheus.Histogram(
 )
 BATCH_SIZE = prometheus.Histogram(
     "nndriver_batch_size",
-    "Requests in one run, for models that can be batched.",
+    "Requests in one run, for models on a GPU or with --max-batch.",
     registry=_registry,
     buckets=[2**power for power in range(8)],
 )

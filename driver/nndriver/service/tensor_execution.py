@@ -67,9 +67,9 @@ class TensorExecution:
             self._stopwatch, start = Stopwatch(self._kernels), time.perf_counter_ns()
         try:
             if self.batcher:
-                outputs = self.batcher.run(terms, self.inputs, self._compute)
+                outputs = self.batcher.run(terms, self.inputs, self.compute)
             else:
-                outputs = self._prepared.scheduler.run(terms, self._compute)
+                outputs = self._prepared.scheduler.run(terms, self.compute)
         except ShortOutputError as short:
             response = pb.ExecuteResponse()
             for shape, fitted in zip(short.shapes, short.sufficient, strict=True):
@@ -93,7 +93,7 @@ class TensorExecution:
             view[...] = outputs[position]
         return True
 
-    def _compute(self) -> list[Array]:
+    def compute(self) -> list[Array]:
         inputs = self.inputs
         if self._copied:
             inputs = [np.array(x) if i in self._copied else x for i, x in enumerate(inputs)]

@@ -13,7 +13,7 @@ from nndriver.model.types import Array
 from nndriver.runtime.scheduler import CHECK_SECONDS, Scheduler
 from nndriver.runtime.terms import Guard, Terms
 from nndriver.service import metrics
-from nndriver.service.batching.riders import Queue, Regular, Rider
+from nndriver.service.batching.riders import Queue, Rider, Run
 from nndriver.service.batching.variants import Variants
 from nndriver.service.threads import Threads
 
@@ -43,14 +43,12 @@ class Batcher:
         self._drivers = 0
         self._spare_rows: list[list[Array]] = []
 
-    def run(
-        self, terms: Terms, inputs: Sequence[Any], alone: Callable[[], list[Array]]
-    ) -> list[Array]:
+    def run(self, terms: Terms, inputs: Sequence[Any], alone: Run) -> list[Array]:
         """The inputs must fit the variants."""
         present = self.present
         present.append(None)
         try:
-            if len(present) > OVERLAP and (outputs := self._ride(Rider(terms, inputs, None))):
+            if len(present) > OVERLAP and (outputs := self._ride(Rider(terms, inputs, alone))):
                 return outputs
             if metrics.is_on:
                 metrics.BATCH_SIZE.observe(1)
@@ -58,17 +56,17 @@ class Batcher:
         finally:
             present.pop()
 
-    def serve(self, terms: Terms, inputs: Sequence[Any], regular: Regular) -> bool:
+    def serve(self, regular: Rider) -> bool:
         """For as long as it keeps asking. False if its last request is still to be answered."""
         self.present.append(None)
         try:
-            return self._ride(Rider(terms, inputs, regular)) is not None
+            return self._ride(regular) is not None
         finally:
             self.present.pop()
 
     def _ride(self, rider: Rider) -> list[Array] | None:
         self.variants.note_crowd(len(self.present))
-        if self.variants.largest == 1:
+        if self.variants.largest == 1 and self.variants.uses_cpu:
             return None
         rider.terms.check()
         with self._lock:
@@ -86,53 +84,62 @@ class Batcher:
 
     def _drive(self) -> None:
         rows: list[Array] = []
-        while True:
+        while self._is_needed(rows):
             riders: list[Rider] = []
             try:
-                with self._filling:
-                    size = self._fill(riders, rows)
-                if not size:
-                    return
-                self._answer(riders, self._run(size, rows, len(riders)))
-            except Exception as cause:  # Each runs alone, so that only a row at fault fails.
+                if self.variants.largest == 1:
+                    self._run_next_alone(riders)
+                elif size := self._fill(riders, rows):
+                    self._answer(riders, self._run(size, rows, len(riders)))
+            except Exception as cause:  # Each runs again by itself, so only one at fault fails.
                 _log.debug("a batch failed: %s", cause)
                 with self._lock:
                     for rider in riders:
                         self.queue.put_down(rider)
+            if not riders and self.queue.regulars:
+                time.sleep(_POLL_SECONDS)
+
+    def _is_needed(self, rows: list[Array]) -> bool:
+        with self._lock:
+            if self.queue.length or self.queue.regulars:
+                return True
+            self._drivers -= 1
+            self._spare_rows += [rows] if rows else []
+            return False
+
+    def _run_next_alone(self, riders: list[Rider]) -> None:
+        """Two threads keep a GPU busier than many, which mostly hand each other the GIL."""
+        with self._lock:
+            riders += self.queue.take(1)
+        for rider in riders:
+            self._answer(riders, [self._scheduler.run(rider.terms, rider.alone)])
 
     def _fill(self, riders: list[Rider], rows: list[Array]) -> int:
-        """Until the batch before has run. It gives the size, or 0 once this driver has left."""
+        """Until the batch before has run. It gives the size, and then holds `_running`; or 0."""
         most, has_turn = self.variants.largest, False
-        try:
-            while True:
-                has_turn = has_turn or self._running.acquire(blocking=False)
-                with self._lock:
+        with self._filling:
+            try:
+                while True:
+                    has_turn = has_turn or self._running.acquire(blocking=False)
                     first = len(riders)
-                    riders += self.queue.take(most - first)
-                    if not riders and not self.queue.regulars:
-                        self._drivers -= 1
-                        self._spare_rows += [rows] if rows else []
-                        break
-                    is_polling = self.queue.regulars > len(riders) and len(riders) < most
-                if riders and not first and (not rows or len(rows[0]) < most):
-                    rows[:] = self._take_rows(most, riders[0])
-                for row in range(first, len(riders)):
-                    for array, given in zip(rows, riders[row].inputs, strict=True):
-                        array[row] = given[0]
-                if riders and has_turn:
-                    size = self._choose_size(riders)
-                    has_turn = False  # It goes with the batch.
-                    return size
-                if len(riders) > first:
-                    continue
-                if riders:
-                    has_turn = self._running.acquire(timeout=_POLL_SECONDS if is_polling else -1)
-                else:
-                    time.sleep(_POLL_SECONDS)
-        finally:
-            if has_turn:
-                self._running.release()
-        return 0
+                    with self._lock:
+                        riders += self.queue.take(most - first)
+                    if not riders:
+                        return 0
+                    if not rows or len(rows[0]) < most:
+                        rows[:] = self._take_rows(most, riders[0])
+                    for row in range(first, len(riders)):
+                        for array, given in zip(rows, riders[row].inputs, strict=True):
+                            array[row] = given[0]
+                    if has_turn:
+                        size, has_turn = self._choose_size(riders), False
+                        return size
+                    if len(riders) == first:
+                        polls = len(riders) < min(self.queue.regulars, most)
+                        has_turn = self._running.acquire(timeout=_POLL_SECONDS if polls else -1)
+            finally:
+                if has_turn:
+                    self._running.release()
 
     def _take_rows(self, count: int, example: Rider) -> list[Array]:
         with self._lock:
@@ -149,7 +156,7 @@ class Batcher:
             del riders[size:]
         return size
 
-    def _run(self, size: int, rows: list[Array], used: int) -> list[Array]:
+    def _run(self, size: int, rows: list[Array], used: int) -> list[list[Array]]:
         """Rows past those in use hold earlier requests, and their results go to nobody."""
         try:
             model, inputs = self.variants.models[size], [each[:size] for each in rows]
@@ -157,14 +164,14 @@ class Batcher:
             outputs = self._scheduler.run(terms, partial(model.run, inputs, None, None))
         finally:
             self._running.release()
-        if metrics.is_on:
-            metrics.BATCH_SIZE.observe(used)
-        return [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
+        by_row = [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
+        return [[each[row] for each in by_row] for row in range(used)]
 
-    def _answer(self, riders: list[Rider], outputs: list[Array]) -> None:
+    def _answer(self, riders: list[Rider], outputs: list[list[Array]]) -> None:
         staying = []
-        for row, rider in enumerate(riders):
-            own = [each[row] for each in outputs]
+        if metrics.is_on:
+            metrics.BATCH_SIZE.observe(len(riders))
+        for rider, own in zip(riders, outputs, strict=True):
             if rider.regular is None:
                 rider.outputs = own
             elif rider.regular.answer(own):

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from nndriver.model.types import Array
@@ -11,6 +11,8 @@ from nndriver.runtime.scheduler import check_queue_length
 from nndriver.runtime.terms import Terms
 
 _IDLE_SECONDS = 0.005
+
+Run = Callable[[], list[Array]]
 
 
 class Regular(Protocol):
@@ -26,8 +28,10 @@ class Regular(Protocol):
 class Rider:
     """Its thread sleeps until it is put down."""
 
-    def __init__(self, terms: Terms, inputs: Sequence[Any], regular: Regular | None) -> None:
-        self.terms, self.inputs, self.regular = terms, inputs, regular
+    def __init__(
+        self, terms: Terms, inputs: Sequence[Any], alone: Run, regular: Regular | None = None
+    ) -> None:
+        self.terms, self.inputs, self.alone, self.regular = terms, inputs, alone, regular
         self.outputs: list[Array] | None = None
         """None while its latest request has no answer."""
         self.since = time.perf_counter()

@@ -25,14 +25,17 @@ _one_at_a_time = Scheduler(1)
 _log = logging.getLogger(__name__)
 
 
+def uses_cpu(prepared: LocalPreparedModel) -> bool:
+    return any(each.device_type is DeviceType.CPU for each in prepared.backends_in_use())
+
+
 def batch_sizes(prepared: LocalPreparedModel, most: int | None) -> list[int]:
     """Those worth trying, in rising order. Whether rows are independent is proved later."""
     rows = prepared.usual_inputs
     if not rows or not all(shape and shape[0] == 1 for _, shape in rows):
         return []
     if most is None:  # A CPU gains more from running requests side by side.
-        on_cpu = any(each.device_type is DeviceType.CPU for each in prepared.backends_in_use())
-        most = 1 if on_cpu else _USUAL_MOST_ROWS
+        most = 1 if uses_cpu(prepared) else _USUAL_MOST_ROWS
     row_bytes = sum(math.prod(shape or ()) * dtype.itemsize for dtype, shape in rows)
     most = min(most, _MOST_INPUT_BYTES // max(row_bytes, 1))
     return sorted({most, *(2**power for power in range(most.bit_length()))} - {0, 1})
@@ -48,6 +51,7 @@ class Variants:
         self.models = {1: prepared}
         """By size, in rising order."""
         self.largest = 1
+        self.uses_cpu = uses_cpu(prepared)
 
     def fits(self, inputs: Sequence[Array | None]) -> bool:
         given = [each is not None and (each.dtype, each.shape) for each in inputs]
