@@ -65,3 +65,13 @@ def child(module, *arguments):
             yield process.stdout.readline().strip(), process
         finally:
             process.kill()
+
+
+def check_a_product(service, rows):
+    """Of a kind that can be tuned. `rows` makes it another."""
+    b, weights = Builder(), X[:16].reshape(4, 4)
+    product = b.op("FULLY_CONNECTED", b.input([rows, 4]), *map(b.constant, (weights, X[:4])), NONE)
+    x = X[: 4 * rows].reshape(rows, 4)
+    with service.connect() as device:
+        (output,) = device.prepare(b.model(product)).execute([x])
+    np.testing.assert_array_equal(output, x @ weights.T + X[:4])

@@ -4,7 +4,6 @@ Functions here add to `notes` what the user should be warned of.
 """
 
 import os
-import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,6 +16,7 @@ import typer
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.runtime.backend import TuningLevel
+from nndriver.runtime.storage import replacing
 
 DEFAULT_NAME = "armnn"
 _MODES = _USE, _UPDATE = "UseTunedParameters", "UpdateTunedParameters"
@@ -179,10 +179,9 @@ def cached_networks(file: Path | None, save: bool, notes: list[str]) -> Iterator
 
 def _save(folder: str, file: Path) -> None:
     try:
-        with TemporaryDirectory(dir=file.parent) as drafts:
-            draft = Path(shutil.make_archive(f"{drafts}/cache", "zip", folder))
-            draft.chmod(0o600)
-            draft.replace(file)
+        with replacing(file) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in Path(folder).rglob("*"):
+                archive.write(path, path.relative_to(folder))
     except OSError as error:
         message = f"cannot write {file}: {error.strerror}"
         raise DriverError(ErrorStatus.GENERAL_FAILURE, message) from None

@@ -111,6 +111,7 @@ def serve(
         is_metered=metrics is not None,
     )
     with ExitStack() as held:
+        held.callback(os.umask, os.umask(0o077))  # For the files of libraries and drivers too.
         registration = None
         with _excusing_the_default(name, notes):
             registration = held.enter_context(
