@@ -4,7 +4,6 @@ import base64
 from contextlib import contextmanager
 
 import numpy as np
-import pytest
 
 import nndriver
 from nndriver.model.types import OperandType
@@ -114,6 +113,8 @@ def assert_matches_reference(device, reference, model, inputs=None):
 
 @contextmanager
 def refused(message, status="INVALID_ARGUMENT"):
+    import pytest  # Only here, since the soak builds models where there is no pytest.
+
     with pytest.raises(nndriver.DriverError, match=message) as caught:
         yield
     assert caught.value.status is nndriver.ErrorStatus[status]
