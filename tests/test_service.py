@@ -39,7 +39,7 @@ def server(backend):
 
 @pytest.fixture
 def remote(server):
-    with nndriver.connect(str(server.address)) as device:
+    with nndriver.connect(str(server.address), reconnect=0.1) as device:
         yield device
 
 
@@ -183,7 +183,7 @@ def test_fallback_reaches_the_client():
 
 def test_sigterm_stops_cleanly_with_a_client_attached():
     with running_service("--compute", "reference") as (address, process):
-        prepared = nndriver.connect(address, timeout=60).prepare(negation())
+        prepared = nndriver.connect(address, timeout=60, reconnect=0.1).prepare(negation())
         path = Address.parse(address).socket_path
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
         process.send_signal(signal.SIGTERM)

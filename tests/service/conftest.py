@@ -29,13 +29,13 @@ def server(local, backend):
 
 @pytest.fixture
 def near(server):
-    with nndriver.connect(str(server.address)) as device:
+    with nndriver.connect(str(server.address), reconnect=0.1) as device:
         yield device
 
 
 @pytest.fixture
 def far(server):
-    with nndriver.connect(str(server.address), shared_memory=False) as device:
+    with nndriver.connect(str(server.address), shared_memory=False, reconnect=0.1) as device:
         yield device
 
 

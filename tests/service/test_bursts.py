@@ -117,7 +117,7 @@ def test_between_processes_no_wake_up_is_lost_and_death_is_noticed():
     """Pauses around the length of a spin make both sides fall asleep at awkward moments."""
     pauses = np.random.default_rng(0).uniform(0, 2 * channel._SPIN_SECONDS, 1500)
     with running_service("--compute", "reference") as (address, process):
-        burst = nndriver.connect(address, timeout=60).prepare(negation([4096])).burst()
+        burst = nndriver.connect(address, timeout=60, reconnect=0).prepare(negation([4096])).burst()
         assert isinstance(burst, SharedBurst)
         for step, pause in enumerate(pauses):
             if step % 3 == 0:

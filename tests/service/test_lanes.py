@@ -153,6 +153,6 @@ def test_another_process_neither_uses_nor_ends_a_lane(near, calls, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "getpid", lambda: child)
         assert not takes_a_lane(prepared, calls)
-        for lane in prepared.sharing.lanes:
+        for lane in prepared.binding.session.lanes:
             lane.hang_up()
     assert takes_a_lane(prepared, calls)

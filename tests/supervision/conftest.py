@@ -42,9 +42,9 @@ class Service:
     def connect(self, **options):
         return nndriver.connect(self.address, 60, **options)
 
-    def outcome(self, model, first=1):
+    def outcome(self, model, first=1, **options):
         """Of one run by a new client: the negated `first`, or the error."""
-        with self.connect() as device:
+        with self.connect(**options) as device:
             try:
                 return device.prepare(model).execute([np.float32([first, 2, 3, 4])])[0][0]
             except nndriver.DriverError as error:

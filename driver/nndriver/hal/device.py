@@ -74,7 +74,8 @@ class IDevice(Proxy[RemoteDevice]):
     MAX_NUMBER_OF_CACHE_FILES = 32
 
     def __init__(self, address: str, timeout: float = 10, *, shared_memory: bool = True) -> None:
-        super().__init__(connect(address, timeout, shared_memory=shared_memory), Life())
+        remote = connect(address, timeout, shared_memory=shared_memory, reconnect=0)
+        super().__init__(remote, Life())
         self._remote.link_to_death(self._life.end)
 
     def getCapabilities(self) -> Capabilities:

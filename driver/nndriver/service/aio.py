@@ -14,6 +14,7 @@ from nndriver.runtime.interface import (
 )
 from nndriver.service.address import DEFAULT_ADDRESS
 from nndriver.service.client import connect
+from nndriver.service.connection import RECONNECT_SECONDS
 
 
 class AsyncPreparedModel:
@@ -68,8 +69,14 @@ class AsyncDevice:
 
 
 async def connect_async(
-    address: str = DEFAULT_ADDRESS, timeout: float | None = 10, *, shared_memory: bool = True
+    address: str = DEFAULT_ADDRESS,
+    timeout: float | None = 10,
+    *,
+    shared_memory: bool = True,
+    reconnect: float = RECONNECT_SECONDS,
 ) -> AsyncDevice:
     """Like `connect`."""
-    device = await asyncio.to_thread(connect, address, timeout, shared_memory=shared_memory)
+    device = await asyncio.to_thread(
+        connect, address, timeout, shared_memory=shared_memory, reconnect=reconnect
+    )
     return AsyncDevice(device)

@@ -19,21 +19,25 @@ from nndriver.runtime.interface import (
 from nndriver.service import cache as caching
 from nndriver.service import wire
 from nndriver.service.address import DEFAULT_ADDRESS, Address
-from nndriver.service.connection import Connection, Handle
+from nndriver.service.connection import RECONNECT_SECONDS, Connection
 from nndriver.service.futures import beside_call, next_message
 from nndriver.service.memory import SharedMemory
+from nndriver.service.remote_binding import Recipe, session_for_models
 from nndriver.service.remote_burst import RemoteBurst as RemoteBurst
 from nndriver.service.remote_model import RemoteExecution as RemoteExecution
 from nndriver.service.remote_model import RemotePreparedModel as RemotePreparedModel
+from nndriver.service.remote_session import Handle, Session
 from nndriver.service.requests import UNLIMITED, CacheFiles, Role, encoding, time_left_ns
 from nndriver.service.sharing import LEAST_IN_PLACE_BYTES
 from nndriver.v1 import driver_pb2 as pb
 
 
 class RemoteBuffer:
-    def __init__(self, connection: Connection, response: pb.AllocateResponse) -> None:
+    def __init__(
+        self, connection: Connection, session: Session, response: pb.AllocateResponse
+    ) -> None:
         self._connection = connection
-        self._handle = Handle(connection, response.handle)
+        self._handle = Handle(session, response.handle)
         self.token = response.token
 
     def copy_from(self, memory: SharedMemory, dimensions: Sequence[int] = ()) -> None:
@@ -60,27 +64,35 @@ class RemoteDevice(Device):
         self._connection = connection
 
     def get_capabilities(self) -> Capabilities:
-        with self._connection.calling():
-            response = self._connection.stub.GetCapabilities(pb.GetCapabilitiesRequest())
-        return wire.decode_capabilities(response)
+        def attempt(_: bool) -> Capabilities:
+            with self._connection.calling():
+                response = self._connection.stub.GetCapabilities(pb.GetCapabilitiesRequest())
+            return wire.decode_capabilities(response)
+
+        return self._connection.persist(attempt)
 
     def explain_support(self, model: Model) -> list[OperationSupport]:
         request = pb.GetSupportedOperationsRequest(model=wire.encode_model(model))
-        with self._connection.calling():
-            response = self._connection.stub.GetSupportedOperations(request)
-        return [wire.decode_support(each) for each in response.operations]
+
+        def attempt(interrupted: bool) -> list[OperationSupport]:
+            request.interrupted = interrupted
+            with self._connection.calling():
+                response = self._connection.stub.GetSupportedOperations(request)
+            return [wire.decode_support(each) for each in response.operations]
+
+        return self._connection.persist(attempt)
 
     def prepare(
         self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
     ) -> RemotePreparedModel:
-        request = pb.PrepareRequest(
-            model=wire.encode_model(model), half=half, priority=level_of(Priority, priority)
-        )
-        with self._connection.calling():
-            sharing = self._connection.sharing()
-            request.session = sharing.session
-            response = self._connection.stub.Prepare(request)
-        return RemotePreparedModel(self._connection, sharing, response)
+        connection, recipe = self._connection, Recipe(model, half, level_of(Priority, priority))
+
+        def attempt(interrupted: bool) -> RemotePreparedModel:
+            session = connection.session()
+            response = recipe.prepare(connection, session_for_models(session), interrupted)
+            return RemotePreparedModel(connection, session, response, recipe)
+
+        return connection.persist(attempt)
 
     def prepare_in_background(
         self,
@@ -125,37 +137,39 @@ class RemoteDevice(Device):
                 input_roles=[*map(_encode_role, input_roles)],
                 output_roles=[*map(_encode_role, output_roles)],
             )
-        with self._connection.calling():
-            request.session = self._connection.session()
-            return RemoteBuffer(self._connection, self._connection.stub.Allocate(request))
+        connection, session = self._connection, self._connection.session()
+        request.session = session.name
+        with connection.calling():
+            return RemoteBuffer(connection, session, connection.stub.Allocate(request))
 
     def link_to_death(self, callback: Callable[[], None]) -> None:
         """It is called once, on a thread of its own, if the service goes before `close`."""
-        with self._connection.calling():
-            self._connection.link_to_death(callback)
+        self._connection.link_to_death(callback)
 
     def close(self) -> None:
         self._connection.close()
 
     def _host_bytes(self, size: int) -> Array | None:
-        with self._connection.calling():
-            is_shared = size >= LEAST_IN_PLACE_BYTES and self._connection.sharing().is_possible
+        connection = self._connection
+        is_shared = (
+            size >= LEAST_IN_PLACE_BYTES
+            and connection.persist(lambda _: connection.session()).shares_memory
+        )
         return SharedMemory(size).array if is_shared else None
 
     def _prepare_in_background(
         self, request: pb.PrepareRequest, cache_file: int | None
     ) -> Future[RemotePreparedModel]:
-        connection = self._connection
+        connection, session = self._connection, self._connection.session()
+        request.session = session.name
         with connection.calling():
-            sharing = connection.sharing()
-            request.session = sharing.session
             call = connection.stub.PrepareInBackground(request)
             next_message(call)
 
         def finish(last: pb.PrepareProgress) -> RemotePreparedModel:
             if cache_file is not None:
                 caching.write_file(cache_file, last.prepared.cache)
-            return RemotePreparedModel(connection, sharing, last.prepared)
+            return RemotePreparedModel(connection, session, last.prepared)
 
         return beside_call(connection, call, finish)
 
@@ -169,10 +183,15 @@ def _encode_role(role: Role) -> pb.BufferRole:
 
 
 def connect(
-    address: str = DEFAULT_ADDRESS, timeout: float | None = 10, *, shared_memory: bool = True
+    address: str = DEFAULT_ADDRESS,
+    timeout: float | None = 10,
+    *,
+    shared_memory: bool = True,
+    reconnect: float = RECONNECT_SECONDS,
 ) -> RemoteDevice:
     """Connects to "unix:PATH" or "HOST:PORT", waiting up to `timeout` seconds for the service.
 
     On the service's host, tensors go through shared memory unless `shared_memory` is false.
+    If the service goes, a call that holds no state is repeated for up to `reconnect` seconds.
     """
-    return RemoteDevice(Connection(Address.parse(address), timeout, shared_memory))
+    return RemoteDevice(Connection(Address.parse(address), timeout, shared_memory, reconnect))

@@ -1,4 +1,4 @@
-"""Calls that end later: plain ones, prepares and fenced runs."""
+"""Calls that end later: prepares and fenced runs."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
 from nndriver.runtime.terms import missed_deadline
 from nndriver.service.connection import Connection
+from nndriver.service.losses import CutOff
 from nndriver.service.requests import BoundRequest, Result, optional_ns, time_left_ns
 from nndriver.v1 import driver_pb2 as pb
 
@@ -16,27 +17,14 @@ _Result = TypeVar("_Result")
 _Message = TypeVar("_Message")
 
 
-def after_call(connection: Connection, call: Any, finish: Callable[[], _Result]) -> Future[_Result]:
-    """`finish` runs once the call has ended. Cancelling the future cancels the call."""
-    future = _cancelling(call, Future[_Result]())
-    pending = [(future, finish)]  # Emptied, or the call and its future would keep each other.
-
-    def settle(_: object) -> None:
-        future, finish = pending.pop()
-        if future.set_running_or_notify_cancel():
-            _settle(connection, future, finish)
-
-    call.add_done_callback(settle)
-    return future
-
-
 def beside_call(
     connection: Connection,
-    call: Iterator[_Message],
+    call: Any,
     finish: Callable[[_Message], _Result],
 ) -> Future[_Result]:
     """For the last message of a stream, which takes a thread to read."""
-    future = _cancelling(call, Future[_Result]())
+    future = Future[_Result]()
+    future.add_done_callback(lambda done: done.cancelled() and call.cancel())
 
     def read() -> None:
         last: Future[_Message] = Future()
@@ -51,7 +39,7 @@ def beside_call(
 def next_message(call: Iterator[_Message]) -> _Message:
     message = next(call, None)
     if message is None:
-        raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
+        raise CutOff(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
     return message
 
 
@@ -115,11 +103,6 @@ def _wait(fences: list[Future[Any]], call: Any, deadline_ns: int) -> None:
 
 def _has_failed(fence: Future[Any]) -> bool:
     return fence.done() and (fence.cancelled() or fence.exception() is not None)
-
-
-def _cancelling(call: Any, future: Future[_Result]) -> Future[_Result]:
-    future.add_done_callback(lambda done: done.cancelled() and call.cancel())
-    return future
 
 
 def _settle(connection: Connection, future: Future[_Result], finish: Callable[[], _Result]) -> None:

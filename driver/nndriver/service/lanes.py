@@ -9,7 +9,8 @@ from nndriver.errors import DriverError
 from nndriver.model.types import Array
 from nndriver.runtime.interface import Inputs
 from nndriver.service.remote_burst import SharedBurst, open_shared_burst
-from nndriver.service.sharing import MOST_IDLE_TRAY_BYTES, Sharing
+from nndriver.service.remote_session import Session
+from nndriver.service.sharing import MOST_IDLE_TRAY_BYTES
 
 if TYPE_CHECKING:
     from nndriver.service.remote_model import RemotePreparedModel
@@ -24,8 +25,8 @@ _STALE_SECONDS = 5.0
 class Lanes:
     """Of one model in one session. They close when this is dropped."""
 
-    def __init__(self, sharing: Sharing) -> None:
-        self._sharing = sharing
+    def __init__(self, session: Session, handle: str) -> None:
+        self._session, self._handle = session, handle
         self._owner = os.getpid()
         self._idle: list[SharedBurst] = []
         self._is_open = True
@@ -43,7 +44,7 @@ class Lanes:
                 return None
             lane = opened
         try:
-            return lane.execute(inputs)
+            return lane.run(inputs)
         except DriverError:
             raise
         except BaseException:
@@ -67,22 +68,22 @@ class Lanes:
         return bool(lanes)
 
     def _open(self, prepared: "RemotePreparedModel") -> SharedBurst | None:
-        sharing = self._sharing
-        if self._runs_to_wait > 0 or not sharing.is_possible:
+        session = self._session
+        if self._runs_to_wait > 0 or not session.shares_memory:
             self._runs_to_wait -= 1
             return None
-        with sharing.lanes_lock:
-            if len(sharing.lanes) >= MOST_LANES and not any(
-                each.give_way() for each in sharing.lane_holders
+        with session.lanes_lock:
+            if len(session.lanes) >= MOST_LANES and not any(
+                each.give_way() for each in session.lane_holders
             ):
                 return None
             # Only a proxy, or the model and its lanes would keep each other.
-            lane = open_shared_burst(weakref.proxy(prepared))
+            lane = open_shared_burst(weakref.proxy(prepared), session.sharing, self._handle)
             if lane is None:
                 self._runs_to_wait = _RUNS_AFTER_A_REFUSAL
                 return None
-            sharing.lanes.add(lane)
-            sharing.lane_holders.add(self)
+            session.lanes.add(lane)
+            session.lane_holders.add(self)
         return lane
 
     def _give_back(self, lane: SharedBurst) -> None:

@@ -13,14 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nndriver.errors import DriverError, ErrorStatus, invalid
+from nndriver.errors import DriverError, UnknownName, invalid
 from nndriver.model.types import Array
 from nndriver.runtime.interface import Burst, Inputs
 from nndriver.service import wire
 from nndriver.service.channel import CLIENT, Channel
 from nndriver.service.futures import next_message
+from nndriver.service.losses import Lost
+from nndriver.service.remote_run import Run
 from nndriver.service.requests import DEFAULT_OPTIONS, Options, Request, Result
-from nndriver.service.sharing import Tray, load_inline
+from nndriver.service.sharing import Sharing, Tray
 from nndriver.v1 import driver_pb2 as pb
 
 if TYPE_CHECKING:
@@ -30,27 +32,49 @@ _CLOSE_SECONDS = 1
 
 
 class RemoteBurst(Burst):
+    """Once it has been lost, it hands its runs to a successor, which may be of the other kind."""
+
     def __init__(self, prepared: "RemotePreparedModel", end: Callable[[], object]) -> None:
         self._prepared = prepared
         self._lock = threading.Lock()
         self._end = weakref.finalize(self, end)
         self._end.atexit = False
-        self._failure: tuple[ErrorStatus, str] | None = None
+        self._failure: tuple[type[DriverError], tuple[Any, ...]] | None = None
+        self._succession = threading.Lock()
+        self._successor: RemoteBurst | None = None
+        self._is_closed = False
+
+    def execute(self, inputs: Inputs) -> list[Array]:
+        current = self._successor or self
+        try:
+            return current.run(inputs)
+        except Lost as loss:
+            current._give_up(loss)
+            outputs, _ = Run(self._prepared, inputs).repeat(loss)
+        with self._succession, suppress(DriverError):
+            if current is (self._successor or self) and not self._is_closed:
+                self._successor = open_burst(self._prepared)
+        return outputs
 
     def execute_request(self, request: Request, options: Options = DEFAULT_OPTIONS) -> Result:
-        with self._lock:
+        current = self._successor or self
+        with current._lock:
             bound = self._prepared.bind(request, options)
-            return bound.result(self._call(bound.with_contents()))
+            return bound.result(current._call(bound.with_contents()))
 
     @property
     def is_open(self) -> bool:
         return self._failure is None
 
     def close(self) -> None:
-        self._give_up(invalid("the burst has been closed"))
+        with self._succession:
+            self._is_closed, current = True, self._successor or self
+            current._failure = DriverError, invalid("the burst has been closed").args
+            current._end()
 
     def _give_up(self, error: DriverError) -> None:
-        self._failure = self._failure or (error.status, error.message)
+        kind = Lost if isinstance(error, Lost) else DriverError  # No later run begins.
+        self._failure = self._failure or (kind, error.args)
         self._end()
 
     def _call(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
@@ -60,21 +84,34 @@ class RemoteBurst(Burst):
         """After an exchange that was cut short, the next answer would be the wrong run's."""
         if self._failure is None:
             try:
-                return exchange(message)
+                try:
+                    return exchange(message)
+                except BrokenPipeError:  # The service had gone before it could be woken.
+                    raise self._prepared.connection.lost("the burst has ended", Lost) from None
+                except OSError as error:
+                    raise self._prepared.connection.lost(str(error)) from None
             except DriverError as error:
-                self._give_up(error)
-            except OSError as error:
-                self._give_up(self._prepared.connection.lost(str(error)))
+                if self._failure is None:
+                    self._give_up(error)
+                    raise
             except BaseException:
                 self._give_up(invalid("the burst was interrupted, and has been closed"))
                 raise
+        raise self._why_ended()
+
+    def _why_ended(self) -> DriverError:
         assert self._failure is not None
-        raise DriverError(*self._failure)
+        kind, arguments = self._failure
+        return kind(*arguments)
 
     def _checked(self, response: pb.ExecuteResponse) -> pb.ExecuteResponse:
         if response.HasField("failure"):
             raise wire.decode_failure(response.failure)
         return response
+
+    @abstractmethod
+    def run(self, inputs: Inputs) -> list[Array]:
+        """Once, and in this very burst."""
 
     @abstractmethod
     def _exchange(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse: ...
@@ -84,7 +121,7 @@ class StreamBurst(RemoteBurst):
     def __init__(self, prepared: "RemotePreparedModel") -> None:
         requests: SimpleQueue[Any] = SimpleQueue()
         with prepared.connection.calling():
-            call = prepared.connection.stub.ExecuteBurst(iter(requests.get, None))
+            call: Any = prepared.connection.stub.ExecuteBurst(iter(requests.get, None))
         self._requests, self._responses = requests, call
 
         defer = prepared.connection.defer
@@ -95,25 +132,35 @@ class StreamBurst(RemoteBurst):
 
         super().__init__(prepared, end)
 
-    def execute(self, inputs: Inputs) -> list[Array]:
-        request = pb.ExecuteRequest(handle=self._prepared.held_name())
-        load_inline(request, self._prepared.arrays(inputs))
+    def run(self, inputs: Inputs) -> list[Array]:
         with self._lock:
-            response = self._call(request)
-        return [each.copy() for each in self._prepared.views(response, None)]
+            self._prepared.check_usable()
+            if self._failure:
+                raise self._why_ended()
+            return Run(self._prepared, inputs).execute_in_burst(self._call)
 
     def _exchange(self, request: pb.ExecuteRequest) -> pb.ExecuteResponse:
+        if self._responses.done():
+            raise self._prepared.connection.lost("the burst has ended", Lost)
         self._requests.put(request)
         with self._prepared.connection.calling():
-            return next_message(self._responses)
+            response: pb.ExecuteResponse = next_message(self._responses)
+        return response
 
 
 class SharedBurst(RemoteBurst):
     """While shapes stay the same, a run is two copies and two words: there is no message."""
 
     def __init__(
-        self, prepared: "RemotePreparedModel", link: socket.socket, descriptor: int, spins: bool
+        self,
+        prepared: "RemotePreparedModel",
+        sharing: Sharing,
+        handle: str,
+        link: socket.socket,
+        descriptor: int,
+        spins: bool,
     ) -> None:
+        self._sharing, self._handle = sharing, handle
         os.set_inheritable(descriptor, False)
         self._channel = Channel(link, descriptor, CLIENT, lambda: spins)
         # Closed only with the channel, since another thread may be using them when the burst ends.
@@ -131,13 +178,13 @@ class SharedBurst(RemoteBurst):
         self._inputs: list[Array] = []
         self._outputs: list[Array] = []
 
-    def execute(self, inputs: Inputs) -> list[Array]:
+    def run(self, inputs: Inputs) -> list[Array]:
         with self._lock:
-            name = self._prepared.held_name()
+            self._prepared.check_usable()
             if type(inputs) is not list or self._usual != [
                 type(each) is np.ndarray and (each.dtype, each.shape) for each in inputs
             ]:
-                return self._execute_anew(name, inputs)
+                return self._run_anew(inputs)
             for position, view in enumerate(self._inputs):
                 view[...] = inputs[position]
             if answer := self._exchanging(self._round_trip, b""):
@@ -155,11 +202,18 @@ class SharedBurst(RemoteBurst):
                     pass
         self.close()
 
-    def _execute_anew(self, name: str, inputs: Inputs) -> list[Array]:
-        prepared, request, self._usual = self._prepared, pb.ExecuteRequest(handle=name), None
+    def _run_anew(self, inputs: Inputs) -> list[Array]:
+        prepared, request, self._usual = (
+            self._prepared,
+            pb.ExecuteRequest(handle=self._handle),
+            None,
+        )
         arrays = prepared.arrays(inputs)
-        self._inputs = self.tray.load(prepared.sharing, request, arrays, prepared.output_bytes)
-        response = self._call(request)
+        self._inputs = self.tray.load(self._sharing, request, arrays, prepared.output_bytes)
+        try:
+            response = self._call(request)
+        except UnknownName as error:  # The model has moved to another session.
+            raise prepared.connection.lost(error.message, Lost) from None
         if len(self._inputs) == len(arrays):
             self._usual = [(each.dtype, each.shape) for each in self._inputs]
         self._read(response)
@@ -191,12 +245,21 @@ def _hang_up(link: socket.socket, owner: int) -> None:
 
 
 def open_burst(prepared: "RemotePreparedModel") -> RemoteBurst:
-    return open_shared_burst(prepared) or StreamBurst(prepared)
+    prepared.check_usable()
+    binding = prepared.binding
+    session = binding.session
+    if session.shares_memory and (
+        burst := open_shared_burst(prepared, session.sharing, binding.name)
+    ):
+        return burst
+    return StreamBurst(prepared)
 
 
-def open_shared_burst(prepared: "RemotePreparedModel") -> SharedBurst | None:
-    answer = prepared.sharing.ask(prepared.held_name(), [])
+def open_shared_burst(
+    prepared: "RemotePreparedModel", sharing: Sharing, handle: str
+) -> SharedBurst | None:
+    answer = sharing.ask(handle, [])
     if answer is None:
         return None
     link, response, (descriptor,) = answer
-    return SharedBurst(prepared, link, descriptor, response.spin)
+    return SharedBurst(prepared, sharing, handle, link, descriptor, response.spin)

@@ -1,7 +1,9 @@
-"""A prepared model behind a socket, with its streams and reusable executions."""
+"""A prepared model behind a socket, with its reusable executions."""
 
 import math
+import threading
 import warnings
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -9,18 +11,22 @@ from typing import Any
 
 import numpy as np
 
-from nndriver.errors import DriverError, invalid
+from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
 from nndriver.model.types import Array, is_known
 from nndriver.runtime.inputs import as_array, at_input, check_count
 from nndriver.runtime.interface import FallbackWarning, Inputs, PreparedModel, Stream, Timing
 from nndriver.runtime.outputs import ShortOutputError, check_byte_counts
 from nndriver.runtime.terms import Terms
 from nndriver.service import wire
-from nndriver.service.connection import Connection, Handle
-from nndriver.service.futures import after_call, run_fenced
-from nndriver.service.lanes import Lanes
+from nndriver.service.connection import Connection
+from nndriver.service.futures import run_fenced
+from nndriver.service.losses import Lost
 from nndriver.service.memory import aligned
+from nndriver.service.remote_binding import Binding, Recipe, session_for_models
 from nndriver.service.remote_burst import RemoteBurst, open_burst
+from nndriver.service.remote_run import AsyncRun, Run, Uploads, nanoseconds
+from nndriver.service.remote_session import Handle, Session
+from nndriver.service.remote_stream import RemoteStream
 from nndriver.service.requests import (
     DEFAULT_OPTIONS,
     UNLIMITED,
@@ -33,22 +39,23 @@ from nndriver.service.requests import (
 from nndriver.service.sharing import LEAST_SHARED_BYTES, Sharing, Tray, load_inline
 from nndriver.v1 import driver_pb2 as pb
 
-_LONGEST_SECONDS = 2**32
-
-
-def _nanoseconds(seconds: float | None) -> int | None:
-    return None if seconds is None else round(min(seconds, _LONGEST_SECONDS) * 1e9)
-
 
 class RemotePreparedModel(PreparedModel):
     def __init__(
-        self, connection: Connection, sharing: Sharing, response: pb.PrepareResponse
+        self,
+        connection: Connection,
+        session: Session,
+        response: pb.PrepareResponse,
+        recipe: Recipe | None = None,
     ) -> None:
+        """Without a recipe it ends with its session, as the HAL's models do."""
         self.connection = connection
-        self.sharing = sharing
-        self._handle = Handle(connection, response.handle)
-        self._lanes = Lanes(sharing)
-        self._warnings_shown = 0
+        self.binding = Binding(session, response)
+        self.uploads = Uploads()
+        self._recipe = recipe
+        self._rebinding = threading.Lock()
+        self._is_released = False
+        self._warnings_shown: Counter[str] = Counter()
         self.inputs = [wire.decode_tensor_info(each) for each in response.inputs]
         self.outputs = [wire.decode_tensor_info(each) for each in response.outputs]
         # Strings are never sent as they come.
@@ -64,40 +71,44 @@ class RemotePreparedModel(PreparedModel):
         self._has_free_outputs = not all(is_known(each.shape) for each in self.outputs)
         self._note_placement(response)
 
+    @property
+    def sharing(self) -> Sharing:
+        return self.binding.session.sharing
+
+    @property
+    def variable_names(self) -> tuple[str, ...] | None:
+        """None if they are not known."""
+        if self._recipe is None:
+            return None
+        variables = self._recipe.model.variables
+        return variables.read + variables.written
+
     def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
-        if output_sizes is None:
-            outputs = self._lanes.execute(self, inputs)
-            return self.call(inputs, pb.ExecuteRequest())[0] if outputs is None else outputs
-        check_byte_counts(output_sizes, len(self.outputs))
-        return self.call(inputs, pb.ExecuteRequest(output_sizes=output_sizes))[0]
+        if output_sizes is not None:
+            check_byte_counts(output_sizes, len(self.outputs))
+            return Run(self, inputs, output_sizes=output_sizes).execute()[0]
+        try:
+            outputs = self.binding.lanes.execute(self, inputs)
+        except Lost as loss:
+            return Run(self, inputs).repeat(loss)[0]
+        return Run(self, inputs).execute()[0] if outputs is None else outputs
 
     def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:
-        request = pb.ExecuteRequest(measure_timing=True, measure_kernels=kernels)
-        outputs, response = self.call(inputs, request)
+        run = Run(self, inputs, measure_timing=True, measure_kernels=kernels)
+        outputs, response = run.execute()
         return outputs, wire.decode_timing(response.timing)
 
     def execute_async(
         self, inputs: Inputs, *, timeout: float | None = None, loop_timeout: float | None = None
     ) -> Future[list[Array]]:
         Terms().limit(timeout, loop_timeout)
-        request = pb.ExecuteRequest(
-            timeout_ns=_nanoseconds(timeout), loop_timeout_ns=_nanoseconds(loop_timeout)
-        )
         try:
-            request.handle, arrays = self.held_name(), self.arrays(inputs)
-            tray = self._load(request, arrays)
-            with self.connection.calling():
-                call = self.connection.stub.Execute.future(request)
+            run = AsyncRun(self, inputs, loop_timeout_ns=nanoseconds(loop_timeout))
         except DriverError as error:  # As in process, it is the future that fails.
             failed: Future[list[Array]] = Future()
             failed.set_exception(error)
             return failed
-
-        def finish() -> list[Array]:
-            arrays.clear()  # Kept until now, since the service may read them where they lie.
-            return self._unload(call.result(), tray)
-
-        return after_call(self.connection, call, finish)
+        return run.start(timeout)
 
     def burst(self) -> RemoteBurst:
         return open_burst(self)
@@ -120,42 +131,52 @@ class RemotePreparedModel(PreparedModel):
         )
 
     def reusable(self, request: Request, options: Options = DEFAULT_OPTIONS) -> "RemoteExecution":
+        session = self.binding.session
         bound = self.bind(request, replace(options, deadline_ns=UNLIMITED))
         with self.connection.calling():
             response = self.connection.stub.CreateExecution(bound.message)
-        return RemoteExecution(Handle(self.connection, response.handle), bound)
+        return RemoteExecution(self.connection, Handle(session, response.handle), bound)
 
     def release(self) -> None:
-        self._lanes.close()
-        self._handle.release()
+        self._is_released = True
+        self.binding.release()
 
     def stream(self, sharing: Stream | None = None) -> Stream:
-        if sharing is None:
-            with self.connection.calling():
-                request = pb.OpenStreamRequest(session=self.connection.session())
-                opened = self.connection.stub.OpenStream(request)
-            return RemoteStream(self, Handle(self.connection, opened.handle))
-        if (
-            not isinstance(sharing, RemoteStream)
-            or sharing.open_handle().connection is not self.connection
-        ):
-            raise invalid("streams can share variables only within one device")
-        return RemoteStream(self, sharing.open_handle())
+        return RemoteStream(self, sharing)
 
-    def call(
-        self, inputs: Inputs, request: pb.ExecuteRequest
-    ) -> tuple[list[Array], pb.ExecuteResponse]:
-        request.handle = self.held_name()
-        tray = self._load(request, self.arrays(inputs))
-        response = self.connection.execute(request)
-        return self._unload(response, tray), response
-
-    def held_name(self) -> str:
-        if not self._handle.is_held:
+    def check_usable(self) -> None:
+        if self._is_released:
             raise invalid("the prepared model has been released")
         if self.connection.closed:
             raise self.connection.lost("")
-        return self._handle.name
+
+    def held_name(self) -> str:
+        self.check_usable()
+        return self.binding.name
+
+    def rebind(self, interrupted: bool) -> None:
+        """Prepares again if its session has ended: once, however many threads ask."""
+        with self._rebinding:
+            if not self.binding.session.is_open:
+                session = self.connection.session()
+                self._adopt(session, self._prepare(session_for_models(session), interrupted))
+
+    def bind_at_home(self, session: Session) -> Binding:
+        """With a handle in that session, which a stream needs."""
+
+        def prepare() -> pb.PrepareResponse:
+            response = self._prepare(session.name, False)
+            if response.handle == response.key:
+                raise UnknownName(ErrorStatus.INVALID_ARGUMENT, "unknown session")
+            return response
+
+        with self._rebinding:
+            if self.binding.session is not session or self.binding.handle is None:
+                self._adopt(session, session.at_home(prepare))
+            return self.binding
+
+    def upload(self) -> pb.Upload:
+        return self._known_recipe().upload()
 
     def bind(self, request: Request, options: Options) -> BoundRequest:
         return BoundRequest(self.sharing, self.held_name(), request, options)
@@ -176,7 +197,7 @@ class RemotePreparedModel(PreparedModel):
 
     def views(self, response: pb.ExecuteResponse, tray: Tray | None) -> list[Array]:
         """Of the outputs, for the caller to copy."""
-        if len(response.warnings) > self._warnings_shown:
+        if response.warnings:
             self._note_placement(response)
         if short := response.output_shapes:
             raise ShortOutputError(
@@ -187,63 +208,58 @@ class RemotePreparedModel(PreparedModel):
             self.output_bytes = sum(aligned(each.nbytes) for each in views)
         return views
 
-    def _load(self, request: pb.ExecuteRequest, arrays: list[Array | None]) -> Tray | None:
+    def load(
+        self, sharing: Sharing, request: pb.ExecuteRequest, arrays: list[Array | None]
+    ) -> Tray | None:
         size = sum([each.nbytes for each in arrays if each is not None], self.output_bytes)
-        if size >= LEAST_SHARED_BYTES and self.sharing.is_possible:
-            tray = self.sharing.take_tray()
+        if size >= LEAST_SHARED_BYTES and sharing.is_possible:
+            tray = sharing.take_tray()
             if tray:
-                tray.load(self.sharing, request, arrays, self.output_bytes)
+                tray.load(sharing, request, arrays, self.output_bytes)
                 return tray
         load_inline(request, arrays)
         return None
 
-    def _unload(self, response: pb.ExecuteResponse, tray: Tray | None) -> list[Array]:
+    def unload(
+        self, sharing: Sharing, response: pb.ExecuteResponse, tray: Tray | None
+    ) -> list[Array]:
         outputs = [each.copy() for each in self.views(response, tray)]
         if tray:
-            self.sharing.give_back(tray)
+            sharing.give_back(tray)
         return outputs
+
+    def _known_recipe(self) -> Recipe:
+        if self._recipe is None:
+            message = f"the service at {self.connection.address} no longer has the model"
+            raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message)
+        return self._recipe
+
+    def _prepare(self, session: str, interrupted: bool) -> pb.PrepareResponse:
+        self.check_usable()
+        return self._known_recipe().prepare(self.connection, session, interrupted, self.binding.key)
+
+    def _adopt(self, session: Session, response: pb.PrepareResponse) -> None:
+        self.binding = Binding(session, response)
+        if self._is_released:  # Meanwhile, by another thread.
+            self.binding.release()
+        self._note_placement(response)
 
     def _note_placement(self, response: pb.PrepareResponse | pb.ExecuteResponse) -> None:
         self.placement = list(response.placement)
-        fresh, self._warnings_shown = (
-            response.warnings[self._warnings_shown :],
-            len(response.warnings),
-        )
-        for message in fresh:
+        fresh = Counter(response.warnings) - self._warnings_shown
+        self._warnings_shown += fresh
+        for message in fresh.elements():
             warnings.warn(message, FallbackWarning, stacklevel=4)
-
-
-class RemoteStream(Stream):
-    def __init__(self, prepared: RemotePreparedModel, handle: Handle) -> None:
-        self._prepared = prepared
-        self._handle: Handle | None = handle
-
-    def execute(self, inputs: Inputs) -> list[Array]:
-        return self._prepared.call(inputs, pb.ExecuteRequest(stream=self.open_handle().name))[0]
-
-    def reset(self, *, keep_resources: bool = False) -> None:
-        handle = self.open_handle()
-        with handle.connection.calling():
-            request = pb.ResetStreamRequest(handle=handle.name, keep_resources=keep_resources)
-            handle.connection.stub.ResetStream(request)
-
-    def close(self) -> None:
-        self._handle = None  # It is released once no stream shares it.
-
-    def open_handle(self) -> Handle:
-        if self._handle is None:
-            raise invalid("the stream has been closed")
-        return self._handle
 
 
 class RemoteExecution:
     """A request and its settings, which the service has checked once."""
 
-    def __init__(self, handle: Handle, bound: BoundRequest) -> None:
-        self._handle, self._bound = handle, bound
+    def __init__(self, connection: Connection, handle: Handle, bound: BoundRequest) -> None:
+        self._connection, self._handle, self._bound = connection, handle, bound
 
     def execute(self, deadline_ns: int = UNLIMITED) -> Result:
-        request, connection = self._request(deadline_ns), self._handle.connection
+        request, connection = self._request(deadline_ns), self._connection
         request.contents.extend(self._bound.contents())
         return self._bound.result(connection.execute(request))
 
@@ -253,7 +269,7 @@ class RemoteExecution:
         deadline_ns: int = UNLIMITED,
         duration_ns: int = UNLIMITED,
     ) -> Future[Result]:
-        launch, connection = self._request(deadline_ns), self._handle.connection
+        launch, connection = self._request(deadline_ns), self._connection
         return run_fenced(connection, launch, self._bound, wait_for, deadline_ns, duration_ns)
 
     def release(self) -> None:

@@ -4,7 +4,6 @@ import socket
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,10 +13,6 @@ from nndriver.service import wire
 from nndriver.service.memory import Mapping, SharedMemory, aligned, place_of
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import local_pb2
-
-if TYPE_CHECKING:
-    from nndriver.service.lanes import Lanes
-    from nndriver.service.remote_burst import SharedBurst
 
 LEAST_SHARED_BYTES = 2**14
 """Fewer travel sooner inside a call."""
@@ -39,9 +34,6 @@ class Sharing:
         self._pools: weakref.WeakKeyDictionary[Mapping, str] = weakref.WeakKeyDictionary()
         self._trays: weakref.WeakSet[Tray] = weakref.WeakSet()
         self._idle: list[Tray] = []
-        self.lanes_lock = threading.Lock()
-        self.lanes: weakref.WeakSet[SharedBurst] = weakref.WeakSet()
-        self.lane_holders: weakref.WeakSet[Lanes] = weakref.WeakSet()
 
     @property
     def is_possible(self) -> bool:
@@ -50,12 +42,6 @@ class Sharing:
     def close(self) -> None:
         self._path = None
         self._idle.clear()
-        with self.lanes_lock:
-            lanes, holders = [*self.lanes], [*self.lane_holders]
-        for lane in lanes:
-            lane.hang_up()
-        for holder in holders:
-            holder.close()
 
     def pool(self, mapping: Mapping) -> str | None:
         """Its handle. The service keeps it for as long as this process does."""

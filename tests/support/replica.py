@@ -1,0 +1,53 @@
+"""A service in the test's own process, which can vanish and return at the same address."""
+
+import socket
+from contextlib import suppress
+
+import numpy as np
+
+import nndriver
+from nndriver.runtime.local import LocalDevice
+from nndriver.service.address import Address
+from nndriver.service.server import Server
+from tests.support.nets import built
+from tests.support.service import Watched, eventually
+from tests.tflite.stateful import accumulator
+
+ONE = np.float32([1, 1])
+
+
+def counter():
+    """Given ONE, its runs in a stream give 0, 1, 2 and so on as their first element."""
+    return nndriver.Model.from_tflite(built(accumulator)[0])
+
+
+class Replica:
+    def __init__(self, settings=None):
+        self.address, self.settings = Address.parse("127.0.0.1:0"), settings
+        self.start()
+
+    def start(self, name="watched", watch=None):
+        self.backend = Watched()
+        self.server = Server(LocalDevice({name: self.backend}), self.address, self.settings, watch)
+        self.address = self.server.address
+
+    def vanish(self):
+        """Calls in flight get no answer, as after a crash."""
+        self.server._server.stop(0)
+        for burst in self.server._listener._bursts.copy():
+            with suppress(OSError):
+                burst._link.shutdown(socket.SHUT_RDWR)
+        assert eventually(lambda: not self.server._servicer._sessions)
+        self.backend.may_finish.set()
+        self.server.stop()
+
+    def hold_runs(self):
+        self.backend.running.clear()
+        self.backend.may_finish.clear()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.backend.may_finish.set()
+        self.server.stop()
