@@ -11,7 +11,8 @@ from nndriver.runtime.local import LocalDevice
 # Tests change how kernels are written, which a cached plan or a user's tuning would hide.
 os.environ["NNDRIVER_CACHE_DIR"] = ""
 os.environ["NNDRIVER_STORE"] = ""
-os.environ.pop("NNDRIVER_TOKEN", None)
+for name in ("TOKEN", "TLS_CA", "TLS_CERT", "TLS_KEY"):
+    os.environ.pop(f"NNDRIVER_{name}", None)
 os.environ["NNDRIVER_TUNING_DIR"] = str(Path(__file__).parent / "no-tuning")
 
 

@@ -34,7 +34,11 @@ Compute = Annotated[
 ]
 ServerAddress = Annotated[
     str | None,
-    typer.Option("--server", help="Use the service at unix:PATH or HOST:PORT, not this process."),
+    typer.Option(
+        "--server",
+        help="Use the service at unix:PATH or HOST:PORT, not this process. Credentials come from "
+        "NNDRIVER_TOKEN, NNDRIVER_TLS_CA, NNDRIVER_TLS_CERT and NNDRIVER_TLS_KEY.",
+    ),
 ]
 Signature = Annotated[
     str | None, typer.Option(help="The signature of a .tflite.", show_default="its first subgraph")

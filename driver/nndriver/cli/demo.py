@@ -28,7 +28,7 @@ def demo(compute: common.Compute = None) -> None:
     with (
         TemporaryDirectory() as folder,
         Server(LocalDevice(backends), Address(Path(folder, "demo.sock"))) as server,
-        connect(str(server.address)) as device,
+        connect(str(server.address), tls=False) as device,
     ):
         print(f"Started a service on {server.address}")
         for backend in device.get_capabilities().backends:

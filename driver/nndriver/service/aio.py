@@ -15,6 +15,7 @@ from nndriver.runtime.interface import (
 from nndriver.service.address import DEFAULT_ADDRESS
 from nndriver.service.client import connect
 from nndriver.service.connection import RECONNECT_SECONDS
+from nndriver.service.credentials import FilePath
 
 
 class AsyncPreparedModel:
@@ -74,9 +75,23 @@ async def connect_async(
     *,
     shared_memory: bool = True,
     reconnect: float = RECONNECT_SECONDS,
+    token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: FilePath | None = None,
+    tls_cert: FilePath | None = None,
+    tls_key: FilePath | None = None,
 ) -> AsyncDevice:
     """Like `connect`."""
     device = await asyncio.to_thread(
-        connect, address, timeout, shared_memory=shared_memory, reconnect=reconnect
+        connect,
+        address,
+        timeout,
+        shared_memory=shared_memory,
+        reconnect=reconnect,
+        token=token,
+        tls=tls,
+        tls_ca=tls_ca,
+        tls_cert=tls_cert,
+        tls_key=tls_key,
     )
     return AsyncDevice(device)

@@ -20,6 +20,7 @@ from nndriver.service import cache as caching
 from nndriver.service import wire
 from nndriver.service.address import DEFAULT_ADDRESS, Address
 from nndriver.service.connection import RECONNECT_SECONDS, Connection
+from nndriver.service.credentials import Credentials, FilePath
 from nndriver.service.futures import beside_call, next_message
 from nndriver.service.memory import SharedMemory
 from nndriver.service.remote_binding import Recipe, session_for_models
@@ -188,10 +189,19 @@ def connect(
     *,
     shared_memory: bool = True,
     reconnect: float = RECONNECT_SECONDS,
+    token: str | None = None,
+    tls: bool | None = None,
+    tls_ca: FilePath | None = None,
+    tls_cert: FilePath | None = None,
+    tls_key: FilePath | None = None,
 ) -> RemoteDevice:
     """Connects to "unix:PATH" or "HOST:PORT", waiting up to `timeout` seconds for the service.
 
     On the service's host, tensors go through shared memory unless `shared_memory` is false.
     If the service goes, a call that holds no state is repeated for up to `reconnect` seconds.
+    `token` and the three PEM files default to NNDRIVER_TOKEN and NNDRIVER_TLS_CA, _CERT and _KEY.
+    Any of the files turns TLS on, and so does `tls=True`, which alone trusts the system's roots.
     """
-    return RemoteDevice(Connection(Address.parse(address), timeout, shared_memory, reconnect))
+    parsed = Address.parse(address)
+    credentials = Credentials(parsed, token, tls, tls_ca, tls_cert, tls_key)
+    return RemoteDevice(Connection(parsed, credentials, timeout, shared_memory, reconnect))

@@ -19,6 +19,7 @@ from nndriver.runtime.terms import missed_deadline
 from nndriver.service import wire
 from nndriver.service.address import Address
 from nndriver.service.cleanup import deferrer
+from nndriver.service.credentials import Credentials
 from nndriver.service.losses import CutOff, Lost, error_of
 from nndriver.service.remote_session import Session
 from nndriver.v1 import driver_pb2 as pb
@@ -60,7 +61,12 @@ class Connection:
     """A channel and its latest session, shared by a device and the models prepared on it."""
 
     def __init__(
-        self, address: Address, timeout: float | None, shared_memory: bool, reconnect: float
+        self,
+        address: Address,
+        credentials: Credentials,
+        timeout: float | None,
+        shared_memory: bool,
+        reconnect: float,
     ) -> None:
         require(
             isinstance(reconnect, Real) and float(reconnect) >= 0,
@@ -71,16 +77,16 @@ class Connection:
         self.closed = False
         self.defer = deferrer()
         options = [*_OPTIONS, ("grpc.enable_http_proxy", int(not address.is_local))]
-        self._channel = grpc.insecure_channel(str(address), options)
+        self._channel = credentials.channel(options)
         self.stub = DriverStub(self._channel)
-        metadata = ((wire.CLIENT_KEY, secrets.token_hex(8)),)
+        metadata = ((wire.CLIENT_KEY, secrets.token_hex(8)), *credentials.metadata)
         for name, method in vars(self.stub).items():
             setattr(self.stub, name, _Method(method, metadata))
         self._session_lock = threading.Lock()
         self._session: Session | None = None
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         try:
-            self._wait_for_service(math.inf if timeout is None else timeout)
+            self._wait_for_service(credentials, math.inf if timeout is None else timeout)
         except BaseException:
             self.close()
             raise
@@ -182,10 +188,18 @@ class Connection:
             raise self._explain(error) from None
         return response
 
-    def _wait_for_service(self, timeout: float) -> None:
+    def _wait_for_service(self, credentials: Credentials, timeout: float) -> None:
         end = time.monotonic() + timeout
+
+        def attempt() -> None:
+            try:
+                self._probe(end, "")
+            except Lost as loss:
+                credentials.check_handshake(loss.message)
+                raise
+
         try:
-            _until(end)(self._probe, end, "")
+            _until(end)(attempt)
         except Lost:
             raise DriverError(
                 ErrorStatus.DEVICE_UNAVAILABLE,

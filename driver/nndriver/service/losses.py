@@ -5,8 +5,9 @@ from typing import cast
 
 import grpc
 
-from nndriver.errors import DriverError, ErrorStatus, UnknownName
+from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
 from nndriver.service import wire
+from nndriver.service.access import TOKEN_VARIABLE
 
 _STATUSES = {code: status for status, code in reversed(wire.GRPC_CODES.items())}
 _CUT_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
@@ -31,6 +32,8 @@ def error_of(call: grpc.Call, address: object) -> DriverError:
     if status := trailers.get(wire.STATUS_KEY):
         kind = UnknownName if wire.UNKNOWN_KEY in trailers else DriverError
         return kind(ErrorStatus[status], details)
+    if code is grpc.StatusCode.UNAUTHENTICATED:
+        return invalid(f"{address} refused this client: {details}; see token or {TOKEN_VARIABLE}")
     message = f"the call to {address} failed: {details}"
     if (
         code in _CUT_CODES
