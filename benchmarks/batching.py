@@ -3,7 +3,8 @@
 python benchmarks/batching.py MODEL.tflite resnet50 --path execute --path triton --output out.json
 
 Every client has inputs of its own, and holds each result against the one that it got alone from the
-service without batching.
+service without batching. The paths are our client as it comes, the same without shared memory,
+tritonclient, and tritonclient's calls that do nothing.
 """
 
 import json
@@ -64,7 +65,7 @@ class Service:
 def way_to_run(cleanup, address, path, name, message, half):
     device = cleanup.enter_context(nndriver.connect(address, 60, shared_memory=path != "grpc"))
     prepared = device.prepare(wire.decode_model(pb.Model.FromString(message)), half=half)
-    if path != "triton":
+    if path in ("execute", "grpc"):
         return prepared.inputs, prepared.execute
     import tritonclient.grpc as triton  # Here, so that only this path needs it.
 
@@ -79,7 +80,10 @@ def way_to_run(cleanup, address, path, name, message, half):
         result = client.infer(name, inputs)
         return [result.as_numpy(each.name) for each in described.outputs]
 
-    return prepared.inputs, infer
+    def ask_only(arrays):
+        return [np.array(client.is_server_live())]
+
+    return prepared.inputs, infer if path == "triton" else ask_only
 
 
 def noise(random, info):
@@ -143,7 +147,7 @@ def compare(links, services, case, warm_seconds):
 
 def main(
     sources: list[str],
-    paths: Annotated[list[str], typer.Option("--path", help="execute, grpc or triton")] = [  # noqa: B006
+    paths: Annotated[list[str], typer.Option("--path", help="execute, grpc, triton or empty")] = [  # noqa: B006
         "execute"
     ],
     clients: int = 32,
@@ -162,7 +166,7 @@ def main(
             cleanup.callback(process.kill)
             links.append(link)
         files = [(Path(each).stem, each) for each in sources if each.endswith(".tflite")]
-        named = files if "triton" in paths else []
+        named = files if {"triton", "empty"} & {*paths} else []
         services = [
             Service(cleanup, compute, named, workers, "--max-batch", size) for size in ("1", "32")
         ]
@@ -175,7 +179,7 @@ def main(
             keeper = cleanup.enter_context(nndriver.connect(services[1].address))
             cleanup.enter_context(keeper.prepare(model, half=half))  # With it, its batches stay.
             for path in paths:
-                if path != "triton" or source.endswith(".tflite"):
+                if path in ("execute", "grpc") or source.endswith(".tflite"):
                     measured = compare(links, services, (path, name, message, half), warm)
                     rows.append({"model": name, "path": path} | measured)
                     warm = 1

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.service import calls, channel
+from nndriver.service import channel
+from nndriver.service.burst_calls import BurstCalls
 from nndriver.service.remote_burst import SharedBurst, StreamBurst
 from tests.support.models import I32, Builder, negation, noise, refused
 from tests.support.service import eventually, running_service
@@ -57,13 +58,13 @@ def test_a_burst_outlives_a_bad_request(anywhere, wrong):
 
 
 def test_a_steady_burst_moves_no_messages(near, monkeypatch):
-    moved, answer = [], calls.BurstCalls.answer
+    moved, answer = [], BurstCalls._answer
 
     def noting(self, message):
         moved.append((message, answer(self, message)))
         return moved[-1][1]
 
-    monkeypatch.setattr(calls.BurstCalls, "answer", noting)
+    monkeypatch.setattr(BurstCalls, "_answer", noting)
     with near.prepare(negation()).burst() as burst:
         for step in range(5):
             np.testing.assert_array_equal(burst.execute([X + step])[0], -X - step)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver import Priority
+from nndriver import Priority, limits
 from nndriver.runtime import control_flow
+from nndriver.service.server import MOST_CALLS_OF_A_CONNECTION
 from tests.support.models import negation, noise, refused
 from tests.support.nets import BOOL, FLOAT, built
 from tests.support.service import eventually
@@ -113,6 +114,28 @@ def test_a_loop_heeds_both_timeouts(anywhere):
     for options in ({"timeout": -1}, {"timeout": np.nan}, {"loop_timeout": 15.1}):
         with refused("timeout must be"):
             prepared.execute_async(inputs, **options)
+
+
+def test_a_loop_ends_by_itself_at_the_limit_on_a_run(remote):
+    model, inputs = endless_loop()
+    prepared = remote.prepare(model)
+    with (
+        limits.applied(limits.Limits(run_seconds=0.05)),
+        refused("run_seconds=0.05", "MISSED_DEADLINE_PERSISTENT"),
+    ):
+        prepared.execute(inputs)
+
+
+def test_a_flood_of_calls_takes_neither_every_thread_nor_every_turn(near, far, local, backend):
+    greedy, modest = far.prepare(negation()), near.prepare(negation())
+    backend.may_finish.clear()
+    flood = [greedy.execute_async(marked(1)) for _ in range(2000)]
+    taken = MOST_CALLS_OF_A_CONNECTION - 2  # Its session is one, and another is running.
+    assert eventually(lambda: local.scheduler.waiting == taken)
+    last = modest.execute_async(marked(2))
+    assert eventually(lambda: local.scheduler.waiting > taken)
+    assert order(backend, [*flood, last]).index(2) == 2
+    assert all(each.result()[0][0] == -1 for each in flood)
 
 
 def test_cancelling_stops_a_loop(near, local, backend, monkeypatch):

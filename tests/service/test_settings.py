@@ -9,6 +9,7 @@ import nndriver
 from nndriver.service.address import Address
 from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from tests.support.inference import adding, serving, tensors
 from tests.support.models import Builder, negation
 
 X = np.float32([1, 2, 3, 4])
@@ -37,3 +38,13 @@ def test_dumps(reference, tmp_path):
         np.testing.assert_array_equal(np.load(files[f"{run}_input_0.npy"]), run * X)
         np.testing.assert_array_equal(np.load(files[f"{run}_output_0.npy"]), -run * X)
         assert json.loads(files[f"{run}_profile.json"].read_text())[0]["name"] == "NEG"
+
+
+def test_named_models_are_dumped_too(reference, tmp_path):
+    (file := tmp_path / "m.json").write_text(adding(1))
+    with serving(reference, model_files={"m": file}, dump_folder=tmp_path / "d") as (_, client):
+        client.infer("m", tensors(x=X))
+    assert [np.load(each).tolist() for each in sorted((tmp_path / "d").iterdir())] == [
+        X.tolist(),
+        (X + 1).tolist(),
+    ]

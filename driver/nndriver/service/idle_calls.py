@@ -1,6 +1,7 @@
 """Streams that wait for their clients. They never end by themselves, and would hold up a stop."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import grpc
@@ -13,30 +14,38 @@ _Message = TypeVar("_Message")
 
 class IdleCalls:
     def __init__(self) -> None:
-        self._waiting: set[grpc.ServicerContext] = set()
-        self._stopping = False
+        self._ends: set[Callable[[], object]] = set()
+        self.is_stopping = False
 
     def end(self) -> None:
-        self._stopping = True
-        for context in self._waiting.copy():
-            context.cancel()
+        self.is_stopping = True
+        for end in self._ends.copy():
+            end()
+
+    @contextmanager
+    def ended_by(self, end: Callable[[], object]) -> Iterator[None]:
+        """Look at `is_stopping` inside, before waiting."""
+        self._ends.add(end)
+        try:
+            yield
+        finally:
+            self._ends.remove(end)
+
+    def next(self, requests: Iterator[_Message], context: grpc.ServicerContext) -> _Message | None:
+        """None once the client has finished or gone, or the service is stopping."""
+        with self.ended_by(context.cancel):
+            try:
+                return None if self.is_stopping else next(requests, None)
+            except grpc.RpcError as error:
+                # gRPC keeps it in a cycle, and it holds the call's memory.
+                error.__traceback__ = None
+                return None
 
     def each(
         self, requests: Iterator[_Message], context: grpc.ServicerContext
     ) -> Iterator[_Message]:
         """A stop ends the call with an error, since the client may have sent more."""
-        while True:
-            self._waiting.add(context)
-            try:
-                if self._stopping:
-                    stop = DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
-                    abort(context, stop)
-                request = next(requests, None)
-            except grpc.RpcError as error:
-                error.__traceback__ = None  # gRPC keeps it in a cycle.
-                return
-            finally:
-                self._waiting.remove(context)
-            if request is None:
-                return
+        while (request := self.next(requests, context)) is not None:
             yield request
+        if self.is_stopping:
+            abort(context, DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping"))

@@ -22,6 +22,8 @@ from nndriver.runtime.terms import Terms
 from nndriver.service import metrics, wire
 from nndriver.service.batching.batcher import Batcher
 from nndriver.service.batching.variants import Variants, batch_sizes, uses_cpu
+from nndriver.service.dumps import Dumps
+from nndriver.service.settings import Settings
 from nndriver.service.shared_model import KEY_PREFIX, SharedModel
 from nndriver.service.store import Store
 from nndriver.service.watch import Watch
@@ -48,11 +50,11 @@ class Candidate:
 
 
 class Library:
-    def __init__(
-        self, device: LocalDevice, watch: Watch, store: Store | None, max_batch: int | None
-    ) -> None:
-        self._max_batch = max_batch
-        self._device, self._watch, self._store = device, watch, store
+    def __init__(self, device: LocalDevice, watch: Watch, settings: Settings) -> None:
+        self._device, self._watch, self._max_batch = device, watch, settings.max_batch
+        self._store = Store(settings.store_folder) if settings.store_folder else None
+        folder = settings.dump_folder
+        self._dumps = Dumps(folder, settings.profile) if folder else None
         self._lock = threading.Lock()
         self._models = weakref.WeakValueDictionary[bytes, SharedModel]()
         self._compiling = weakref.WeakValueDictionary[bytes, Scheduler]()
@@ -146,10 +148,10 @@ class Library:
             prepared = self._work(digest, terms, lambda: self._device.prepare(model, half=half))
         guard, batcher = self._watch.guard(digest, is_run=True), None
         sizes = batch_sizes(prepared, self._max_batch)
-        if sizes or (prepared.usual_inputs and not uses_cpu(prepared)):
+        if not self._dumps and (sizes or (prepared.usual_inputs and not uses_cpu(prepared))):
             variants = Variants(prepared, sizes, self._watch.guard(digest, is_run=False))
             batcher = Batcher(variants, prepared.scheduler, guard, self._device.host_array)
-        shared = SharedModel(digest, prepared, guard, batcher)
+        shared = SharedModel(digest, prepared, guard, batcher, self._dumps)
         with self._lock:
             self._models[digest] = shared
         if {*prepared.placement} - {prepared.first_choice} and not prepared.warnings:

@@ -2,26 +2,19 @@
 
 import logging
 import math
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import count
-from typing import TypeVar
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
 
 from nndriver.errors import UnknownName, require
 from nndriver.runtime.interface import Preference, Priority, level_of
-from nndriver.runtime.plans import Stopwatch
 from nndriver.runtime.prepared import LocalPreparedModel
-from nndriver.runtime.resident import Resident
 from nndriver.runtime.terms import Terms
 from nndriver.service import cache, wire
 from nndriver.service.callers import Caller
-from nndriver.service.dumps import Dumps
 from nndriver.service.library import Library
 from nndriver.service.sessions import Session, Sessions
 from nndriver.service.shared_model import KEY_PREFIX, SharedModel
 from nndriver.v1 import driver_pb2 as pb
-
-_Outputs = TypeVar("_Outputs", bound=Sequence[Resident])
 
 _USUAL_PREFERENCE = Preference.FAST_SINGLE_ANSWER
 
@@ -36,28 +29,6 @@ class ServedModel:
     client: Hashable
     """Whose turn its runs take."""
     preference: Preference
-    dumps: Dumps | None
-    _runs: "count[int]" = field(default_factory=lambda: count(1))
-
-    def run_observed(
-        self,
-        inputs: Sequence[Resident | None],
-        run: Callable[[Stopwatch | None], _Outputs],
-        stopwatch: Stopwatch | None,
-    ) -> _Outputs:
-        """The inputs of a run that fails are dumped too."""
-        if self.dumps is None:
-            return run(stopwatch)
-        prefix = f"{self.prepared.serial}_{next(self._runs)}"
-        self.dumps.save(f"{prefix}_input", inputs)
-        if self.dumps.profile:
-            stopwatch = stopwatch or Stopwatch(True)
-            stopwatch.per_kernel = True
-        outputs = run(stopwatch)
-        self.dumps.save(f"{prefix}_output", outputs)
-        if self.dumps.profile and stopwatch:
-            self.dumps.save_profile(prefix, stopwatch.kernels)
-        return outputs
 
     def add_warnings(self, response: pb.ExecuteResponse) -> None:
         if self.prepared.warnings:
@@ -68,8 +39,8 @@ class ServedModel:
 class Models:
     """Finds what a request names: a session's model, or by its key anybody's."""
 
-    def __init__(self, sessions: Sessions, library: Library, dumps: Dumps | None) -> None:
-        self.sessions, self.library, self.dumps = sessions, library, dumps
+    def __init__(self, sessions: Sessions, library: Library) -> None:
+        self.sessions, self.library = sessions, library
 
     def of(self, request: pb.ExecuteRequest, caller: Caller) -> ServedModel:
         library, handle = self.library, request.handle
@@ -81,9 +52,7 @@ class Models:
         else:
             candidate = library.recall(handle, terms, request.interrupted)
         library.keep_a_while(shared := library.prepare(candidate, terms))
-        return ServedModel(
-            shared, shared.prepared, terms.client, _USUAL_PREFERENCE, self.dumps, shared.runs
-        )
+        return ServedModel(shared, shared.prepared, terms.client, _USUAL_PREFERENCE)
 
 
 class Preparation:
@@ -141,7 +110,7 @@ class Preparation:
         if self._session is None:
             models.library.keep_a_while(shared)
             return response
-        served = ServedModel(shared, prepared, client, self._preference, models.dumps)
+        served = ServedModel(shared, prepared, client, self._preference)
         response.handle = models.sessions.add(self._session, served, is_model=True)
         backends = ", ".join(dict.fromkeys(prepared.placement))
         _log.debug(

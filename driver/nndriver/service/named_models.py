@@ -19,6 +19,7 @@ from nndriver.service.library import Library
 from nndriver.service.model_files import ModelFile, look_at, look_in
 from nndriver.service.shared_model import SharedModel
 from nndriver.service.warming import likely_outputs, warm
+from nndriver.service.watch import Refused
 from nndriver.v1 import driver_pb2 as pb
 
 POLL_SECONDS = 1.0
@@ -153,6 +154,7 @@ class NamedModels:
                 raise DriverError(error.status, problem) from None
             may_pass = error.status is ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT
             retry_time = time.monotonic() + RETRY_SECONDS if may_pass else math.inf
+            retry_time = error.until if isinstance(error, Refused) else retry_time
             entry = replace(entry or Entry(), tried=file, fault=fault, retry_time=retry_time)
             outcome = "; the earlier one still serves" if entry.model else ""
             _log.warning("%s%s", problem, outcome, extra={"model": name})

@@ -169,7 +169,7 @@ class PooledExecution:
         run = partial(
             self.model.prepared.run_on_device, inputs, self._room if has_buffers else None
         )
-        return self._deliver(self.model.run_observed(inputs, run, stopwatch))
+        return self._deliver(self.model.shared.run_observed(inputs, run, stopwatch))
 
     def _room(self, position: int, shape: Shape) -> DeviceTensor | None:
         output = self._outputs[position] if position < len(self._outputs) else None

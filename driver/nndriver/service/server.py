@@ -13,7 +13,7 @@ from nndriver.runtime.local import LocalDevice
 from nndriver.service import access, metrics, tls
 from nndriver.service.address import Address
 from nndriver.service.binding import listening_privately
-from nndriver.service.dumps import Dumps
+from nndriver.service.idle_calls import IdleCalls
 from nndriver.service.library import Library
 from nndriver.service.listener import Listener
 from nndriver.service.models import Models
@@ -21,8 +21,7 @@ from nndriver.service.named_models import NamedModels
 from nndriver.service.servicer import Servicer
 from nndriver.service.sessions import MAX_SESSIONS, Sessions
 from nndriver.service.settings import DRAIN_SECONDS, Settings
-from nndriver.service.standard import StandardServices
-from nndriver.service.store import Store
+from nndriver.service.standard import add_standard_services
 from nndriver.service.threads import Threads
 from nndriver.service.watch import Watch
 from nndriver.service.wire import MAX_MESSAGE_BYTES
@@ -30,12 +29,14 @@ from nndriver.v1.driver_pb2_grpc import add_DriverServicer_to_server
 
 # Every open session, burst and waiting call has one. They are made on demand.
 _MOST_THREADS = 4 * MAX_SESSIONS
+MOST_CALLS_OF_A_CONNECTION = _MOST_THREADS // 4
+"""Further ones wait in the client."""
 _HOUSEKEEPING_SECONDS = 1
 _ENVELOPE_BYTES = 2**20
 _OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    # So that one connection cannot take every thread. Its further calls wait in the client.
-    ("grpc.max_concurrent_streams", _MOST_THREADS // 4),
+    ("grpc.max_concurrent_streams", MOST_CALLS_OF_A_CONNECTION),
+    ("grpc.http.overload_protection", 0),  # Or it refuses calls that keep within that number.
     # A host that vanishes sends no goodbye: pings end its sessions.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 60_000),
@@ -61,13 +62,11 @@ class Server:
         *,
         is_one_of_many: bool = False,
     ) -> None:
-        settings, self._watch = settings or Settings(), watch or Watch()
+        settings = settings or Settings()
         self._threads = Threads(_MOST_THREADS)
-        store = Store(settings.store_folder) if settings.store_folder else None
-        dumps = Dumps(settings.dump_folder, settings.profile) if settings.dump_folder else None
-        self.library = Library(device, self._watch, store, settings.max_batch)
-        models = Models(Sessions(), self.library, dumps)
-        self._servicer = Servicer(device, models, settings)
+        self.library, self._idle = Library(device, watch or Watch(), settings), IdleCalls()
+        models = Models(Sessions(), self.library)
+        servicer = Servicer(device, models, settings, self._idle)
         options = [
             *_OPTIONS,
             ("grpc.max_receive_message_length", _largest_message()),
@@ -79,14 +78,14 @@ class Server:
             interceptors=access.interceptors(settings.access),
             options=options,
         )
-        add_DriverServicer_to_server(self._servicer, self._server)
+        add_DriverServicer_to_server(servicer, self._server)
         self.named_models = NamedModels(self.library, settings.model_files, settings.model_folder)
-        self._standard = StandardServices(self._server, self.named_models)
+        self._health = add_standard_services(self._server, self.named_models, self._idle)
         self.address = replace(address, port=self._bind(address, tls.credentials(settings.access)))
         """With the real port, where 0 asked for any."""
         self._listener = Listener(models, self._threads)
         self._listener.start(None if is_one_of_many else address.socket_path)
-        self._servicer.local_socket = self._listener.name
+        servicer.local_socket = self._listener.name
         if metrics.is_on:
             metrics.QUEUE.set_function(self.library.count_waiting)
             metrics.MODELS.set_function(self.library.__len__)
@@ -99,16 +98,16 @@ class Server:
     def load_models(self, strict: bool) -> None:
         """Warms the named models, and then reports ready. See `NamedModels.load`."""
         self.named_models.load(strict)
-        self._standard.health.begin_serving()
+        self._health.begin_serving()
 
     def stop(self) -> None:
         """Takes no new calls, and lets those in flight finish."""
         end = time.monotonic() + DRAIN_SECONDS
-        self._standard.drain()
+        self._health.drain()
         self.named_models.stop()
         self._listener.stop()
         stopped = self._server.stop(DRAIN_SECONDS)
-        self._servicer.end_idle_calls()
+        self._idle.end()
         stopped.wait()
         self._threads.wait_until_idle(end - time.monotonic())
         self.named_models.join(end - time.monotonic())

@@ -1,9 +1,8 @@
 """The calls of `driver.proto`."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import TypeVar
 
 import grpc
 
@@ -15,30 +14,23 @@ from nndriver.service import wire
 from nndriver.service.callers import caller_of, stated_client, terms_of
 from nndriver.service.calls import Call
 from nndriver.service.failures import abort, failure_of, reported
+from nndriver.service.idle_calls import IdleCalls
 from nndriver.service.models import Models, Preparation, ServedModel
 from nndriver.service.pooled_execution import PooledExecution
 from nndriver.service.settings import Settings
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverServicer
 
-_Message = TypeVar("_Message")
-
 
 class Servicer(DriverServicer):
-    def __init__(self, device: LocalDevice, models: Models, settings: Settings) -> None:
+    def __init__(
+        self, device: LocalDevice, models: Models, settings: Settings, idle: IdleCalls
+    ) -> None:
         self._device = device
         self._models, self._sessions = models, models.sessions
         self._unsupported = settings.unsupported_operations
         self.local_socket = ""
-        self._idle_calls: set[Callable[[], object]] = set()
-        """What ends each call that is waiting for its client."""
-        self._stopping = False
-
-    def end_idle_calls(self) -> None:
-        """They never end by themselves, and would hold up a graceful stop."""
-        self._stopping = True
-        for end in self._idle_calls.copy():
-            end()
+        self._idle = idle
 
     def GetCapabilities(
         self, request: pb.GetCapabilitiesRequest, context: grpc.ServicerContext
@@ -67,14 +59,14 @@ class Servicer(DriverServicer):
         with reported(context):
             session = self._sessions.open(stated_client(context))
         ended = threading.Event()
-        self._idle_calls.add(ended.set)
+        opened = pb.OpenSessionResponse(session=session.name, local_socket=self.local_socket)
         try:
-            if context.add_callback(ended.set) and not self._stopping:
-                yield pb.OpenSessionResponse(session=session.name, local_socket=self.local_socket)
-                ended.wait()
+            with self._idle.ended_by(ended.set):
+                if context.add_callback(ended.set) and not self._idle.is_stopping:
+                    yield opened
+                    ended.wait()
         finally:
-            self._idle_calls.remove(ended.set)
-            if not self._stopping:  # Calls that are draining still need their models.
+            if not self._idle.is_stopping:  # Calls that are draining still need their models.
                 self._sessions.close(session)
 
     def Prepare(
@@ -103,7 +95,7 @@ class Servicer(DriverServicer):
     def ExecuteBurst(
         self, request_iterator: Iterator[pb.ExecuteRequest], context: grpc.ServicerContext
     ) -> Iterator[pb.ExecuteResponse]:
-        while (request := self._next(request_iterator, context)) is not None:
+        while (request := self._idle.next(request_iterator, context)) is not None:
             try:
                 response = Call(self._models, request, caller_of(context)).run()
             except Exception as cause:
@@ -114,13 +106,13 @@ class Servicer(DriverServicer):
         self, request_iterator: Iterator[pb.FencedStep], context: grpc.ServicerContext
     ) -> Iterator[pb.ExecuteResponse]:
         with reported(context):
-            step = self._next(request_iterator, context) or pb.FencedStep()
+            step = self._idle.next(request_iterator, context) or pb.FencedStep()
             require(step.HasField("launch"), "a fenced run must begin with launch")
             call = Call(self._models, step.launch, caller_of(context))
             call.launch_fenced()
             try:
                 yield pb.ExecuteResponse()
-                step = self._next(request_iterator, context) or pb.FencedStep()
+                step = self._idle.next(request_iterator, context) or pb.FencedStep()
                 if not step.HasField("start"):
                     raise DriverError(ErrorStatus.GENERAL_FAILURE, "the run was never started")
             except BaseException:
@@ -188,14 +180,3 @@ class Servicer(DriverServicer):
         with reported(context):
             self._sessions.release(request.handle)
             return pb.ReleaseResponse()
-
-    def _next(self, requests: Iterator[_Message], context: grpc.ServicerContext) -> _Message | None:
-        """None once the client has finished or gone, or the service is stopping."""
-        self._idle_calls.add(context.cancel)
-        try:
-            return None if self._stopping else next(requests, None)
-        except grpc.RpcError as error:
-            error.__traceback__ = None  # gRPC keeps it in a cycle, and it holds the call's memory.
-            return None
-        finally:
-            self._idle_calls.remove(context.cancel)

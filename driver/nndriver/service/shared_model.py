@@ -1,25 +1,36 @@
 """A compiled model that all clients with the same content share."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
+from typing import TypeVar
 
 from nndriver.model.types import Array
+from nndriver.runtime.plans import Stopwatch
 from nndriver.runtime.prepared import LocalPreparedModel
+from nndriver.runtime.resident import Resident
 from nndriver.runtime.terms import Terms
 from nndriver.service import metrics
 from nndriver.service.batching.batcher import Batcher
+from nndriver.service.dumps import Dumps
 from nndriver.service.watch import JobGuard
 
 KEY_PREFIX = "sha256:"
+
+_Outputs = TypeVar("_Outputs", bound=Sequence[Resident])
 
 
 class SharedModel:
     """It is freed when nothing refers to it."""
 
     def __init__(
-        self, digest: bytes, prepared: LocalPreparedModel, guard: JobGuard, batcher: Batcher | None
+        self,
+        digest: bytes,
+        prepared: LocalPreparedModel,
+        guard: JobGuard,
+        batcher: Batcher | None,
+        dumps: Dumps | None,
     ) -> None:
         self.digest = digest
         self.key = KEY_PREFIX + digest.hex()
@@ -28,8 +39,8 @@ class SharedModel:
         self.batcher = batcher
         if batcher:
             weakref.finalize(self, batcher.variants.give_up)
-        self.runs = count(1)
-        """Numbers the dumps of runs that no session's handle does."""
+        self.dumps = dumps
+        self._runs = count(1)
 
     def batcher_for(self, inputs: Sequence[Array | None]) -> Batcher | None:
         return self.batcher if self.batcher and self.batcher.variants.fits(inputs) else None
@@ -37,7 +48,28 @@ class SharedModel:
     def execute(self, inputs: Sequence[Array | None], terms: Terms, name: str) -> list[Array]:
         """A run from the initial state, as the named model `name`. The inputs are checked."""
         terms.guard = self.guard
-        alone = partial(self.prepared.run, inputs, None, None)
+        run = partial(self.prepared.run, inputs, None)
+        alone = partial(self.run_observed, inputs, run, None)
         if batcher := self.batcher_for(inputs):
             return metrics.timed(name, partial(batcher.run, terms, inputs, alone))
         return metrics.timed(name, partial(self.prepared.scheduler.run, terms, alone))
+
+    def run_observed(
+        self,
+        inputs: Sequence[Resident | None],
+        run: Callable[[Stopwatch | None], _Outputs],
+        stopwatch: Stopwatch | None,
+    ) -> _Outputs:
+        """The inputs of a run that fails are dumped too."""
+        if self.dumps is None:
+            return run(stopwatch)
+        prefix = f"{self.prepared.serial}_{next(self._runs)}"
+        self.dumps.save(f"{prefix}_input", inputs)
+        if self.dumps.profile:
+            stopwatch = stopwatch or Stopwatch(True)
+            stopwatch.per_kernel = True
+        outputs = run(stopwatch)
+        self.dumps.save(f"{prefix}_output", outputs)
+        if self.dumps.profile and stopwatch:
+            self.dumps.save_profile(prefix, stopwatch.kernels)
+        return outputs

@@ -38,22 +38,18 @@ _HANDLERS: dict[tuple[bool, bool], Any] = {
 }
 
 
-class StandardServices:
-    def __init__(self, server: grpc.Server, models: NamedModels) -> None:
-        self.health, self._idle = Health((DRIVER, INFERENCE)), IdleCalls()
-        if models.is_loaded:
-            self.health.begin_serving()
-        _register(server, INFERENCE, InferenceServicer(models, self.health, self._idle))
-        _register(server, HEALTH, self.health)
-        reflection = _Reflection(self._idle)
-        for name, file in _FILES.items():
-            if file is reflection_pb2.DESCRIPTOR:
-                _register(server, name, reflection)
-        server.add_generic_rpc_handlers([_RestOfTriton()])
-
-    def drain(self) -> None:
-        self.health.drain()
-        self._idle.end()
+def add_standard_services(server: grpc.Server, models: NamedModels, idle: IdleCalls) -> Health:
+    health = Health((DRIVER, INFERENCE))
+    if models.is_loaded:
+        health.begin_serving()
+    _register(server, INFERENCE, InferenceServicer(models, health, idle))
+    _register(server, HEALTH, health)
+    reflection = _Reflection(idle)
+    for name, file in _FILES.items():
+        if file is reflection_pb2.DESCRIPTOR:
+            _register(server, name, reflection)
+    server.add_generic_rpc_handlers([_RestOfTriton()])
+    return health
 
 
 class _Reflection:

@@ -56,7 +56,7 @@ class TensorExecution:
         self.standing_response: pb.ExecuteResponse | None = None
         self._shapes: list[Shape] = []
         self._views: list[Array] = []
-        is_plain = not (self._store or self._sizes or self._is_timed or model.dumps)
+        is_plain = not (self._store or self._sizes or self._is_timed)
         self.batcher: Batcher | None = None
         if is_plain and self._prepared.priority == Priority.MEDIUM:
             self.batcher = model.shared.batcher_for(self.inputs)
@@ -97,9 +97,9 @@ class TensorExecution:
         inputs = self.inputs
         if self._copied:
             inputs = [np.array(x) if i in self._copied else x for i, x in enumerate(inputs)]
-        if self.model.dumps is None:
+        if self.model.shared.dumps is None:
             return self._prepared.run(inputs, self._store, self._stopwatch, self._sizes)
-        return self.model.run_observed(
+        return self.model.shared.run_observed(
             inputs,
             lambda stopwatch: self._prepared.run(inputs, self._store, stopwatch, self._sizes),
             self._stopwatch,

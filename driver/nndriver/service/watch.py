@@ -27,6 +27,16 @@ class Verdicts:
     """Of that end."""
 
 
+class Refused(DriverError):
+    def __init__(self, until: float) -> None:
+        super().__init__(
+            ErrorStatus.GENERAL_FAILURE,
+            "the model keeps crashing or hanging the worker, so it is refused for another "
+            f"{(until - time.monotonic()) / 60:.0f} minutes, or until the service is restarted",
+        )
+        self.until = until
+
+
 class Watch:
     def __init__(
         self,
@@ -42,12 +52,8 @@ class Watch:
 
     def admit(self, digest: bytes, interrupted: bool) -> None:
         verdicts, name = self._verdicts, digest.hex()
-        if (left := verdicts.refused.get(name, 0) - time.monotonic()) > 0:
-            raise DriverError(
-                ErrorStatus.GENERAL_FAILURE,
-                "the model keeps crashing or hanging the worker, so it is refused "
-                f"for another {left / 60:.0f} minutes, or until the service is restarted",
-            )
+        if (until := verdicts.refused.get(name, 0)) > time.monotonic():
+            raise Refused(until)
         if interrupted and name in verdicts.interrupted and time.monotonic() < self.probation_end:
             raise DriverError(
                 ErrorStatus.DEVICE_UNAVAILABLE,

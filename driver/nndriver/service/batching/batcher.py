@@ -19,7 +19,6 @@ from nndriver.service.threads import Threads
 
 OVERLAP = 2
 """So many requests run as they come, since one's copies overlap another's kernels."""
-_DRIVERS = 2  # One answers the last batch and fills the next while the other's runs.
 _POLL_SECONDS = 50e-6
 
 _threads = Threads(1024)
@@ -71,16 +70,19 @@ class Batcher:
         rider.terms.check()
         with self._lock:
             self.queue.add(rider)
-            if needs_driver := self._drivers < _DRIVERS:
-                self._drivers += 1
-        if needs_driver:
-            _threads.submit(self._drive)
+            self._call_driver()
         while not rider.wait(timeout=-1 if rider.regular else CHECK_SECONDS):
             if not _is_wanted(rider.terms):
                 with self._lock:
                     if self.queue.withdraw(rider):
                         break
         return rider.outputs
+
+    def _call_driver(self) -> None:
+        """With batches, a second one answers the last and fills the next while one runs."""
+        if self._drivers < min(self.variants.largest, 2):
+            self._drivers += 1
+            _threads.submit(self._drive)
 
     def _drive(self) -> None:
         rows: list[Array] = []
@@ -102,13 +104,14 @@ class Batcher:
     def _is_needed(self, rows: list[Array]) -> bool:
         with self._lock:
             if self.queue.length or self.queue.regulars:
+                self._call_driver()
                 return True
             self._drivers -= 1
             self._spare_rows += [rows] if rows else []
             return False
 
     def _run_next_alone(self, riders: list[Rider]) -> None:
-        """Two threads keep a GPU busier than many, which mostly hand each other the GIL."""
+        """One thread keeps a GPU busier than several, which mostly hand each other the GIL."""
         with self._lock:
             riders += self.queue.take(1)
         for rider in riders:
