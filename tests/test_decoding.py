@@ -6,6 +6,7 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 import nndriver
+from nndriver.budget import Charge
 from nndriver.formats.tflite.decoding import decode
 from nndriver.formats.tflite.writer import TfliteWriter
 
@@ -21,7 +22,7 @@ def plain(value):
 
 
 def assert_decoded_alike(content):
-    assert plain(decode(content)) == plain(schema.ModelT.InitFromPackedBuf(content, 0))
+    assert plain(decode(content, Charge())) == plain(schema.ModelT.InitFromPackedBuf(content, 0))
 
 
 def test_common_fields():

@@ -9,6 +9,7 @@ LAYERS = [
     "v1",
     "errors",
     "limits",
+    "budget",
     "model",
     "operators",
     "formats",

@@ -9,7 +9,7 @@ from nndriver.operators import OPERATORS, elementwise
 from nndriver.operators.attributes import Opaque
 from nndriver.operators.declaration import PER_CHANNEL, Data
 from nndriver_litert import LiteRTBackend
-from nndriver_litert.workload import LiteRTWorkload
+from nndriver_litert.sandbox import _Process
 from tests.support.litert import run_litert
 from tests.support.models import I32, NONE, RELU6, SAME, VALID, Builder, noise
 from tests.support.nets import built
@@ -211,11 +211,13 @@ def test_uint16_keeps_its_zero_point_and_scale(litert, reference):
 
 @pytest.mark.parametrize(("build", "tries"), [(branch, True), (loop, False)])
 def test_threads_are_chosen_by_trial_unless_the_file_can_loop(monkeypatch, build, tries):
-    tried = []
-    monkeypatch.setattr(LiteRTWorkload, "_fastest", lambda _, one: tried.append(one) or one)
+    orders, load = [], _Process.load
+    monkeypatch.setattr(
+        _Process, "load", lambda *given: orders.append({**given[1]}) or load(*given)
+    )
     content, arrays = built(build)
     inputs = tuple(Tensor(each.dtype, each.shape) for each in arrays)
     outputs = tuple(Tensor(each.dtype, each.shape) for each in run_litert(content, arrays))
     node = Node("OPAQUE", inputs, outputs, Opaque(content))
     LiteRTBackend().compile(Graph(inputs, (node,), outputs))
-    assert bool(tried) == tries
+    assert [each["may_try"] for each in orders] == [tries]

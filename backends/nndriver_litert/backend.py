@@ -1,15 +1,21 @@
 """The backend contract, on LiteRT. Whether it takes a node is found by asking LiteRT itself."""
 
+import hashlib
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+from cachetools import LRUCache, cached
 
+from nndriver.budget import Charge
+from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
+from nndriver.graph.footprint import constant_bytes, total_bytes, working_bytes
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.graph.passes import simplify
 from nndriver.model.types import Array
@@ -17,8 +23,9 @@ from nndriver.operators.attributes import Opaque
 from nndriver.runtime.backend import Backend, DeviceType, Workload
 from nndriver_litert import elementwise, layers, movement, reduction
 from nndriver_litert.exporter import Exporter, Unsupported
+from nndriver_litert.sandbox import Crash, SandboxedFile, try_loading
 from nndriver_litert.widening import widened
-from nndriver_litert.workload import LiteRTWorkload, Session, blank, one_line
+from nndriver_litert.workload import LiteRTWorkload, Session, asked_threads, blank, one_line
 
 _TRANSLATORS = {
     op: widened(translator)
@@ -26,6 +33,9 @@ _TRANSLATORS = {
     for op, translator in family.TRANSLATORS.items()
 }
 _DIVISIONS = ("FLOOR_DIV", "FLOOR_MOD", "TRUNCATE_DIV")
+_REMEMBERED_FILES = 4096
+_SESSION_BYTES = 2**16
+_MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.
 
 
 class _FileWorkload(Workload):
@@ -33,10 +43,14 @@ class _FileWorkload(Workload):
 
     def __init__(self, graph: Graph) -> None:
         (self._node,), self._graph = graph.nodes, graph
-        content = self._node.attributes_as(Opaque).content
-        # Blank inputs could keep a loop going for ever.
-        may_try = not TfliteFile(content).operator_names() & {"WHILE", "STABLEHLO_WHILE"}
-        self._file = LiteRTWorkload(content, self._node.inputs, self._node.outputs, may_try=may_try)
+        node, file = self._node, self._node.attributes_as(Opaque)
+        self._file: Workload
+        if file.working_bytes is None:
+            loops = bool(TfliteFile(file.content).operator_names() & {"WHILE", "STABLEHLO_WHILE"})
+            self._file = SandboxedFile(file.content, node.inputs, node.outputs, loops=loops)
+        else:
+            self._file = _in_process(file.content, node.inputs, node.outputs, file.working_bytes)
+        self._charge = Charge(len(file.content), "the file")
         self._passes_through = (graph.inputs, graph.outputs) == (
             self._node.inputs,
             self._node.outputs,
@@ -51,6 +65,20 @@ class _FileWorkload(Workload):
         return [results[tensor] for tensor in self._graph.outputs]
 
 
+def _session_bytes(weights: int, inputs: Sequence[Tensor], working: int) -> int:
+    """XNNPACK packs a copy of the weights."""
+    return _SESSION_BYTES + weights + total_bytes(inputs) + working
+
+
+def _in_process(
+    content: bytes, inputs: Sequence[Tensor], outputs: Sequence[Tensor], working: int
+) -> LiteRTWorkload:
+    size = _session_bytes(len(content), inputs, working)
+    return LiteRTWorkload(
+        content, inputs, outputs, asked_threads(), may_try=True, session_bytes=size
+    )
+
+
 class LiteRTBackend(Backend):
     preference = 50
     runs_tflite = True
@@ -63,6 +91,8 @@ class LiteRTBackend(Backend):
     def refusal(self, node: Node) -> str | None:
         if node.op != "OPAQUE" and node.op not in _TRANSLATORS:
             return f"{node.op} has no LiteRT form"
+        if any(tensor.size > _MAX_ELEMENTS for tensor in node.inputs + node.outputs):
+            return f"a tensor has more than {_MAX_ELEMENTS} elements"
         try:
             if node.op == "OPAQUE":
                 _try_file(node)
@@ -70,17 +100,28 @@ class LiteRTBackend(Backend):
                 _check_late(node)
             elif node.outputs[0].size:
                 _try_node(node)
-        except Unsupported as reason:
+        except (Unsupported, Crash) as reason:
             return str(reason)
         except (RuntimeError, ValueError) as error:
             return f"LiteRT rejects it: {one_line(error)}"
         return None
 
     def compile(self, graph: Graph) -> Workload:
-        if graph.nodes[0].op == "OPAQUE":
-            return _FileWorkload(graph)
-        content = Exporter().write(graph, _TRANSLATORS)
-        return LiteRTWorkload(content, graph.inputs, graph.outputs, may_try=True)
+        try:
+            if graph.nodes[0].op == "OPAQUE":
+                return _FileWorkload(graph)
+            content = _exported(graph)
+            workload = _in_process(content, graph.inputs, graph.outputs, working_bytes(graph))
+        except (RuntimeError, ValueError) as error:
+            message = f"LiteRT rejects it: {one_line(error)}"
+            raise DriverError(ErrorStatus.GENERAL_FAILURE, message) from error
+        Charge(len(content), "the weights").tie_to(workload)
+        return workload
+
+
+def _exported(graph: Graph) -> bytes:
+    with Charge(3 * constant_bytes(graph), "the weights, while they are written for LiteRT"):
+        return Exporter().write(graph, _TRANSLATORS)
 
 
 @cache
@@ -108,15 +149,36 @@ def _try_node(node: Node) -> None:
     """It is run as well, because many kernels look at their types only then."""
     inputs: tuple[Tensor, ...] = tuple(dict.fromkeys(t for t in node.inputs if t.data is None))
     graph = simplify(Graph(inputs, (node,), node.outputs))
-    session = Session(Exporter().write(graph, _TRANSLATORS), graph.inputs, xnnpack=False)
-    session.run([blank(tensor, node.op in _DIVISIONS) for tensor in graph.inputs])
+    with Charge(2 * total_bytes(inputs + node.outputs), "the tensors of a trial on LiteRT"):
+        session = Session(_exported(graph), graph.inputs, xnnpack=False)
+        session.run([blank(tensor, node.op in _DIVISIONS) for tensor in graph.inputs])
 
 
 def _try_file(node: Node) -> None:
+    file = node.attributes_as(Opaque)
+    if file.working_bytes is None:
+        _try_in_sandbox(node)
+        return
+    with Charge(
+        _session_bytes(len(file.content), node.inputs, file.working_bytes), "a trial on LiteRT"
+    ):
+        try:
+            Session(file.content, node.inputs)
+        except (RuntimeError, ValueError):
+            if not node.late:  # Otherwise its shapes are placeholders, and may be the only fault.
+                Session(file.content, node.inputs, xnnpack=False)
+
+
+def _trial_key(node: Node) -> Hashable:
+    digest = hashlib.sha256(node.attributes_as(Opaque).content).digest()
+    return digest, node.late, *((each.dtype, each.shape) for each in node.inputs)
+
+
+@cached(LRUCache(_REMEMBERED_FILES), _trial_key, threading.Lock())
+def _try_in_sandbox(node: Node) -> None:
     content = node.attributes_as(Opaque).content
     with reporting_damage():
-        file = TfliteFile(content)
-        names = file.operator_names()
+        names = TfliteFile(content).operator_names()
     for name in sorted(names):
         if name.startswith("custom:Flex"):
             raise Unsupported(
@@ -126,12 +188,12 @@ def _try_file(node: Node) -> None:
         if name == "custom:edgetpu-custom-op":
             raise Unsupported("it was compiled for an Edge TPU; use the file from before that step")
     try:
-        Session(content, node.inputs)
-    except (RuntimeError, ValueError) as error:
+        try_loading(content, node.inputs)
+    except (RuntimeError, Crash) as error:
         if "unresolved custom op" in str(error):
             custom = ", ".join(sorted(n.removeprefix("custom:") for n in names if ":" in n))
             raise Unsupported(
                 f"LiteRT has no kernel for a custom operator among: {custom}"
             ) from None
-        if not node.late:  # Otherwise the shapes are placeholders, and may be all that is wrong.
-            Session(content, node.inputs, xnnpack=False)
+        if not node.late:
+            try_loading(content, node.inputs, xnnpack=False)

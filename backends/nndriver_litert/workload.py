@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from nndriver.errors import invalid, require
+from nndriver import budget
+from nndriver.errors import OverLimit, invalid, require
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver.runtime.backend import Workload
@@ -20,10 +21,10 @@ _WORTH_THREADS_SECONDS = 60e-6
 _TRIAL_SECONDS = 0.04
 _LEAST_GAIN = 1.03
 _MOST_IDLE_GROWTH = 4  # Two doublings that gain nothing end the search.
-_MAX_SESSIONS = 4
+MAX_SESSIONS = 4
 
 
-def _asked_threads() -> int:
+def asked_threads() -> int:
     """0 leaves it to measurement."""
     asked = os.environ.get("NNDRIVER_CPU_THREADS") or "0"
     require(asked.isdecimal(), f"NNDRIVER_CPU_THREADS must be a number, not {asked!r}")
@@ -37,6 +38,8 @@ def one_line(error: Exception) -> str:
 class Session:
     """One interpreter, with its inputs at these shapes."""
 
+    charge: budget.Charge
+
     def __init__(
         self, content: bytes, inputs: Sequence[Tensor], threads: int = 1, xnnpack: bool = True
     ) -> None:
@@ -47,6 +50,8 @@ class Session:
             model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
         )
         details = self._interpreter.get_input_details()
+        if len(details) != len(inputs):
+            raise ValueError(f"the file has {len(details)} inputs, not {len(inputs)}")
         for detail, tensor in zip(details, inputs, strict=True):
             if tuple(detail["shape"]) != tensor.shape:
                 self._interpreter.resize_tensor_input(detail["index"], tensor.shape)
@@ -66,7 +71,7 @@ class Session:
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         interpreter = self._interpreter
         if self._conversions:
-            inputs = [*map(np.asarray, inputs, self._conversions)]
+            inputs = [*map(_converted, inputs, self._conversions)]
         for position, index in enumerate(self._inputs):
             interpreter.set_tensor(index, inputs[position])  # It takes any strides.
         interpreter.invoke()
@@ -86,6 +91,13 @@ class Session:
         return array
 
 
+def _converted(array: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype.hasobject and not array.ndim:
+        # LiteRT takes the bytes of a scalar as they lie, which for an object are its address.
+        return np.ndarray((), f"S{len(array.item())}", array.item())
+    return np.asarray(array, dtype)
+
+
 def _in_type(array: Array, dtype: np.dtype[Any]) -> Array:
     if array.dtype == dtype:
         return array
@@ -99,22 +111,31 @@ def blank(tensor: Tensor, value: int = 0) -> Array:
 
 class LiteRTWorkload(Workload):
     def __init__(
-        self, content: bytes, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, may_try: bool
+        self,
+        content: bytes,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        threads: int,
+        *,
+        may_try: bool,
+        session_bytes: int = 0,
     ) -> None:
-        """`may_try` allows runs on blank inputs, to find the best number of threads."""
+        """With 0 `threads`, `may_try` allows runs on blank inputs, to find the best number."""
+        self._session_bytes, self._account = session_bytes, budget.current_account()
         self._content, self._inputs = content, inputs
         self._dtypes = [tensor.dtype for tensor in outputs]
         self._cores = len(os.sched_getaffinity(0))
-        asked = _asked_threads()
-        self._threads, self._xnnpack = asked or 1, True
+        self.threads, self._xnnpack = threads or 1, True
         try:
             session = self._new_session()
         except RuntimeError:  # XNNPACK claims some operators that it then cannot set up.
             self._xnnpack = False
             session = self._new_session()
-        session = self._fastest(session) if may_try and not asked else session
-        at_once = max(self._cores // self._threads, 1)
-        self._sessions: Pool[Session] = Pool(min(at_once, _MAX_SESSIONS))
+        if len(session.output_dtypes) != len(outputs):
+            raise ValueError(f"the file has {len(session.output_dtypes)} outputs")
+        session = self._fastest(session) if may_try and not threads else session
+        at_once = max(self._cores // self.threads, 1)
+        self._sessions: Pool[Session] = Pool(min(at_once, MAX_SESSIONS))
         self._sessions.take()
         self._sessions.give_back(session)
 
@@ -131,7 +152,7 @@ class LiteRTWorkload(Workload):
                 session = self._new_session()
                 outputs = session.run(inputs)
             sound = True
-        except RuntimeError as error:
+        except (RuntimeError, ValueError) as error:
             raise invalid(f"LiteRT stopped: {one_line(error)}") from None
         finally:
             self._sessions.give_back(session if sound else None)
@@ -139,24 +160,31 @@ class LiteRTWorkload(Workload):
             return outputs
         return [*map(_in_type, outputs, self._dtypes)]
 
-    def _new_session(self) -> Session:
-        return Session(self._content, self._inputs, self._threads, self._xnnpack)
+    def _new_session(self, threads: int = 0) -> Session:
+        with budget.charging(self._account):
+            charge = budget.Charge(self._session_bytes, "the weights and tensors of a run")
+        session = Session(self._content, self._inputs, threads or self.threads, self._xnnpack)
+        session.charge = charge
+        return session
 
     def _fastest(self, session: Session) -> Session:
         """No rule tells the best count: it depends on the layers, the caches and other tenants."""
         blanks = [blank(tensor) for tensor in self._inputs]
         try:
             best = _typical_seconds(session, blanks)
-        except RuntimeError:  # Zeros are not legal for every model.
+        except (RuntimeError, ValueError):  # Zeros are not legal for every model.
             return session
         for threads in _THREAD_COUNTS[1:]:
-            gains_nothing = threads > _MOST_IDLE_GROWTH * self._threads
+            gains_nothing = threads > _MOST_IDLE_GROWTH * self.threads
             if threads > self._cores or best < _WORTH_THREADS_SECONDS or gains_nothing:
                 break
-            rival = Session(self._content, self._inputs, threads, self._xnnpack)
+            try:
+                rival = self._new_session(threads)
+            except OverLimit:
+                break
             seconds = _typical_seconds(rival, blanks)
             if seconds * _LEAST_GAIN < best:
-                session, best, self._threads = rival, seconds, threads
+                session, best, self.threads = rival, seconds, threads
             del rival  # Its idle threads spin, and would slow the next trial.
         return session
 

@@ -1,6 +1,7 @@
 """Replays a plan: the inputs in, the launches with their arguments already set, one copy out."""
 
 import logging
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -8,13 +9,14 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 
+from nndriver.budget import Charge
 from nndriver.errors import invalid
 from nndriver.model.types import Array
-from nndriver.runtime.backend import DeviceTensor, KernelTime, Workload
+from nndriver.runtime.backend import DeviceTensor, DeviceType, KernelTime, Workload
 from nndriver.runtime.pool import Pool
 from nndriver_opencl.codegen.frames import COUNTER_BYTES
 from nndriver_opencl.device import OpenCLDevice, as_driver_error
-from nndriver_opencl.plan import Plan
+from nndriver_opencl.plan import Plan, Slot
 from nndriver_opencl.replay import Interval, bind
 from nndriver_opencl.tensors import OpenCLTensor
 from nndriver_opencl.transfers import Staging
@@ -25,12 +27,23 @@ _MAX_LANES = 2
 _log = logging.getLogger(__name__)
 
 
+def _bytes_of(slots: Iterable[Slot]) -> int:
+    return sum(math.prod(slot.shape) * np.dtype(slot.dtype).itemsize for slot in slots)
+
+
 class _Lane:
     """All that one run in flight needs for itself."""
 
     def __init__(
-        self, context: cl.Context, plan: Plan, programs: dict[str, cl.Program], constants: cl.Buffer
+        self,
+        device: OpenCLDevice,
+        plan: Plan,
+        programs: dict[str, cl.Program],
+        constants: cl.Buffer,
     ) -> None:
+        context, on_host = device.context, device.type is DeviceType.CPU
+        size = _bytes_of(plan.inputs + plan.outputs) + plan.arena_size * on_host
+        self._charge = Charge(size, "the tensors of a run")
         self.queue = cl.CommandQueue(context)
         self._plan = plan
         self._arena = cl.Buffer(context, cl.mem_flags.READ_WRITE, plan.arena_size)
@@ -57,6 +70,9 @@ class _Lane:
 class OpenCLWorkload(Workload):
     def __init__(self, device: OpenCLDevice, plan: Plan) -> None:
         self._device = device
+        self._charge = Charge(
+            plan.constants.nbytes * (device.type is DeviceType.CPU), "the weights"
+        )
         self._programs = device.compiler.programs(launch.source for launch in plan.launches)
         flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
         self._constants = cl.Buffer(device.context, flags, hostbuf=plan.constants)
@@ -69,7 +85,9 @@ class OpenCLWorkload(Workload):
         """A persistent kernel has stalled, and from then on each of its steps is a launch."""
         self._lanes: Pool[_Lane] = Pool(_MAX_LANES)
         # Drivers allocate and finish compiling at the first launch: a failure belongs here.
-        self.attempt([np.zeros(slot.shape, slot.dtype) for slot in plan.inputs])
+        self.attempt(
+            [np.broadcast_to(np.zeros((), slot.dtype), slot.shape) for slot in plan.inputs]
+        )
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._checked(*self.attempt(inputs))
@@ -99,7 +117,7 @@ class OpenCLWorkload(Workload):
         """The outputs that have no target, and the code of a fault or 0. It fills `times`."""
         lane, sound = self._lanes.take(), False
         try:
-            lane = lane or _Lane(self._device.context, self._plan, self._programs, self._constants)
+            lane = lane or _Lane(self._device, self._plan, self._programs, self._constants)
             fault, stalled = self._replay(lane, inputs, times, targets)
             if stalled:
                 self.stepwise = True

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nndriver import budget
+from nndriver.graph.footprint import total_bytes, working_bytes
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.model.types import UNKNOWN, Array
 from nndriver.runtime.backend import Backend, DeviceType, KernelTime, Workload
@@ -26,20 +28,45 @@ _FAMILIES = (
 )
 _BODIES = {op: body for family in _FAMILIES for op, body in family.BODIES.items()}
 
+_COUNTED_BYTES = 2**22  # Few runs go on at once, so smaller ones do not matter.
+_ONLY_MOVE = ("RESHAPE", "TRANSPOSE", "SLICE", "PAD", "TILE")
+
+
+def _scratch_bytes(node: Node) -> int:
+    """Bodies compute on 64-bit copies, and make a few more of the result."""
+    if node.op in _ONLY_MOVE:
+        return total_bytes(node.outputs)
+    if node.op in ("GATHER", "GATHER_ND"):
+        return total_bytes(node.outputs) + 16 * node.inputs[1].size
+    copies = 2 if node.outputs[0].is_float else 6
+    read, written = (sum(abs(t.size) for t in side) for side in (node.inputs, node.outputs))
+    return 8 * (read + copies * written)
+
 
 class ReferenceWorkload(Workload):
     def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+        self._graph, outputs = graph, set(graph.outputs)
+        self._working_bytes = working_bytes(graph, _scratch_bytes)
+        self._account = budget.current_account()
+        budget.check_room(self._working_bytes, "the tensors of a run")
         last_reader = {tensor: node for node in graph.nodes for tensor in node.inputs}
         self._dead_after: dict[Node, list[Tensor]] = {node: [] for node in graph.nodes}
         for tensor, node in last_reader.items():
-            if tensor.data is None and tensor not in graph.outputs:
+            if tensor.data is None and tensor not in outputs:
                 self._dead_after[node].append(tensor)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self.profile(inputs)[0]
 
     def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
+        if self._working_bytes < _COUNTED_BYTES:
+            return self._compute(inputs)
+        with budget.charging(self._account):
+            charge = budget.Charge(self._working_bytes, "the tensors of a run")
+        with charge:
+            return self._compute(inputs)
+
+    def _compute(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
         values = dict(zip(self._graph.inputs, inputs, strict=True))
         times = []
         with np.errstate(all="ignore"):  # Infinities and NaNs are results like any other.

@@ -35,6 +35,10 @@ class UnknownName(DriverError):
     """A session, handle or key that this worker does not have. Nothing has run."""
 
 
+class OverLimit(DriverError):
+    """Past one of `nndriver.limits`. No other backend and no other way would change that."""
+
+
 def invalid(message: str) -> DriverError:
     return DriverError(ErrorStatus.INVALID_ARGUMENT, message)
 
@@ -58,7 +62,7 @@ class located:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, DriverError):
-            again = UnknownName if isinstance(error, UnknownName) else DriverError
+            again = type(error) if isinstance(error, UnknownName | OverLimit) else DriverError
             raise again(error.status, f"{self._place}: {error.message}") from error.__cause__
 
 
@@ -78,6 +82,8 @@ def as_driver_error(error: Exception) -> DriverError:
         return error
     if isinstance(error, MemoryError):
         return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, f"out of memory: {error}")
+    if isinstance(error, RecursionError):
+        return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, "it is nested too deeply")
     return DriverError(ErrorStatus.GENERAL_FAILURE, f"{type(error).__name__}: {error}")
 
 

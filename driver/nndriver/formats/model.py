@@ -3,10 +3,11 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from nndriver.budget import Charge
 from nndriver.errors import invalid, located, require
 from nndriver.formats import operation_list
 from nndriver.formats.tflite.importer import import_file
@@ -40,6 +41,7 @@ class Model:
     signatures: tuple[str, ...] = ()
     batch: int = 1
     """How many runs of `source` one run of this model is."""
+    charge: Charge = field(default_factory=Charge)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, signature: str | None = None) -> Self:
@@ -76,6 +78,7 @@ class Model:
         source = TfliteSource(bytes(content), signature, shapes)
         with reporting_damage():
             file = TfliteFile(source.content)
+            file.charge.add(len(source.content), "the file")
             known = ", ".join(map(repr, file.signatures)) or "none"
             require(
                 signature in (None, *file.signatures), f"no signature {signature!r}; it has {known}"
@@ -92,12 +95,15 @@ class Model:
             variables=found.variables,
             whole_file=found.whole_file,
             signatures=tuple(file.signatures),
+            charge=file.charge,
         )
 
     @classmethod
     def from_operation_list(cls, message: model_pb2.OperationList) -> Self:
-        main, *referenced = operation_list.read_subgraphs(message)
-        return cls(message, main, tuple(referenced), message.relaxed, message.extended)
+        main, *referenced = operation_list.read_subgraphs(message, charge := Charge())
+        return cls(
+            message, main, tuple(referenced), message.relaxed, message.extended, charge=charge
+        )
 
     @property
     def inputs(self) -> tuple[int, ...]:

@@ -7,7 +7,10 @@ from typing import Any, TypeVar
 
 from google.protobuf import json_format
 
+from nndriver import limits
+from nndriver.budget import Charge
 from nndriver.errors import invalid, located, require
+from nndriver.model.extent import Extent
 from nndriver.model.subgraph import ChannelQuantization, Operand, Operation, Subgraph
 from nndriver.model.types import UNKNOWN, Lifetime, OperandType, Shape
 from nndriver.v1 import model_pb2
@@ -31,21 +34,28 @@ def parse_json_form(document: Mapping[str, Any]) -> model_pb2.OperationList:
         raise invalid(f"not a valid operation list: {cause}") from None
 
 
-def read_subgraphs(message: model_pb2.OperationList) -> list[Subgraph]:
+def read_subgraphs(message: model_pb2.OperationList, charge: Charge) -> list[Subgraph]:
     """The main subgraph, then the referenced ones."""
     require(
         not message.HasField("format_version") or message.format_version == FORMAT_VERSION,
         f"the operation list has format version {message.format_version}, "
         f"and this nndriver reads version {FORMAT_VERSION}",
     )
-    return [_read_subgraph(part, message.extended) for part in (message.main, *message.referenced)]
+    limits.check("subgraphs", 1 + len(message.referenced), "the model's subgraphs")
+    parts = message.main, *message.referenced
+    operations = sum(len(part.operations) for part in parts)
+    extent = Extent(operations, sum(len(part.operands) for part in parts), len(parts))
+    extent.check()
+    charge.add(extent.nbytes, "the model")
+    return [_read_subgraph(part, message.extended, charge) for part in parts]
 
 
-def _read_subgraph(message: model_pb2.Subgraph, extended: bool) -> Subgraph:
+def _read_subgraph(message: model_pb2.Subgraph, extended: bool, charge: Charge) -> Subgraph:
     operands = []
     for index, operand in enumerate(message.operands):
         with located(f"operand {index}"):
             operands.append(_read_operand(operand, extended))
+            charge.add(2 * len(operands[-1].data), "its data")  # The message keeps its own.
     operations = [
         Operation(operation.type, tuple(operation.inputs), tuple(operation.outputs))
         for operation in message.operations

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from nndriver.budget import OBJECT_BYTES, Charge
 from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.model.types import Array, Shape
 from nndriver.operators.attributes import (
@@ -24,8 +25,20 @@ from nndriver.operators.elementwise import COMPARISONS
 
 
 def constant(values: ArrayLike, dtype: DTypeLike) -> Tensor:
-    array = np.asarray(values, dtype)
+    array = _charged(np.size(values) * np.dtype(dtype).itemsize, lambda: np.asarray(values, dtype))
     return Tensor(array.dtype, array.shape, data=array)
+
+
+def _charged(size: int, make: Callable[[], Array]) -> Array:
+    """Many operations may each make their own form of the same weights."""
+    if size <= OBJECT_BYTES:
+        return make()
+    charge = Charge(size, "a constant that is worked out from the model")
+    array = make()
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    if owner.base is None:  # Otherwise it is a view of the model's own bytes.
+        charge.tie_to(owner)
+    return array
 
 
 def slices_of(taken: Slice) -> tuple[slice, ...]:
@@ -148,7 +161,8 @@ class NodeBuilder:
         shape[axis] = sum(part.shape[axis] for part in parts)
         arrays = [part.data for part in parts if part.data is not None]
         if len(arrays) == len(parts):
-            return replace(first, shape=tuple(shape), data=np.concatenate(arrays, axis))
+            joined = _charged(sum(a.nbytes for a in arrays), lambda: np.concatenate(arrays, axis))
+            return replace(first, shape=tuple(shape), data=joined)
         return self.add("CONCATENATION", parts, first, tuple(shape), Axis(axis % len(shape)))
 
     def _move(
@@ -159,8 +173,8 @@ class NodeBuilder:
         attributes: object,
         fold: Callable[[Array], Array],
     ) -> Tensor:
-        if data.data is not None:
-            return replace(
-                data, shape=shape, data=np.ascontiguousarray(fold(data.data)).reshape(shape)
-            )
+        if (source := data.data) is not None:
+            size = math.prod(shape) * data.dtype.itemsize
+            moved = _charged(size, lambda: np.ascontiguousarray(fold(source)))
+            return replace(data, shape=shape, data=moved.reshape(shape))
         return self.add(op, [data], data, shape, attributes)

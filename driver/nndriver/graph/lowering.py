@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from nndriver.budget import OBJECT_BYTES, Charge, check_room
+from nndriver.errors import located
 from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.decompositions import decompose
 from nndriver.graph.ir import OMITTED, Node, Quantization, Tensor
@@ -29,8 +31,9 @@ def dequantized(binding: Binding, subgraph: Subgraph) -> Array | None:
     if binding.operator.name != "DEQUANTIZE":
         return None
     stored, result = subgraph.operands[binding.data[0][1]], subgraph.operands[binding.outputs[0]]
-    if not stored.lifetime.is_constant or binding.outputs[0] in subgraph.outputs:
+    if not stored.lifetime.is_constant or binding.outputs[0] in subgraph.output_positions:
         return None
+    check_room(20 * stored.value().size, "its dequantized weights")  # Twice as float64.
     real = stored.value().astype(np.float64) - stored.zero_point
     if stored.channels is not None:
         trailing = (1,) * (real.ndim - 1 - stored.channels.axis)
@@ -48,6 +51,7 @@ class Lowering:
         self._valid = valid
         self._facts = facts
         self.tensors: dict[int, Tensor] = {}
+        self._charge = Charge()
 
     def nodes(self, position: int, resolved: Resolved | None) -> list[Node]:
         """The operation's nodes. Unresolved, they are `late`, and fit only for a support query."""
@@ -58,7 +62,15 @@ class Lowering:
             if resolved is None
             else self._resolved_nodes(binding, position, resolved)
         )
-        return [part for node in nodes for part in decompose(node)]
+        if self._valid.vouch:
+            (node,) = nodes
+            working_bytes = self._valid.vouch(tuple(each.shape for each in node.inputs))
+            file = replace(node.attributes_as(Opaque), working_bytes=working_bytes)
+            return [replace(node, attributes=file)]
+        with located(f"operation {position} ({binding.operator.name})"):
+            parts = [part for node in nodes for part in decompose(node)]
+            self._charge.add(len(parts) * OBJECT_BYTES, "its nodes")
+        return parts
 
     def _resolved_nodes(self, binding: Binding, position: int, resolved: Resolved) -> list[Node]:
         inputs = [self._input(index) for _, index in binding.data]

@@ -109,7 +109,7 @@ def simplify(graph: Graph) -> Graph:
     """Also makes every empty tensor a constant, and drops what no output needs."""
     producers: dict[Tensor, Node] = {}
     substitutes: dict[Tensor, Tensor] = {}
-    nodes = []
+    nodes, outputs = [], set(graph.outputs)
     for node in graph.nodes:
         if not any(tensor.size for tensor in node.outputs):
             continue
@@ -117,7 +117,7 @@ def simplify(graph: Graph) -> Graph:
         node = node if inputs == node.inputs else replace(node, inputs=inputs)
         for rule in RULES:
             node = rule(node, producers) or node
-        if _is_identity(node) and node.output not in graph.outputs:
+        if _is_identity(node) and node.output not in outputs:
             substitutes[node.output] = node.inputs[0]
             continue
         producers.update(dict.fromkeys(node.outputs, node))

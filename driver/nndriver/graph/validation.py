@@ -1,6 +1,6 @@
 """Validates a model, and works out what can be known of it before it runs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
@@ -28,8 +28,6 @@ from nndriver.model.types import (
 from nndriver.operators import find_operator
 from nndriver.operators.binding import Binding, Resolved, bind
 
-MAX_NESTING = 32
-
 
 @dataclass(frozen=True)
 class Facts:
@@ -40,6 +38,10 @@ class Facts:
 
     def copy(self) -> "Facts":
         return Facts(dict(self.shapes), dict(self.values))
+
+    def about(self, indexes: Collection[int]) -> "Facts":
+        shapes = {index: self.shapes[index] for index in indexes if index in self.shapes}
+        return Facts(shapes, {i: self.values[i] for i in indexes if i in self.values})
 
     def learn(self, values: Mapping[int, Array | None]) -> None:
         for index, value in values.items():
@@ -56,6 +58,8 @@ class ValidSubgraph:
     extended: bool
     callees: Mapping[int, tuple["ValidSubgraph", ...]]
     """The subgraphs of each IF and WHILE, by its position."""
+    vouch: Callable[[tuple[Shape, ...]], int | None] | None = None
+    """For a whole file as one operation: `Opaque.working_bytes`, given its inputs' shapes."""
     _latest: dict[int, tuple[list[Shape | None], list[Array | None], Resolved]] = field(
         default_factory=dict, init=False, compare=False
     )
@@ -157,12 +161,11 @@ def validate_subgraphs(
     check_structure(main, referenced, extended)
 
     @cache
-    def callee(index: int, depth: int) -> ValidSubgraph:
-        require(depth <= MAX_NESTING, f"subgraphs are nested more than {MAX_NESTING} deep")
+    def callee(index: int) -> ValidSubgraph:
         with located(f"referenced subgraph {index}"):
-            return _validate_operations(referenced[index], extended, lambda i: callee(i, depth + 1))
+            return _validate_operations(referenced[index], extended, callee)
 
-    return _validate_operations(main, extended, lambda index: callee(index, 1))
+    return _validate_operations(main, extended, callee)
 
 
 def _validate_operations(

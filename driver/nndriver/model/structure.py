@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nndriver.errors import invalid, located, require
+from nndriver import limits
+from nndriver.errors import ErrorStatus, OverLimit, invalid, located, require
+from nndriver.model.extent import Extent, called_extent
 from nndriver.model.subgraph import Operand, Subgraph
 from nndriver.model.types import UNKNOWN, Lifetime, OperandType, Shape, is_known, shape_text
 
-MAX_TENSOR_BYTES = 2**32 - 1  # The HAL holds lengths in 32 bits.
 MAX_RANK = 16
 
 
@@ -21,13 +22,23 @@ def check_structure(main: Subgraph, referenced: Sequence[Subgraph], extended: bo
             _check_subgraph(subgraph, len(referenced), extended)
     _check_references(main, referenced)
 
+    def describe(index: int) -> tuple[Extent, list[int]]:
+        subgraph = main if index < 0 else referenced[index]
+        positions = range(len(subgraph.operations) if referenced else 0)
+        calls = [callee for position in positions for callee in subgraph.callees(position)]
+        return Extent(len(subgraph.operations), len(subgraph.operands)), calls
+
+    called_extent(-1, describe)
+
 
 def check_size(shape: Shape, itemsize: int) -> None:
     require(len(shape) <= MAX_RANK, f"rank {len(shape)} is above the limit of {MAX_RANK}")
-    require(
-        math.prod(max(extent, 1) for extent in shape) * itemsize <= MAX_TENSOR_BYTES,
-        f"shape {shape_text(shape)} is above the limit of 4 GiB for a tensor",
-    )
+    size, most = math.prod(max(n, 1) for n in shape) * itemsize, limits.active.tensor_bytes
+    if size > most:
+        message = f"shape {shape_text(shape)}: {size} is over the limit tensor_bytes={most}"
+        if size > limits.HAL_TENSOR_BYTES:
+            raise OverLimit(ErrorStatus.INVALID_ARGUMENT, f"{message}, and over the HAL's 4 GiB")
+        raise OverLimit(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, message)
 
 
 def _check_subgraph(subgraph: Subgraph, referenced_count: int, extended: bool) -> None:
@@ -68,10 +79,10 @@ def _check_quantization(operand: Operand) -> None:
         require(scale == 0, f"{kind.name} takes no scale, but has {scale}")
 
     if kind.is_asymmetric:
-        limits = np.iinfo(kind.dtype)
+        bounds = np.iinfo(kind.dtype)
         require(
-            limits.min <= operand.zero_point <= limits.max,
-            f"zero point {operand.zero_point} is outside {limits.min}..{limits.max}",
+            bounds.min <= operand.zero_point <= bounds.max,
+            f"zero point {operand.zero_point} is outside {bounds.min}..{bounds.max}",
         )
     else:
         require(operand.zero_point == 0, f"{kind.name} takes no zero point")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -50,6 +51,19 @@ class Subgraph:
     operations: tuple[Operation, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+
+    @cached_property
+    def output_positions(self) -> dict[int, int]:
+        return {index: position for position, index in enumerate(self.outputs)}
+
+    @cached_property
+    def readers(self) -> dict[int, set[int]]:
+        """The positions of the operations that read each operand."""
+        readers: dict[int, set[int]] = {}
+        for position, operation in enumerate(self.operations):
+            for index in operation.inputs:
+                readers.setdefault(index, set()).add(position)
+        return readers
 
     def callees(self, position: int) -> list[int]:
         """The referenced subgraphs that an operation names."""

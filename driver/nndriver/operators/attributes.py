@@ -246,3 +246,5 @@ class Opaque:
     """A .tflite file whose inputs and outputs are the node's."""
 
     content: bytes = field(repr=False)
+    working_bytes: int | None = None
+    """What its tensors take in a run, if the driver's own rules have checked all that is in it."""

@@ -1,11 +1,12 @@
 """The HAL's driver-managed buffers: tensors that pass between models without leaving the device."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 
+from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus, invalid, located, require
 from nndriver.model.structure import check_size
 from nndriver.model.subgraph import Operand, array_from_bytes
@@ -56,7 +57,9 @@ class Role:
 class Buffer:
     """Runs that overlap may leave it any of their values, but never a shape that is not its own."""
 
-    def __init__(self, dimensions: Sequence[int], roles: Sequence[Role]) -> None:
+    def __init__(
+        self, dimensions: Sequence[int], roles: Sequence[Role], client: Hashable = None
+    ) -> None:
         require(roles, "a buffer needs a role")
         self.token = next(_tokens)
         self._roles = {role.key for role in roles}
@@ -74,6 +77,7 @@ class Buffer:
         self.dtype = first.type.dtype
         require(not self.dtype.hasobject, "a buffer cannot hold strings")
         self._backends = [backend for role in roles for backend in role.model.backends_in_use()]
+        self._charge = Charge(client=client)
         self._tensor: DeviceTensor | None = None
         self._value: Resident | None = None
         if is_known(self.shape):  # So that a lack of memory shows now.
@@ -94,7 +98,8 @@ class Buffer:
 
     def room(self, shape: Shape) -> DeviceTensor | None:
         """Where a run can write it directly."""
-        tensor = self._tensor
+        tensor, size = self._tensor, math.prod(shape) * self.dtype.itemsize
+        self._charge.resize(size, "the buffer")
         if tensor is None or tensor.shape != shape:
             tensor = self._tensor = device_tensor(self._backends, self.dtype, shape)
         return tensor

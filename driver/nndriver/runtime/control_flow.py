@@ -1,7 +1,7 @@
 """IF and WHILE. The runtime decides, and the backends run the bodies."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from nndriver.errors import DriverError, ErrorStatus, located, require
@@ -21,6 +21,19 @@ class Callee(Protocol):
     def run(self, inputs: Sequence[Array | None], stopwatch: Stopwatch | None) -> list[Array]: ...
 
 
+def loop_seconds(extended: bool) -> float:
+    """The limit of a loop in this thread's run."""
+    terms = current_run.terms
+    if terms and terms.loop_seconds is not None:
+        return terms.loop_seconds
+    return EXTENDED_LOOP_SECONDS if extended else HAL_LOOP_SECONDS
+
+
+def endless_loop(seconds: float) -> DriverError:
+    message = f"the loop did not end in {seconds:g} s"
+    return DriverError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, message)
+
+
 def _is_true(condition: Array | None) -> bool:
     require(condition is not None and condition.size == 1, "its condition must be one element")
     return bool(condition is not None and condition.item())
@@ -28,7 +41,11 @@ def _is_true(condition: Array | None) -> bool:
 
 class ControlStep:
     def __init__(
-        self, part: Part, valid: ValidSubgraph, callees: Sequence[Callee], constants: Values
+        self,
+        part: Part,
+        valid: ValidSubgraph,
+        callees: Sequence[Callee],
+        constants: Mapping[int, Array],
     ) -> None:
         self.part = part
         (self._position,) = part.operations
@@ -52,10 +69,7 @@ class ControlStep:
 
     def _loop(self, current: list[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
         condition, body = self._callees
-        limit = EXTENDED_LOOP_SECONDS if self._valid.extended else HAL_LOOP_SECONDS
-        terms, spent = current_run.terms, 0.0
-        if terms and terms.loop_seconds is not None:
-            limit = terms.loop_seconds
+        limit, terms, spent = loop_seconds(self._valid.extended), current_run.terms, 0.0
         while spent <= limit:
             if terms:
                 terms.check_turn()
@@ -70,6 +84,4 @@ class ControlStep:
                 if compilations.count == compiled
                 else _COMPILING_TURN_SECONDS
             )
-        raise DriverError(
-            ErrorStatus.MISSED_DEADLINE_TRANSIENT, f"the loop did not end in {limit:g} s"
-        )
+        raise endless_loop(limit)

@@ -53,7 +53,7 @@ def _as_strings(value: ArrayLike) -> Array:
 
 
 def at_input(error: DriverError, position: int, name: str) -> DriverError:
-    return invalid(f"input {position}{f' ({name!r})' if name else ''}: {error}")
+    return DriverError(error.status, f"input {position}{f' ({name!r})' if name else ''}: {error}")
 
 
 def checked_inputs(operands: Sequence[Operand], given: Inputs) -> list[Array | None]:

@@ -3,8 +3,10 @@
 import os
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
+from nndriver import budget
 from nndriver.errors import DriverError, ErrorStatus, only_driver_errors, require
 from nndriver.formats.model import Model
 from nndriver.graph.validation import validate
@@ -27,6 +29,10 @@ from nndriver.runtime.support import ask_backends
 
 # A GPU overlaps only a few runs. More would wait in its backend, where priority does not count.
 _LEAST_CONCURRENT_RUNS = 4
+
+
+def _charging(model: Model) -> AbstractContextManager[None]:
+    return budget.charging(budget.Account(model.charge.size if isinstance(model, Model) else 0))
 
 
 def _explain(model: Model, backends: Backends) -> list[OperationSupport]:
@@ -61,7 +67,7 @@ class LocalDevice(Device):
         return describe_driver(self._open_backends(), self._fp16_enabled)
 
     def explain_support(self, model: Model) -> list[OperationSupport]:
-        with only_driver_errors():
+        with only_driver_errors(), _charging(model):
             choice = self._choose(model, half=False)
             answers = _explain(model, choice.backends)
             for name in reversed([each for each in self._backends if each not in choice.backends]):
@@ -76,7 +82,7 @@ class LocalDevice(Device):
         self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
     ) -> LocalPreparedModel:
         priority = level_of(Priority, priority)
-        with only_driver_errors():
+        with only_driver_errors(), _charging(model):
             half = half or (self._fp16_enabled and isinstance(model, Model) and model.relaxed)
             choice = self._choose(model, half)
             prepared = choice.prepared or LocalPreparedModel(model, choice.backends, half)

@@ -29,20 +29,17 @@ def partition(
     """The operations at `positions` as parts, in execution order. `known` operands are constant."""
     groups = _group(valid, placement, positions)
     subgraph = valid.subgraph
-    readers: defaultdict[int, set[int]] = defaultdict(set)
-    for position, operation in enumerate(subgraph.operations):
-        for index in operation.inputs:
-            readers[index].add(position)
-
+    readers, results = subgraph.readers, subgraph.output_positions
     parts = []
     for group in groups:
         members = set(group)
         bindings = [binding for position in group if (binding := valid.bindings[position])]
         written = [index for position in group for index in subgraph.operations[position].outputs]
-        inside = {*written, *known}
+        read = (index for position in group for index in subgraph.operations[position].inputs)
+        inside = {*written, *(index for index in read if index in known)}
         data = (index for each in bindings for _, index in each.data if index not in inside)
         parameters = (i for each in bindings for _, i in each.parameters if i not in inside)
-        outputs = (i for i in written if i in subgraph.outputs or not readers[i] <= members)
+        outputs = (i for i in written if i in results or not members.issuperset(readers.get(i, ())))
         parts.append(
             Part(
                 placement[group[0]],
@@ -67,39 +64,34 @@ def _group(
         for source in sources:
             followers[source].append(position)
 
-    def joins(position: int, backend: str, members: set[int]) -> bool:
+    def queue_of(position: int) -> str | None:
         binding = valid.bindings[position]
-        parameters = binding.parameters if binding else ()
-        # A computed parameter must reach the host before the shapes after it can be known.
-        return placement[position] == backend and not any(
-            writer.get(index) in members for _, index in parameters
-        )
+        return None if binding and binding.operator.runs_alone else placement[position]
 
-    def runs_alone(position: int) -> bool:
+    def must_wait(position: int, members: set[int]) -> bool:
+        """A computed parameter must reach the host before the shapes after it can be known."""
         binding = valid.bindings[position]
-        return binding is not None and binding.operator.runs_alone
+        return any(writer.get(i) in members for _, i in (binding.parameters if binding else ()))
 
-    ready = sorted(position for position, sources in waiting.items() if not sources)
+    ready: defaultdict[str | None, list[int]] = defaultdict(list)
+    for position in sorted(position for position, sources in waiting.items() if not sources):
+        ready[queue_of(position)].append(position)
     groups = []
-    while ready:
-        backend = placement[ready[0]]
+    while any(ready.values()):
+        backend = min((name for name in ready if ready[name]), key=lambda name: ready[name][0])
+        queue, postponed = ready[backend], []
         members: set[int] = set()
-        postponed, closed = [], False
-        while ready:
-            position = heapq.heappop(ready)
-            if (
-                closed
-                or not joins(position, backend, members)
-                or (members and runs_alone(position))
-            ):
+        while queue and not (backend is None and members):
+            position = heapq.heappop(queue)
+            if must_wait(position, members):
                 postponed.append(position)
                 continue
             members.add(position)
-            closed = runs_alone(position)
             for follower in followers[position]:
                 waiting[follower].remove(position)
                 if not waiting[follower]:
-                    heapq.heappush(ready, follower)
+                    heapq.heappush(ready[queue_of(follower)], follower)
         groups.append(sorted(members))
-        ready = sorted(postponed)
+        for position in postponed:
+            heapq.heappush(queue, position)
     return groups

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nndriver.errors import DriverError, ErrorStatus, as_driver_error
+from nndriver import budget
+from nndriver.errors import DriverError, ErrorStatus, OverLimit, as_driver_error
+from nndriver.graph.footprint import constant_bytes, total_bytes
 from nndriver.graph.ir import Graph, Tensor
 from nndriver.graph.lowering import Lowering
 from nndriver.graph.passes import simplify
@@ -23,6 +25,8 @@ from nndriver.runtime.terms import current
 MAX_PLANS = 8
 WHOLE_GRAPH = "whole graph"
 """The name of the one kernel of a workload that cannot tell its kernels apart."""
+
+budget.find_client = lambda: current.terms and current.terms.client
 
 Values = dict[int, Array | None]
 """Arrays by operand index. None is an omitted operand."""
@@ -93,6 +97,8 @@ class Plan:
     operations: tuple[int, ...]
     shapes: tuple[Shape | None, ...]
     """Of the outputs. None where only a run tells."""
+    charge: budget.Charge
+    """For its nodes and its outputs. The workload has its own for the rest."""
     last_use: int = 0
 
     def run(self, values: Values, stopwatch: Stopwatch | None) -> None:
@@ -144,6 +150,7 @@ class PlanCache:
         self._constants = constants
         self._backend = backend
         self._half = half
+        self._account = budget.current_account()
         self._plans: dict[Hashable, Plan] = {}
         self._clock = count(1)
         self._compiling = threading.Lock()
@@ -162,17 +169,30 @@ class PlanCache:
         plan = self._plans.get(key)
         if plan is None:
             # Locked only here, so that runs of other shapes go on meanwhile.
-            with current.compiling(), self._compiling:
-                plan = self._plans.get(key) or self._compile(shapes, parameters)
+            with current.compiling(), self._compiling, budget.charging(self._account):
+                plan = self._plans.get(key) or self._compile_in_room(shapes, parameters)
                 if key not in self._plans and len(self._plans) >= MAX_PLANS:
                     del self._plans[min(self._plans, key=lambda old: self._plans[old].last_use)]
                 self._plans[key] = plan
         plan.last_use = next(self._clock)
         return plan
 
+    def _compile_in_room(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
+        """Where memory is short, the plans for other shapes give way."""
+        try:
+            return self._compile(shapes, parameters)
+        except OverLimit as error:
+            if not self._plans or "memory_bytes" not in error.message:
+                raise
+        self._plans = {}
+        return self._compile(shapes, parameters)
+
     def _compile(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
         compilations.count += 1
-        facts = self._constants.copy()
+        operations = self._valid.subgraph.operations
+        facts = self._constants.about(
+            [i for p in self.part.operations for i in operations[p].inputs]
+        )
         facts.shapes.update(shapes)
         facts.learn({i: None if each is None else each.copy() for i, each in parameters.items()})
         lowering = Lowering(self._valid, facts)
@@ -184,14 +204,17 @@ class PlanCache:
         tensors = lowering.tensors
         sources = {tensors[i]: i for i in self.part.data if i in tensors and i not in facts.values}
         outputs = tuple(index for index in self.part.outputs if tensors[index].size)
-        empty = {index: tensors[index] for index in self.part.outputs if index not in outputs}
+        empty = {index: tensors[index] for index in self.part.outputs if not tensors[index].size}
         results = tuple(tensors[index] for index in outputs)
         graph = simplify(Graph(tuple(sources), nodes, results, self._half))
+        size = len(graph.nodes) * budget.OBJECT_BYTES + total_bytes(results)
+        size += sum(each.nbytes for each in parameters.values() if each is not None)
+        charge = budget.Charge(size, "the outputs of a run")
         workload = self._workload(graph) if outputs else None
         inputs = tuple(sources[tensor] for tensor in graph.inputs)
         is_guessed = any(node.op == "OPAQUE" for node in nodes)
         certain = tuple(None if is_guessed else tensor.shape for tensor in results)
-        return Plan(workload, inputs, outputs, empty, self.part.operations, certain)
+        return Plan(workload, inputs, outputs, empty, self.part.operations, certain, charge)
 
     def _workload(self, graph: Graph) -> Workload:
         if refused := first_refusal(self._backend, graph.nodes):
@@ -199,7 +222,10 @@ class PlanCache:
             cause = DriverError(ErrorStatus.GENERAL_FAILURE, reason)
             raise CompileFailure(self.part.backend, (node.origin,), cause)
         try:
-            return self._backend.compile(graph)
+            with budget.Charge(2 * constant_bytes(graph), "the weights, while they are compiled"):
+                return self._backend.compile(graph)
+        except OverLimit:
+            raise
         except Exception as error:
             cause = as_driver_error(error)
             raise CompileFailure(self.part.backend, self.part.operations, cause) from error

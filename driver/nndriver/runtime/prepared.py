@@ -8,12 +8,14 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
 
+from nndriver import budget
 from nndriver.errors import (
     DriverError,
     as_driver_error,
@@ -23,6 +25,7 @@ from nndriver.errors import (
 from nndriver.formats.model import Model
 from nndriver.graph.batching import with_batch
 from nndriver.graph.validation import Facts, ValidSubgraph, validate, validate_subgraphs
+from nndriver.graph.vouching import vouched_bytes
 from nndriver.model.types import Array, Shape, is_known
 from nndriver.runtime.backend import Backend, DeviceTensor
 from nndriver.runtime.discovery import Backends
@@ -49,6 +52,7 @@ from nndriver.runtime.terms import Terms
 DEVICE_VARIABLE_BYTES = 2**16
 
 _serials = count(1)
+_shape_of, _size_of = attrgetter("shape"), attrgetter("nbytes")
 
 _Value = TypeVar("_Value")
 
@@ -63,7 +67,9 @@ def whole_file(model: Model, backends: Backends) -> tuple[ValidSubgraph, Backend
     name, backend = next(iter(backends.items()))
     if model.whole_file is None or not backend.runs_tflite:
         return None
-    return validate_subgraphs(model.whole_file, (), extended=True), {name: backend}
+    valid = validate_subgraphs(model.whole_file, (), extended=True)
+    vouch = lru_cache(1)(partial(vouched_bytes, validate(model)))
+    return replace(valid, vouch=vouch), {name: backend}
 
 
 def initial_variables(
@@ -184,7 +190,8 @@ class LocalPreparedModel(PreparedModel):
         """On the backends that this one uses, so that no row is computed anywhere else."""
         model = with_batch(self._model, size)
         used = {name: each for name, each in self._backends.items() if name in self.placement}
-        prepared = LocalPreparedModel(model, used, self._half)
+        with budget.charging(budget.Account()):
+            prepared = LocalPreparedModel(model, used, self._half)
         require({*prepared.placement} == {*used}, f"at batch {size} it runs on other backends")
         return prepared
 
@@ -203,6 +210,7 @@ class LocalPreparedModel(PreparedModel):
             return self._run_subgraph(arrays, stopwatch)
         may_keep = store is not None and self._has_large_variables
         # Only variables need a shared store, and with it, one run at a time.
+        is_kept = store is not None and self._is_stateful
         store, variables = (self._is_stateful and store) or VariableStore(), self._model.variables
         with store.lock:
             values = store.values
@@ -215,6 +223,11 @@ class LocalPreparedModel(PreparedModel):
             results = self._run_subgraph([*arrays, *state], stopwatch, room)
             if output_sizes is not None:
                 check_room(results[: len(self.outputs)], output_sizes)
+            if is_kept:
+                state = results[len(self.outputs) :]
+                key = self.serial, (*map(_shape_of, state),) if room else sum(map(_size_of, state))
+                if key != store.charged_for:
+                    store.charge(zip(variables.written, state, strict=True), key)
             keep = store.replace if room else values.__setitem__
             for name in reversed(variables.written):
                 keep(name, results.pop())

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from nndriver.budget import Charge
+from nndriver.errors import OverLimit
 from nndriver.graph.lowering import dequantized
 from nndriver.graph.validation import ValidSubgraph
 from nndriver.model.types import Array, Shape, is_known
@@ -14,6 +16,8 @@ from nndriver.runtime.partition import partition
 from nndriver.runtime.plans import CompileFailure, Plan, PlanCache, Stopwatch, Values
 from nndriver.runtime.resident import Resident, Room, on_host
 
+_FACT_BYTES = 256
+
 
 class Replay(NamedTuple):
     """A run with nothing left to look up."""
@@ -21,6 +25,11 @@ class Replay(NamedTuple):
     shapes: list[Shape | None]
     """Of the inputs that it is for."""
     run: Callable[[Sequence[Array]], list[Array]]
+
+
+def _positions(indexes: Sequence[int], among: Sequence[int]) -> list[int]:
+    places = {index: position for position, index in enumerate(among)}
+    return [places[index] for index in indexes]
 
 
 class Program:
@@ -39,6 +48,9 @@ class Program:
         self._placement = placement
         self._callees = callees
         self._constants = valid.constants()
+        self._charge = Charge(
+            (len(valid.subgraph.operands) + len(placement)) * _FACT_BYTES, "the model"
+        )
         self.static = self._constants.copy()
         """What holds for every run."""
         for index in valid.subgraph.inputs:
@@ -64,14 +76,14 @@ class Program:
             if (
                 not isinstance(step, PlanCache)
                 or part.parameters
-                or part.data - facts.shapes.keys()
+                or not all(index in facts.shapes for index in part.data)
             ):
                 continue
             try:
                 plans.append(step.plan({index: facts.shapes[index] for index in part.data}, {}))
-            except CompileFailure:
+            except (CompileFailure, OverLimit):
                 # A guess may be stale, so only real shapes count against a backend.
-                if not part.data - self.static.shapes.keys():
+                if all(index in self.static.shapes for index in part.data):
                     raise
         shapes = [facts.shapes.get(index) for index in self._valid.subgraph.inputs]
         is_decided = len(plans) == len(self._steps) and not any(map(self._runs_alone, plans[:-1]))
@@ -98,7 +110,8 @@ class Program:
         values: dict[int, Any] = dict(zip(subgraph.inputs, inputs, strict=True))
 
         def room_of_operand(index: int, shape: Shape) -> DeviceTensor | None:
-            return room(subgraph.outputs.index(index), shape) if index in subgraph.outputs else None
+            position = subgraph.output_positions.get(index)
+            return None if position is None else room(position, shape)
 
         for step in self._steps:
             part, is_plan = step.part, isinstance(step, PlanCache)
@@ -124,8 +137,8 @@ class Program:
         (plan,), run = plans, workload.run
         if (plan.inputs, plan.outputs) == (subgraph.inputs, subgraph.outputs):
             return run
-        sources = [*map(subgraph.inputs.index, plan.inputs)]
-        targets = [*map(plan.outputs.index, subgraph.outputs)]
+        sources = _positions(plan.inputs, subgraph.inputs)
+        targets = _positions(subgraph.outputs, plan.outputs)
 
         def reordered(inputs: Sequence[Array]) -> list[Array]:
             results = run([inputs[position] for position in sources])
@@ -135,7 +148,7 @@ class Program:
 
     def _cut(self, positions: set[int], half: bool) -> list[PlanCache | ControlStep]:
         return [
-            ControlStep(part, self._valid, callees, dict(self._constants.values))
+            ControlStep(part, self._valid, callees, self._constants.values)
             if (callees := self._callees.get(part.operations[0]))
             else PlanCache(part, self._valid, self._constants, self._backends[part.backend], half)
             for part in partition(self._valid, self._placement, positions, self._constants.shapes)
@@ -150,7 +163,7 @@ class Program:
         for position, binding in enumerate(self._valid.bindings):
             assert binding is not None
             parameters = {index for _, index in binding.parameters}
-            if (parameters & constant) - self._constants.shapes.keys():
+            if any(index not in self._constants.shapes for index in parameters & constant):
                 self._evaluate(pending)
             resolved = self._valid.resolve(position, self.static)
             if resolved is None or binding.operator.runs_alone or not parameters <= constant:
@@ -176,5 +189,7 @@ class Program:
         positions.clear()
 
     def _learn(self, values: Values) -> None:
+        size = sum(each.nbytes for each in values.values() if each is not None)
+        self._charge.add(size, "the constants that are worked out from the model")
         self._constants.learn(values)
         self.static.learn(values)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
+from nndriver import budget
 from nndriver.errors import DriverError
 from nndriver.graph.validation import Facts, ValidSubgraph
 from nndriver.model.types import Array, Shape, is_known
@@ -31,6 +32,7 @@ class Runner:
         self._backends = backends
         self._warn = warn
         self._half = half
+        self._account = budget.current_account()
         self._failures: support.Failures = {}
         self._lock = threading.Lock()
         self.placement = support.place(valid, backends, self._failures)
@@ -96,10 +98,13 @@ class Runner:
             self._half,
         )
 
+        account = self._account
+
         @lru_cache(MAX_PLANS)
         def program(shapes: InputShapes) -> Program:
             fixed = dict(zip(valid.subgraph.inputs, shapes, strict=False))
-            return Program(valid, backends, placement, callees, fixed, half)
+            with budget.charging(account):
+                return Program(valid, backends, placement, callees, fixed, half)
 
         return program
 

@@ -8,7 +8,7 @@ from typing import Self, cast
 
 import grpc
 
-from nndriver import limits
+from nndriver import budget, limits
 from nndriver.runtime.local import LocalDevice
 from nndriver.service import access, metrics, tls
 from nndriver.service.address import Address
@@ -88,6 +88,7 @@ class Server:
         servicer.local_socket = self._listener.name
         if metrics.is_on:
             metrics.QUEUE.set_function(self.library.count_waiting)
+            metrics.MEMORY.set_function(budget.bytes_in_use)
             metrics.MODELS.set_function(self.library.__len__)
             metrics.SESSIONS.set_function(models.sessions.__len__)
         self._server.start()

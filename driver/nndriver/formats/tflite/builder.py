@@ -1,6 +1,7 @@
 """Collects the operands, operations and variables of one imported subgraph."""
 
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from operator import is_
@@ -28,7 +29,7 @@ class SubgraphBuilder:
     def __init__(self) -> None:
         self.operands: list[Operand] = []
         self.operations: list[Operation] = []
-        self.variables: dict[str, int] = {}
+        self.variables: MutableMapping[str, int] = {}
         self.incoming: dict[str, int] = {}
         """The inputs for variables that are read before they are written."""
         self._bound: dict[int, tuple[Binding, Operation, list[Operand]]] = {}
@@ -88,14 +89,22 @@ class SubgraphBuilder:
     def attempt(self) -> Iterator[None]:
         """Undoes what was added if that ends in NotModelled."""
         counts = len(self.operands), len(self.operations)
-        variables, incoming = dict(self.variables), dict(self.incoming)
+        before, incoming, scalars = self.variables, len(self.incoming), len(self._scalars)
+        changes: dict[str, int] = {}
+        self.variables = ChainMap(changes, before)
         try:
             yield
         except NotModelled:
             del self.operands[counts[0] :], self.operations[counts[1] :]
-            self.variables, self.incoming = variables, incoming
-            self._scalars = {key: i for key, i in self._scalars.items() if i < counts[0]}
+            while len(self.incoming) > incoming:
+                self.incoming.popitem()
+            while len(self._scalars) > scalars:
+                self._scalars.popitem()
             raise
+        else:
+            before.update(changes)
+        finally:
+            self.variables = before
 
     def finish(self, inputs: Sequence[int], results: Sequence[int]) -> Subgraph:
         outputs = tuple(map(self._as_output, results))

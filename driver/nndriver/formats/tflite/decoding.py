@@ -13,60 +13,101 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from flatbuffers.table import Table
 
-_Reader = Callable[[bytes, int], Any]
-"""Takes the file and the position of a field."""
+from nndriver import limits
+from nndriver.budget import OBJECT_BYTES, Charge
+from nndriver.model.extent import Extent
 
 _OFFSET, _VTABLE_DISTANCE, _VTABLE_SIZE = map(struct.Struct, ("<I", "<i", "<H"))
+_TABLE_BYTES = 64
+_MOST_GROWTH = 32
 
 
-def _follow(content: bytes, position: int) -> int:
-    return position + int(_OFFSET.unpack_from(content, position)[0])
+class _File:
+    """Offsets may name the same bytes many times over, so what is read of it is counted."""
+
+    def __init__(self, content: bytes) -> None:
+        self.content = content
+        self._left = _MOST_GROWTH * len(content) + 2**20
+
+    def count(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            raise ValueError("it describes far more than it holds")
+
+    def count_object(self, value: Any) -> None:
+        """One that a generated class has made."""
+        if isinstance(value, bytes | np.ndarray):
+            self.count(len(value))
+        elif isinstance(value, list) or hasattr(value, "__dict__"):
+            self.count(_TABLE_BYTES)
+            for each in value if isinstance(value, list) else vars(value).values():
+                self.count_object(each)
+
+    def follow(self, position: int) -> int:
+        return position + int(_OFFSET.unpack_from(self.content, position)[0])
+
+    def vector(self, position: int) -> tuple[int, int]:
+        """Where its elements start, and their number."""
+        start = self.follow(position)
+        return start + 4, _OFFSET.unpack_from(self.content, start)[0]
+
+
+_Reader = Callable[[_File, int], Any]
+"""Takes the position of a field."""
 
 
 def _scalar(code: str) -> _Reader:
     unpack = struct.Struct(f"<{code}").unpack_from
-    return lambda content, position: unpack(content, position)[0]
+    return lambda file, position: unpack(file.content, position)[0]
 
 
 def _vector(code: str) -> _Reader:
     dtype = np.dtype(code)
+    weight = 0 if code == "u1" else dtype.itemsize  # Bytes stay a view until they are charged for.
 
-    def read(content: bytes, position: int) -> Any:
-        start = _follow(content, position)
-        return np.frombuffer(content, dtype, _OFFSET.unpack_from(content, start)[0], start + 4)
+    def read(file: _File, position: int) -> Any:
+        start, length = file.vector(position)
+        file.count(length * weight)
+        return np.frombuffer(file.content, dtype, length, start)
 
     return read
 
 
-def _string(content: bytes, position: int) -> bytes:
-    start = _follow(content, position) + 4
-    return content[start : start + _OFFSET.unpack_from(content, start - 4)[0]]
+def _string(file: _File, position: int) -> bytes:
+    start, length = file.vector(position)
+    file.count(len(string := file.content[start : start + length]))
+    return string
 
 
-def _tables(read_one: _Reader, content: bytes, position: int) -> list[Any]:
-    start = _follow(content, position) + 4
-    end = start + 4 * _OFFSET.unpack_from(content, start - 4)[0]
-    return [read_one(content, entry) for entry in range(start, end, 4)]
+def _tables(read_one: _Reader, file: _File, position: int) -> list[Any]:
+    start, length = file.vector(position)
+    file.count(length * _TABLE_BYTES)
+    return [read_one(file, entry) for entry in range(start, start + 4 * length, 4)]
 
 
 def _table(kind: Any, **readers: _Reader) -> _Reader:
     """The constructor of a generated class takes its fields in the order of their slots."""
     names = list(vars(kind()))
 
-    def read(content: bytes, position: int) -> Any:
-        start = _follow(content, position)
+    def read(file: _File, position: int) -> Any:
+        content, start = file.content, file.follow(position)
         vtable = start - _VTABLE_DISTANCE.unpack_from(content, start)[0]
         if vtable < 0:
             raise ValueError("a table lies before the start of the file")
         count = max((_VTABLE_SIZE.unpack_from(content, vtable)[0] - 3) // 2, 0)
         offsets = struct.unpack_from(f"<{min(count, len(names))}H", content, vtable + 4)
-        fields = {}
+        fields, is_rare = {}, False
         for name, offset in zip(names, offsets, strict=False):
             if offset:
-                if name not in readers:
-                    return kind.InitFromBuf(content, start)
-                fields[name] = readers[name](content, start + offset)
-        return kind(**fields)
+                if name in readers:
+                    fields[name] = readers[name](file, start + offset)
+                else:
+                    is_rare = True
+        if not is_rare:
+            return kind(**fields)
+        table = kind.InitFromBuf(content, start)
+        file.count_object([value for name, value in vars(table).items() if name not in fields])
+        return table
 
     return read
 
@@ -99,7 +140,7 @@ _OPERATOR = _table(
     inputs=_INTS,
     outputs=_INTS,
     builtinOptionsType=_scalar("B"),
-    builtinOptions=lambda content, position: Table(content, _follow(content, position)),
+    builtinOptions=lambda file, position: Table(file.content, file.follow(position)),
     customOptions=_BYTES,
     mutatingVariableInputs=_vector("?"),
     intermediates=_INTS,
@@ -107,10 +148,11 @@ _OPERATOR = _table(
 )
 
 
-def _operator(content: bytes, position: int) -> Any:
-    operator = _OPERATOR(content, position)
+def _operator(file: _File, position: int) -> Any:
+    operator = _OPERATOR(file, position)
     if isinstance(options := operator.builtinOptions, Table):
         operator.builtinOptions = schema.BuiltinOptionsCreator(operator.builtinOptionsType, options)
+        file.count_object(operator.builtinOptions)
     return operator
 
 
@@ -123,6 +165,7 @@ _SUBGRAPH = _table(
     name=_string,
     debugMetadataIndex=_INT,
 )
+_NAMES = partial(_tables, _table(schema.TensorMapT))
 _MODEL = _table(
     schema.ModelT,
     version=_UINT,
@@ -132,10 +175,24 @@ _MODEL = _table(
     buffers=partial(_tables, _table(schema.BufferT, data=_BYTES)),
     metadataBuffer=_INTS,
     metadata=partial(_tables, _table(schema.MetadataT)),
-    signatureDefs=partial(_tables, _table(schema.SignatureDefT)),
+    signatureDefs=partial(_tables, _table(schema.SignatureDefT, inputs=_NAMES, outputs=_NAMES)),
 )
 
 
-def decode(content: bytes) -> Any:
+def decode(content: bytes, charge: Charge) -> Any:
     """The schema's ModelT."""
-    return _MODEL(content, 0)
+    root = schema.Model.GetRootAs(content)
+    _check_count(content, count := root.SubgraphsLength())
+    limits.check("subgraphs", count, "the model's subgraphs")
+    parts = [*map(root.Subgraphs, range(count))]
+    operators = sum(part.OperatorsLength() for part in parts)
+    extent = Extent(operators, sum(part.TensorsLength() for part in parts), count)
+    _check_count(content, tables := operators + extent.operands + root.BuffersLength())
+    extent.check()
+    charge.add(tables * OBJECT_BYTES, "the model")
+    return _MODEL(_File(content), 0)
+
+
+def _check_count(content: bytes, tables: int) -> None:
+    if 4 * tables > len(content):
+        raise ValueError("it lists more tables than it has room for")

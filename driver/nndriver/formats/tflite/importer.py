@@ -2,18 +2,25 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.converters import CONVERTERS
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
-from nndriver.formats.tflite.scope import Scope, SourceOperator
+from nndriver.formats.tflite.scope import Scope, SourceOperator, options_of
+from nndriver.model.extent import Extent, called_extent
 from nndriver.model.subgraph import Subgraph, Variables
 from nndriver.model.types import OperandType, Shape
 
-_MAX_DEPTH = 32
-_MAX_CALLS = 10_000  # A subgraph is imported anew for each call, so nesting multiplies them.
+_CALLS = {
+    "CALL_ONCE": ("CallOnce", "initSubgraphIndex"),
+    "STABLEHLO_COMPOSITE": ("StableHLOComposite", "decompositionSubgraphIndex"),
+    "IF": ("If", "thenSubgraphIndex", "elseSubgraphIndex"),
+    "WHILE": ("While", "condSubgraphIndex", "bodySubgraphIndex"),
+}
+"""The table of each one's options, and the fields that name subgraphs."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Imported:
 
 
 def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] | None) -> Imported:
+    file.charge.add(called_extent(subgraph, partial(_describe, file)).nbytes, "the model")
     names = file.operator_names()
     tensors = (tensor for each in file.root.subgraphs for tensor in each.tensors or ())
     is_stateful = "VAR_HANDLE" in names or any(tensor.isVariable for tensor in tensors)
@@ -46,6 +54,15 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
             return Imported(_whole_file(file, input_shapes, str(reason)), (), Variables(), None)
         except NotModelled as error:
             raise invalid(f"the model's inputs or outputs are not supported: {error}") from None
+
+
+def _describe(file: TfliteFile, index: int) -> tuple[Extent, list[int]]:
+    subgraph, calls = file.subgraph(index), []
+    for operator in subgraph.operators or ():
+        if (name := file.operator_name(operator)) in _CALLS:
+            table, *fields = _CALLS[name]
+            calls += [getattr(options_of(operator, table), field) for field in fields]
+    return Extent(len(subgraph.operators or ()), len(subgraph.tensors or ())), calls
 
 
 def _declare_inputs(scope: Scope, shapes: Sequence[Shape] | None) -> list[int]:
@@ -78,7 +95,6 @@ class _Importer:
         self._referenced: list[Subgraph] = []
         self._initializer = SubgraphBuilder()
         self._initialized_by: set[int] = set()
-        self._depth = self._calls = 0
 
     def main(self, index: int, input_shapes: Sequence[Shape] | None) -> Imported:
         scope = self._scope(index, SubgraphBuilder())
@@ -105,11 +121,6 @@ class _Importer:
 
     def _run_through(self, scope: Scope) -> tuple[int, ...]:
         """Converts the operators, and gives the output tensors."""
-        self._depth, self._calls = self._depth + 1, self._calls + 1
-        require(
-            self._depth <= _MAX_DEPTH and self._calls <= _MAX_CALLS,
-            "its subgraphs nest without end",
-        )
         structural = {
             "VAR_HANDLE": self._name_variable,
             "READ_VARIABLE": self._read_variable,
@@ -123,7 +134,6 @@ class _Importer:
             source = SourceOperator(scope, table)
             with located(f"operator {position} ({source.name!r})"):
                 structural.get(source.name, self._convert)(source)
-        self._depth -= 1
         return integers(scope.source.outputs)
 
     def _convert(self, source: SourceOperator) -> None:

@@ -33,17 +33,21 @@ def emit_opaque(source: SourceOperator, reason: str) -> None:
     scope, writer = source.scope, TfliteWriter()
     if _calls_subgraphs(source.table):
         raise NotModelled(f"its {source.name} calls subgraphs")
-    given = [index for index in dict.fromkeys(source.input_tensors) if index != -1]
+    given = dict.fromkeys(index for index in source.input_tensors if index != -1)
     fed = [index for index in given if not scope.is_stored(index)]
     variables = [index for index in fed if scope.tensor(index).isVariable]
     intermediates = integers(source.table.intermediates)
 
+    constants = (scope.tensor(index) for index in set(given).difference(fed))
+    size = sum(len(scope.file.stored_bytes(each)) for each in constants)
+    size += len(custom := scope.file.custom_options(source.table))
+    scope.file.charge.add(2 * size, "a copy of its weights")
     copies = {-1: -1}
     for index in dict.fromkeys([*given, *source.output_tensors, *intermediates]):
         tensor = scope.tensor(index)
         if tensor.quantization is not None and tensor.quantization.details is not None:
             raise NotModelled("it has a tensor with blockwise or custom quantization")
-        stored = index in given and index not in fed
+        stored = index in given and scope.is_stored(index)
         copies[index] = writer.adopt_tensor(
             copy.copy(tensor), scope.file.stored_bytes(tensor) if stored else b""
         )
@@ -52,7 +56,6 @@ def emit_opaque(source: SourceOperator, reason: str) -> None:
     table.inputs = [copies[index] for index in source.input_tensors]
     table.outputs = [copies[index] for index in source.output_tensors]
     table.intermediates = [copies[index] for index in intermediates]
-    custom = scope.file.custom_options(table)
     table.customOptions = np.frombuffer(custom, np.uint8) if custom else None
     table.largeCustomOptionsOffset = table.largeCustomOptionsSize = 0
     writer.adopt_operator(table, scope.file.root.operatorCodes[table.opcodeIndex])

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from nndriver.budget import Charge
 from nndriver.errors import invalid, require
 from nndriver.formats.tflite.decoding import decode
 from nndriver.formats.tflite.sparse import densify
@@ -88,7 +89,11 @@ class TfliteFile:
     def __init__(self, content: bytes) -> None:
         require(has_identifier(content), "not a .tflite file: it lacks the identifier TFL3")
         self.content = content
-        self.root = decode(content)
+        self.charge = Charge()
+        """For all that is made of it."""
+        self.root = decode(content, self.charge)
+        self._constants: dict[int, Operand] = {}
+        self._copies: dict[int, bytes] = {}
         require(
             self.root.version == _SCHEMA_VERSION,
             f"the .tflite schema version is {self.root.version}, not {_SCHEMA_VERSION}",
@@ -133,23 +138,37 @@ class TfliteFile:
         return b"" if operator.customOptions is None else bytes(operator.customOptions)
 
     def stored_bytes(self, tensor: Any) -> bytes:
-        return bytes(self._stored(tensor))
+        """Tensors that share a buffer get the same bytes."""
+        stored = self._stored(tensor)
+        if tensor.buffer not in self._copies:
+            self.charge.add(len(stored), "its weights")
+            self._copies[tensor.buffer] = bytes(stored)
+        return self._copies[tensor.buffer]
 
     def has_value(self, tensor: Any) -> bool:
         return bool(self._stored(tensor) or tensor.sparsity) or 0 in integers(tensor.shape)
 
     def constant(self, tensor: Any) -> Operand:
+        """For one of this file's own tensors. All who read it share its data."""
+        if id(tensor) not in self._constants:
+            self._constants[id(tensor)] = self._read_constant(tensor)
+        return self._constants[id(tensor)]
+
+    def _read_constant(self, tensor: Any) -> Operand:
         shape, data = integers(tensor.shape), self.stored_bytes(tensor)
         kind, scale, zero_point, channels = _quantized_type(tensor)
         if kind is OperandType.TENSOR_STRING:
             raise NotModelled("it has a constant string")
         check_size(shape, kind.dtype.itemsize)
-        if type_name(tensor) == "INT4":
-            pairs = np.frombuffer(data, np.int8)
-            data = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).tobytes()[: math.prod(shape)]
-        if tensor.sparsity is not None:
-            data = densify(np.frombuffer(data, kind.dtype), shape, tensor.sparsity).tobytes()
+        require(min(shape, default=0) >= 0, f"shape {list(shape)} is negative")
         size = math.prod(shape) * kind.dtype.itemsize
+        if type_name(tensor) == "INT4" or tensor.sparsity is not None or len(data) > size:
+            self.charge.add(size, "its dense weights")
+        if type_name(tensor) == "INT4":
+            pairs = np.frombuffer(data[: (size + 1) // 2], np.int8)
+            data = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).tobytes()[:size]
+        if tensor.sparsity is not None:
+            data = densify(np.frombuffer(data, kind.dtype), shape, tensor.sparsity)
         require(len(data) >= size, f"it needs {size} bytes of data, but has {len(data)}")
         lifetime, name = Lifetime.CONSTANT_COPY, text(tensor.name)
         return Operand(kind, shape, lifetime, scale, zero_point, channels, data[:size], name, shape)

@@ -1,5 +1,6 @@
 """One subgraph of the file while it is imported, and one of its operators."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -87,6 +88,8 @@ class Scope:
         if name not in self.initializer.variables:
             shape = operand.default_shape or ()
             check_size(shape, operand.type.dtype.itemsize)
+            require(min(shape, default=0) >= 0, f"shape {list(shape)} is negative")
+            self.file.charge.add(2 * math.prod(shape) * operand.type.dtype.itemsize, "its state")
             zeros = np.full(shape, operand.zero_point, operand.type.dtype).tobytes()
             initial = replace(operand, shape=shape, lifetime=Lifetime.CONSTANT_COPY, data=zeros)
             self.initializer.variables[name] = self.initializer.add(initial)
@@ -95,6 +98,13 @@ class Scope:
             held = self.builder.operands[current]
             self.builder.operands[current] = replace(held, shape=operand.default_shape)
         return current
+
+
+def options_of(operator: Any, table: str) -> Any:
+    """The schema's `<table>Options`, with its defaults where the file has none."""
+    kind = getattr(schema, f"{table}OptionsT")
+    given = (operator.builtinOptions, operator.builtinOptions2)
+    return next((each for each in given if isinstance(each, kind)), None) or kind()
 
 
 class SourceOperator:
@@ -107,10 +117,7 @@ class SourceOperator:
         self.output_tensors = integers(table.outputs)
 
     def options(self, table: str) -> Any:
-        """The schema's `<table>Options`, with its defaults where the file has none."""
-        kind = getattr(schema, f"{table}OptionsT")
-        given = (self.table.builtinOptions, self.table.builtinOptions2)
-        return next((each for each in given if isinstance(each, kind)), None) or kind()
+        return options_of(self.table, table)
 
     def inputs(self, count: int | None = None) -> list[int]:
         """Operands. With a count, exactly that many: those that the file leaves off are omitted."""

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from nndriver.budget import check_room
 from nndriver.errors import require
 from nndriver.model.types import Array, Shape
 
 
-def densify(values: Array, shape: Shape, sparsity: Any) -> Array:
+def densify(values: Array, shape: Shape, sparsity: Any) -> bytes:
     """The format is a tree with a level for each axis and each block axis, in traversal order."""
     order = [int(axis) for axis in sparsity.traversalOrder]
     blocked = [] if sparsity.blockMap is None else [int(axis) for axis in sparsity.blockMap]
@@ -30,15 +31,19 @@ def densify(values: Array, shape: Shape, sparsity: Any) -> Array:
                 0 < level.denseSize * len(offsets) <= math.prod(shape),
                 "its sparse layout is invalid",
             )
+            check_room(level.denseSize * offsets.nbytes, "its sparse layout")
             offsets = np.add.outer(offsets, np.arange(level.denseSize) * steps[axis]).ravel()
         else:
             counts: Array = np.diff(np.asarray(level.arraySegments.values, np.int64))
             indexes = np.asarray(
                 [] if level.arrayIndices.values is None else level.arrayIndices.values, np.int64
             )
-            require(counts.sum() == len(indexes), "its sparse layout is invalid")
+            require(
+                counts.sum() == len(indexes) and np.all(counts >= 0), "its sparse layout is invalid"
+            )
             offsets = np.repeat(offsets, counts) + indexes * steps[axis]
     require(len(offsets) == len(values) and np.all(offsets >= 0), "its sparse layout is invalid")
+    check_room(math.prod(shape) * values.itemsize, "a copy of its dense weights")
     dense = np.zeros(math.prod(shape), values.dtype)
     dense[offsets] = values
-    return dense
+    return dense.tobytes()

@@ -7,6 +7,7 @@ both models against each other, so a wrong guess or an unknown operator ends in 
 from dataclasses import replace
 from numbers import Integral
 
+from nndriver.budget import OBJECT_BYTES, Charge
 from nndriver.errors import located, require
 from nndriver.formats.model import Model
 from nndriver.graph.batching.rewriting import Rewriter
@@ -24,12 +25,17 @@ def with_batch(model: Model, batch: int) -> Model:
     with located(f"the model cannot run at batch {batch}"):
         shapes = [_one_row(model, position) for position in range(len(model.inputs))]
         variables, held = model.variables, variable_shapes(model.variables)
-        rewriter = Rewriter(valid, [*shapes, *(held[name] for name in variables.read)], batch)
+        shapes += [held[name] for name in variables.read]
+        charge = Charge(
+            (len(model.main.operands) + len(model.main.operations)) * OBJECT_BYTES, "the model"
+        )
+        rewriter = Rewriter(valid, shapes, batch, charge)
         main = rewriter.subgraph()
         for name, index in zip(variables.written, main.outputs[len(model.outputs) :], strict=True):
             require(rewriter.row_shape(index) == held[name], f"the variable {name} changes shape")
         variables = replace(variables, initializer=repeated_initializer(variables, batch))
         result = replace(model, main=main, variables=variables, whole_file=None, batch=batch)
+        charge.tie_to(result)
         validate(result)
     return result
 

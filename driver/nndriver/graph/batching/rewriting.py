@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import cast
 
-from nndriver.errors import DriverError, invalid, located, require
+from nndriver.budget import Charge
+from nndriver.errors import DriverError, OverLimit, invalid, located, require
 from nndriver.graph.batching.proof import Proof
 from nndriver.graph.batching.rules import Rows
 from nndriver.graph.batching.shape_values import evaluate
@@ -66,9 +67,11 @@ class _Side:
 
 
 class Rewriter:
-    def __init__(self, valid: ValidSubgraph, shapes: Sequence[Shape], batch: int) -> None:
+    def __init__(
+        self, valid: ValidSubgraph, shapes: Sequence[Shape], batch: int, charge: Charge
+    ) -> None:
         """`shapes` are the inputs' for one row."""
-        self._source, self._batch = valid.subgraph, batch
+        self._source, self._batch, self._charge = valid.subgraph, batch, charge
         self._operations = list(self._source.operations)
         self._bindings = list(valid.bindings)
         self._operands = [
@@ -137,6 +140,8 @@ class Rewriter:
             grown = bind(OPERATORS[operation.type], operation, subgraph, binding.extended)
             self._bindings[position] = grown
             manys = self._many.lower(position, grown)
+        except OverLimit:
+            raise
         except DriverError as error:
             raise invalid(f"it does not fit the batch: {error}") from None
         self._proof.follow(ones, manys)
@@ -194,6 +199,7 @@ class Rewriter:
         value = operand.value()
         shape = tuple(n * self._batch if a == axis else n for a, n in enumerate(value.shape))
         check_size(shape, value.itemsize)
+        self._charge.add(2 * value.nbytes * self._batch, "a constant for each row")
         rows = value.reshape(*value.shape[:axis], 1, *value.shape[axis:])
         data = rows.repeat(self._batch, axis).tobytes()
         return self._add(replace(operand, shape=shape, default_shape=None, data=data))

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from nndriver.budget import check_room
 from nndriver.graph.builder import NodeBuilder, constant
 from nndriver.graph.decompositions.registry import decomposes
 from nndriver.graph.ir import Node, Tensor
@@ -84,6 +85,7 @@ def _log_softmax_of_integers(build: NodeBuilder, node: Node) -> Tensor:
     powers = build.gather(constant(softmax_table(source, options.beta), np.int64), distances, 0)
     total = build.reduce("REDUCE_SUM", powers, axis)
 
+    check_room(int(32 * math.log(source.shape[axis]) / unit), "its table of logarithms")
     logarithms = np.arange(unit / 2, math.log(source.shape[axis]) + unit, unit)
     thresholds = constant(np.exp(logarithms) * 2**SOFTMAX_FRACTION_BITS, np.int64)
     passed = build.cast(apply("GREATER", build.reshape(total, (-1, 1)), thresholds), np.int32)

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
+from nndriver.budget import check_room
 from nndriver.graph.builder import NodeBuilder, constant
 from nndriver.graph.decompositions.hybrid import dequantized
 from nndriver.graph.decompositions.registry import decomposes
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.sampling import nearest_positions
 from nndriver.operators.attributes import Axis, Blocks, Mirror, Resize, Shuffle, Top
+
+_INDEX_BYTES = 32  # While one is worked out.
 
 
 @decomposes("SHAPE", into=[])
@@ -92,6 +95,7 @@ def _mirror_pad(build: NodeBuilder, node: Node) -> Tensor:
         extent = data.shape[axis]
         if total != extent:
             margins = before, total - extent - before
+            check_room(_INDEX_BYTES * total, "its indexes")
             indexes = np.pad(
                 np.arange(extent), margins, "symmetric" if mirror.repeats_edge else "reflect"
             )
@@ -103,6 +107,7 @@ def _mirror_pad(build: NodeBuilder, node: Node) -> Tensor:
 def _resize_nearest(build: NodeBuilder, node: Node) -> Tensor:
     data = node.inputs[0]
     for axis in (2, 1):
+        check_room(_INDEX_BYTES * node.output.shape[axis], "its indexes")
         positions = nearest_positions(
             data.shape[axis], node.output.shape[axis], node.attributes_as(Resize)
         )

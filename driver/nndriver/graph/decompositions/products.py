@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
+from nndriver import limits
+from nndriver.budget import OBJECT_BYTES, check_room
 from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.decompositions.hybrid import (
     HYBRID_OPS,
@@ -46,6 +48,9 @@ def _grouped_convolution(build: NodeBuilder, node: Node) -> Tensor:
     groups = data.shape[3] // depth
     count = output.shape[3] // groups
 
+    limits.check("operations", groups, "its groups, each of which is an operation")
+    check_room(8 * groups * OBJECT_BYTES, "its groups")
+
     def group(number: int) -> Tensor:
         own = range(number * count, (number + 1) * count)
         inputs = [
@@ -71,6 +76,8 @@ def _transposed_convolution(build: NodeBuilder, node: Node) -> Tensor:
     rows, columns = (
         math.ceil(n / step) for n, step in zip(window.size, window.stride, strict=True)
     )
+
+    check_room(down * across * channels * 32, "its weights for each position within a stride")
 
     def by_phase(kernel: Tensor) -> Tensor:
         tails = rows * down - window.size[0], columns * across - window.size[1]

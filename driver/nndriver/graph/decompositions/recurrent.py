@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nndriver import limits
+from nndriver.budget import OBJECT_BYTES, check_room
 from nndriver.graph.builder import NodeBuilder, constant
 from nndriver.graph.decompositions.hybrid import HYBRID_OPS, dequantized, rounded_to_8_bits
 from nndriver.graph.decompositions.registry import decomposes
@@ -161,11 +163,15 @@ def _unrolled(layer: _Layer) -> tuple[Tensor, list[Tensor]]:
         return cell.state[0], cell.state
     axis = 0 if layer.options.time_major else 1
     times = range(shares.shape[axis])
-    hidden = {}
+    hidden, before = {}, len(build.nodes)
     for time in reversed(times) if layer.prefix == DIRECTIONS[1] else times:
         share = build.take(shares, axis, range(time, time + 1))
         cell.step(build.reshape(share, (-1, shares.shape[2])))
         hidden[time] = build.reshape(cell.state[0], (*share.shape[:2], -1))
+        if len(hidden) == 1:
+            count = (len(build.nodes) - before) * len(times)
+            limits.check("operations", count, f"its {len(times)} time steps, once unrolled")
+            check_room(count * OBJECT_BYTES, "its time steps")
     return build.concatenate([hidden[time] for time in times], axis), cell.state
 
 
@@ -182,7 +188,11 @@ def _recurrent(build: NodeBuilder, node: Node) -> list[Tensor]:
     if node.attributes_as(Recurrence).merge_outputs:
         sequences = [build.concatenate(sequences, 2)]
     if node.op == "LSTM":  # Its first output is scratch space.
-        results = [constant(np.zeros(node.outputs[0].shape), np.float32), *states, *sequences]
+        results = [
+            constant(np.broadcast_to(0, node.outputs[0].shape), np.float32),
+            *states,
+            *sequences,
+        ]
     else:
         results = states + sequences if node.op == "RNN" else sequences + states
     return [

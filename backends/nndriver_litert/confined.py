@@ -1,0 +1,93 @@
+"""The inside of a sandbox. Run as a module, with a socket's descriptor, it forks them on demand."""
+
+import fcntl
+import os
+import resource
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from nndriver.errors import DriverError
+from nndriver.graph.ir import Tensor
+from nndriver.model.types import Array
+from nndriver_litert import messages
+from nndriver_litert.messages import Header
+from nndriver_litert.workload import LiteRTWorkload, Session, one_line
+
+_SPARE_BYTES = 2**28  # Threads' stacks count as data, and are hardly touched.
+
+
+class _Files:
+    def __init__(self) -> None:
+        self._loaded: dict[int, LiteRTWorkload] = {}
+
+    def obey(self, order: Header, arrays: list[Array]) -> tuple[Header, list[Array]]:
+        for number in order["dropped"]:
+            self._loaded.pop(number, None)
+        if order["verb"] == "run":
+            return {}, self._loaded[order["number"]].run(arrays)
+        content = arrays.pop().tobytes()
+        inputs, outputs = (
+            [Tensor(np.dtype(dtype), tuple(shape)) for dtype, shape in order[side]]
+            for side in ("inputs", "outputs")
+        )
+        if order["verb"] == "try":
+            Session(content, inputs, xnnpack=order["xnnpack"])
+            return {}, []
+        file = LiteRTWorkload(content, inputs, outputs, order["threads"], may_try=order["may_try"])
+        self._loaded[order["number"]] = file
+        return {"threads": file.threads}, []
+
+
+def _serve(peer: socket.socket, lifeline: int) -> None:
+    # SIGIO ends the process, whatever it is doing, when the pipe is written or closed.
+    signal.signal(signal.SIGIO, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGIO])
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        os.read(lifeline, 1)
+        return  # That has already happened.
+    statistics = os.open("/proc/self/statm", os.O_RDONLY)
+
+    def data_bytes() -> int:
+        return int(os.pread(statistics, 200, 0).split()[5]) * resource.getpagesize()
+
+    files, start = _Files(), data_bytes()
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    while True:
+        order, arrays = messages.receive(peer, lambda: None, checked=False)
+        most = start + order["most_bytes"] + _SPARE_BYTES
+        resource.setrlimit(resource.RLIMIT_DATA, (most if hard < 0 else min(most, hard), hard))
+        try:
+            reply, arrays = files.obey(order, arrays)
+        except MemoryError:
+            reply, arrays = {"is_out_of_memory": True}, []
+        except Exception as error:
+            reply, arrays = {"error": one_line(error), "ran": isinstance(error, DriverError)}, []
+        resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
+        messages.send(peer, reply | {"bytes": max(data_bytes() - start, 0)}, arrays, lambda: None)
+
+
+def main(orders: socket.socket) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that none has to be waited for.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    while descriptors := socket.recv_fds(orders, 1, 2)[1]:
+        if not os.fork():
+            try:
+                orders.close()
+                with suppress(OSError):  # If the machine runs short, these should go first.
+                    Path("/proc/self/oom_score_adj").write_text("1000")
+                _serve(socket.socket(fileno=descriptors[0]), descriptors[1])
+            finally:
+                os._exit(0)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])))

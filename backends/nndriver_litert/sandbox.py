@@ -1,0 +1,236 @@
+"""Runs files that nobody has vouched for in other processes, under caps on memory and time.
+
+LiteRT trusts what it is given: a kernel may abort, write out of bounds or loop for ever.
+"""
+
+import atexit
+import math
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import count
+
+import numpy as np
+
+from nndriver import budget, limits
+from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
+from nndriver.graph.ir import Tensor
+from nndriver.model.types import Array
+from nndriver.runtime import control_flow
+from nndriver.runtime.backend import Workload
+from nndriver.runtime.pool import Pool
+from nndriver.runtime.terms import current
+from nndriver_litert import messages
+from nndriver_litert.messages import Header
+from nndriver_litert.workload import MAX_SESSIONS, asked_threads
+
+_CHECK_SECONDS = 0.05
+_PROCESS_BYTES = 2**23
+_SUBJECT = "what LiteRT takes for it"
+
+
+class Crash(DriverError):
+    """Its process has ended."""
+
+
+class _Forker:
+    """Python and LiteRT take half a second to start, and a fork of them a few milliseconds."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._orders: socket.socket | None = None
+
+    def fork(self, descriptors: list[int]) -> None:
+        with self._lock:
+            if self._orders is not None:
+                with suppress(ConnectionError):
+                    socket.send_fds(self._orders, [b"f"], descriptors)
+                    return
+                self.stop()
+            self._orders = self._start()
+            socket.send_fds(self._orders, [b"f"], descriptors)
+
+    def stop(self) -> None:
+        if self._orders is not None:
+            self._orders.close()
+            self._orders = None
+            self._process.kill()
+            self._process.wait()
+
+    def _start(self) -> socket.socket:
+        """It ends when the socket closes."""
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "nndriver_litert.confined", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env=os.environ | settings,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        return ours
+
+
+_forker = _Forker()
+atexit.register(_forker.stop)
+
+
+class _Process:
+    """It ends when nothing refers to it."""
+
+    def __init__(self) -> None:
+        self._charge = budget.Charge(_PROCESS_BYTES, "a process for LiteRT")
+        self.loaded: set[int] = set()
+        self.dropped: deque[int] = deque()
+        self._owner = os.getpid()
+        self._peer, theirs = socket.socketpair()
+        self._peer.settimeout(_CHECK_SECONDS)
+        with theirs:
+            lifeline, held = os.pipe()
+            self.end = weakref.finalize(self, _end, self._owner, self._peer, held)
+            try:
+                _forker.fork([theirs.fileno(), lifeline])
+            finally:
+                os.close(lifeline)
+
+    @property
+    def is_usable(self) -> bool:
+        """A fork of this process must not share its parent's."""
+        return self.end.alive and self._owner == os.getpid()
+
+    def call(
+        self, order: Header, arrays: Sequence[Array], seconds: float, late: DriverError
+    ) -> tuple[Header, list[Array]]:
+        terms, end = current.terms, time.monotonic() + seconds
+
+        def waiting() -> None:
+            if terms:
+                terms.check_turn() if order["verb"] == "run" else terms.check()
+            if time.monotonic() > end:
+                raise late
+
+        dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
+        self.loaded.difference_update(dropped)
+        room = max(self._charge.room(), 0)
+        order = order | {"dropped": dropped, "most_bytes": self._charge.size + room}
+        try:
+            messages.send(self._peer, order, arrays, waiting)
+            reply, results = messages.receive(self._peer, waiting, checked=True)
+            if reply.get("is_out_of_memory"):
+                raise self._charge.refusal(room + 1, f"{_SUBJECT}, at the least")
+            self._charge.resize(_PROCESS_BYTES + reply["bytes"], _SUBJECT)
+        except BaseException as error:
+            self.end()
+            self._charge.release()
+            if isinstance(error, EOFError | ConnectionError):
+                raise Crash(
+                    ErrorStatus.GENERAL_FAILURE,
+                    "LiteRT crashes on it, in a process of its own: it is malformed, or needs "
+                    f"more than is left under the limit memory_bytes={limits.active.memory_bytes}",
+                ) from None
+            raise
+        if "error" in reply:
+            raise invalid(reply["error"]) if reply["ran"] else RuntimeError(reply["error"])
+        return reply, results
+
+    def load(self, order: Header, content: bytes) -> Header:
+        most = limits.active.prepare_seconds
+        late = OverLimit(
+            ErrorStatus.MISSED_DEADLINE_PERSISTENT,
+            f"LiteRT takes longer to load it than the limit prepare_seconds={most}",
+        )
+        return self.call(order, [np.frombuffer(content, np.uint8)], most, late)[0]
+
+
+def _end(owner: int, peer: socket.socket, lifeline: int) -> None:
+    if owner == os.getpid():
+        with suppress(BrokenPipeError):
+            os.write(lifeline, b"e")  # A fork of this process may hold the pipe open.
+    os.close(lifeline)
+    peer.close()
+
+
+def _layouts(tensors: Sequence[Tensor]) -> list[object]:
+    return [(each.dtype.str, each.shape) for each in tensors]
+
+
+def try_loading(content: bytes, inputs: Sequence[Tensor], xnnpack: bool = True) -> None:
+    """It raises what `Session` would."""
+    order = {"verb": "try", "inputs": _layouts(inputs), "outputs": [], "xnnpack": xnnpack}
+    process = _Process()
+    try:
+        process.load(order, content)
+    finally:
+        process.end()
+
+
+_numbers = count()
+_pools: weakref.WeakValueDictionary[budget.Account, Pool[_Process]] = weakref.WeakValueDictionary()
+
+
+class SandboxedFile(Workload):
+    """The files of one prepared model share their processes, and no other model's do."""
+
+    def __init__(
+        self, content: bytes, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, loops: bool
+    ) -> None:
+        self._content, self._loops, self._number = content, loops, next(_numbers)
+        self._account = budget.current_account() or budget.Account()
+        at_once = min(len(os.sched_getaffinity(0)), MAX_SESSIONS)
+        self._processes = _pools.setdefault(self._account, Pool(at_once))
+        self._holders: weakref.WeakSet[_Process] = weakref.WeakSet()
+        weakref.finalize(self, _drop, self._holders, self._number).atexit = False
+        self._loading = {
+            "verb": "load",
+            "number": self._number,
+            "inputs": _layouts(inputs),
+            "outputs": _layouts(outputs),
+            "threads": asked_threads(),
+            "may_try": not loops,  # Blank inputs could keep a loop going for ever.
+        }
+        try:
+            self._use(None)
+        except Crash:  # They may also be all that it crashes on.
+            self._loading["may_try"] = False
+            self._use(None)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        try:
+            return self._use(inputs)
+        except RuntimeError as error:
+            raise invalid(f"LiteRT stopped: {error}") from None
+
+    def _use(self, inputs: Sequence[Array] | None) -> list[Array]:
+        """Loads it where need be, and runs it if there are inputs."""
+        process = self._processes.take()
+        try:
+            if process is None or not process.is_usable:
+                with budget.charging(self._account):
+                    process = _Process()
+            if self._number not in process.loaded:
+                threads = process.load(self._loading, self._content)["threads"]
+                self._loading |= {"threads": threads, "may_try": False}
+                process.loaded.add(self._number)
+                self._holders.add(process)
+            if inputs is None:
+                return []
+            seconds = control_flow.loop_seconds(extended=True) if self._loops else math.inf
+            order = {"verb": "run", "number": self._number}
+            return process.call(order, inputs, seconds, control_flow.endless_loop(seconds))[1]
+        finally:
+            self._processes.give_back(process if process and process.is_usable else None)
+
+
+def _drop(holders: weakref.WeakSet[_Process], number: int) -> None:
+    for process in holders:
+        process.dropped.append(number)

@@ -1,0 +1,42 @@
+"""Estimates of the memory that a graph needs, from its shapes alone."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+from nndriver.graph.ir import Graph, Node, Tensor
+
+_Value = TypeVar("_Value", bound=Hashable)
+
+
+def total_bytes(tensors: Iterable[Tensor]) -> int:
+    """One whose shape only a run can tell counts as nothing."""
+    return sum(max(tensor.nbytes, 0) for tensor in tensors)
+
+
+def constant_bytes(graph: Graph) -> int:
+    return total_bytes({t for node in graph.nodes for t in node.inputs if t.data is not None})
+
+
+def working_bytes(graph: Graph, scratch: Callable[[Node], int] = lambda node: 0) -> int:
+    """The most that a run holds at once, if it frees each tensor after its last reader."""
+    steps = [(node.inputs, node.outputs, scratch(node)) for node in graph.nodes]
+    return peak_bytes(steps, graph.outputs, lambda tensor: max(tensor.nbytes, 0))
+
+
+def peak_bytes(
+    steps: Sequence[tuple[Sequence[_Value], Sequence[_Value], int]],
+    kept: Iterable[_Value],
+    size: Callable[[_Value], int],
+) -> int:
+    """A step is what it reads, what it writes, and its scratch. Only what is written counts."""
+    needed = set(kept)
+    written = {value for _, outputs, _ in steps for value in outputs}
+    peak = alive = sum(map(size, needed & written))
+    for inputs, outputs, scratch in reversed(steps):
+        for value in (*inputs, *outputs):
+            if value in written and value not in needed:
+                needed.add(value)
+                alive += size(value)
+        peak = max(peak, alive + scratch)
+        alive -= sum(map(size, outputs))
+    return peak

@@ -1,0 +1,57 @@
+"""Holds a .tflite file that LiteRT is to run whole against the driver's own rules."""
+
+import math
+
+from nndriver.errors import DriverError, OverLimit
+from nndriver.graph.batching.shape_values import evaluate
+from nndriver.graph.footprint import peak_bytes
+from nndriver.graph.lowering import Lowering
+from nndriver.graph.validation import Facts, ValidSubgraph
+from nndriver.model.types import Shape, fits
+
+_MAX_RANK, _MAX_MOVED_RANK = 4, 5  # Above them, some of LiteRT's kernels abort the process.
+_ONLY_MOVE = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "CONCATENATION")
+_MAX_SHAPE_ELEMENTS = 64
+
+
+def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None:
+    """What the computed tensors take at once, or None unless every operation is known to fit."""
+    subgraph, facts = valid.subgraph, valid.constants()
+    if not all(map(fits, shapes, (subgraph.operands[i].shape for i in subgraph.inputs))):
+        return None
+    facts.shapes.update(zip(subgraph.inputs, shapes, strict=True))
+    try:
+        if not all(_follow(valid, position, facts) for position in range(len(valid.bindings))):
+            return None
+    except OverLimit:
+        raise
+    except DriverError:
+        return None
+    for each in subgraph.operations:
+        most = _MAX_MOVED_RANK if each.type in _ONLY_MOVE else _MAX_RANK
+        if any(len(facts.shapes[index] or ()) > most for index in each.inputs + each.outputs):
+            return None
+
+    def size(index: int) -> int:
+        return math.prod(facts.shapes[index] or ()) * subgraph.operands[index].type.dtype.itemsize
+
+    steps = [(each.inputs, each.outputs, 0) for each in subgraph.operations]
+    return peak_bytes(steps, subgraph.outputs, size)
+
+
+def _follow(valid: ValidSubgraph, position: int, facts: Facts) -> bool:
+    """Also works out what the operation computes from shapes, for those that take it as one."""
+    resolved, binding = valid.resolve(position, facts), valid.bindings[position]
+    if binding is None or resolved is None or resolved.shapes is None:
+        return False
+    outputs = binding.outputs
+    if binding.operator.reads_only_shapes:
+        facts.learn({outputs[0]: valid.shape_value(position, facts)})
+    elif all(index in facts.values for _, index in binding.data) and all(
+        math.prod(shape) <= _MAX_SHAPE_ELEMENTS for shape in resolved.shapes
+    ):
+        lowering = Lowering(valid, facts)
+        if values := evaluate(lowering.nodes(position, resolved)):
+            tensors = lowering.tensors
+            facts.learn({i: values[tensors[i]] for i in outputs if tensors[i] in values})
+    return True
