@@ -7,7 +7,7 @@ CONFORMANCE = $(BIN)/nndriver conformance "$(NNDRIVER_TEST_DATA)/conformance"
 NOT_ON_OPENCL := BOX_WITH_NMS_LIMIT GENERATE_PROPOSALS DETECTION_POSTPROCESSING \
 	HEATMAP_MAX_KEYPOINT HASHTABLE_LOOKUP LSH_PROJECTION RANDOM_MULTINOMIAL
 
-.PHONY: demo test test-shared conformance test-all soak lint protos check-protos support-table opencl
+.PHONY: demo test test-shared conformance test-all soak fuzz lint protos check-protos support-table opencl
 
 demo: .venv/.run opencl
 	$(BIN)/nndriver demo
@@ -29,6 +29,9 @@ test-all: test test-shared conformance
 
 soak: .venv/.test opencl
 	$(BIN)/python -m tests.soak $(SOAK)
+
+fuzz: .venv/.test opencl
+	$(BIN)/python -m tests.fuzz $(FUZZ)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

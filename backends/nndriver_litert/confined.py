@@ -1,5 +1,7 @@
 """The inside of a sandbox. Run as a module, with a socket's descriptor, it forks them on demand."""
 
+import ctypes
+import errno
 import fcntl
 import os
 import resource
@@ -11,7 +13,6 @@ from pathlib import Path
 
 import numpy as np
 
-from nndriver.errors import DriverError
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver_litert import messages
@@ -57,18 +58,22 @@ def _serve(peer: socket.socket, lifeline: int) -> None:
     def data_bytes() -> int:
         return int(os.pread(statistics, 200, 0).split()[5]) * resource.getpagesize()
 
+    locate_errno = ctypes.CDLL(None)["__errno_location"]
+    locate_errno.restype = ctypes.c_void_p
+    last_error = ctypes.c_int.from_address(locate_errno())
     files, start = _Files(), data_bytes()
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     while True:
         order, arrays = messages.receive(peer, lambda: None, checked=False)
         most = start + order["most_bytes"] + _SPARE_BYTES
         resource.setrlimit(resource.RLIMIT_DATA, (most if hard < 0 else min(most, hard), hard))
+        last_error.value = 0
         try:
             reply, arrays = files.obey(order, arrays)
-        except MemoryError:
-            reply, arrays = {"is_out_of_memory": True}, []
         except Exception as error:
-            reply, arrays = {"error": one_line(error), "ran": isinstance(error, DriverError)}, []
+            # LiteRT says only that a node has failed.
+            is_short = isinstance(error, MemoryError) or last_error.value == errno.ENOMEM
+            reply, arrays = {"error": one_line(error), "is_out_of_memory": is_short}, []
         resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
         messages.send(peer, reply | {"bytes": max(data_bytes() - start, 0)}, arrays, lambda: None)
 

@@ -140,7 +140,7 @@ class _Process:
                 ) from None
             raise
         if "error" in reply:
-            raise invalid(reply["error"]) if reply["ran"] else RuntimeError(reply["error"])
+            raise (invalid if order["verb"] == "run" else RuntimeError)(reply["error"])
         return reply, results
 
     def load(self, order: Header, content: bytes) -> Header:

@@ -29,7 +29,7 @@ def parse_json_form(document: Mapping[str, Any]) -> model_pb2.OperationList:
         return json_format.ParseDict(
             dict(document), model_pb2.OperationList(), ignore_unknown_fields=True
         )
-    except (json_format.ParseError, TypeError) as error:
+    except (json_format.ParseError, TypeError, ValueError, OverflowError, SystemError) as error:
         cause = re.sub(r"Failed to parse (\w+) field: ", r"\1: ", str(error)).rstrip(".")
         raise invalid(f"not a valid operation list: {cause}") from None
 
