@@ -28,9 +28,7 @@ def main(count: int = 10_000, first: int = 0, seed: int = 0, only: str = ""):
         table.add_row(outcome, *map(str, row), str(sum(row)))
     Console(width=120).print(table)
     faults = sum(number for (_, outcome), number in tally.items() if outcome.startswith("FAULT"))
-    print(
-        f"{count} cases, {faults} faults. Case {slowest.number} took longest: {slowest.seconds:.1f} s"
-    )
+    print(f"{count} cases, {faults} faults. The longest, {slowest.number}: {slowest.seconds:.1f} s")
     sys.exit(bool(faults))
 
 

@@ -110,7 +110,8 @@ def test_a_fork_of_the_driver_does_not_use_its_parent_s(device, monkeypatch, san
     prepared = device.prepare(counting())
     assert eventually(lambda: len(sandboxes()) == 1)
     parents = sandboxes()
-    monkeypatch.setattr(os, "getpid", lambda pid=os.getpid(): pid + 1)
+    another = os.getpid() + 1
+    monkeypatch.setattr(os, "getpid", lambda: another)
     assert prepared.execute([np.int32(2)])[0].tolist() == [0, 1]
     assert sandboxes() - parents
 
