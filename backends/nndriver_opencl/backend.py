@@ -77,7 +77,10 @@ class OpenCLBackend(Backend):
     def compile(self, graph: Graph) -> Workload:
         with driver_errors():
             if self._tunes_at:
-                tune(self.opencl, self._tuning_file, graph, self._tunes_at, lambda *_: None)
+                try:
+                    tune(self.opencl, self._tuning_file, graph, self._tunes_at, lambda *_: None)
+                except DriverError as error:  # A damaged file or a full disk costs only speed.
+                    _log.warning("not tuned: %s", error.message)
             return OpenCLWorkload(self.opencl, self._plan(graph))
 
     def tune(self, graph: Graph, level: TuningLevel, progress: Progress) -> str:

@@ -10,7 +10,6 @@ from pathlib import Path
 import pytest
 
 from tests.storage.keys import check_a_product, keys_at
-from tests.support.models import refused
 from tests.support.service import eventually
 
 ANY_PORT = ("--listen", "127.0.0.1:0")
@@ -90,8 +89,8 @@ def test_a_tuning_that_cannot_be_saved_spoils_no_earlier_one(serve, disk):
     (file,) = (each for each in before if each.name.endswith(".tuning.json"))
     with disk.full():
         check_a_product(service, 1)
-        with refused("cannot write the tuning file", "GENERAL_FAILURE"):
-            check_a_product(service, 2)
+        check_a_product(service, 2)
+        assert has_said(service, "cannot write the tuning file")
         assert disk.content() == before
     check_a_product(service, 3)
     assert len(json.loads(file.read_text())["products"]) == 2

@@ -139,7 +139,7 @@ class Servicer(DriverServicer):
                     require(0 < each.probability <= 1, "a probability must be above 0, at most 1")
                     prepared = session.find(each.model, ServedModel).prepared
                     roles.append(Role(prepared, is_input, each.index))
-            buffer = Buffer(request.dimensions, roles)
+            buffer = Buffer(request.dimensions, roles, session.client)
             handle = self._sessions.add(session, buffer)
             return pb.AllocateResponse(handle=handle, token=buffer.token)
 

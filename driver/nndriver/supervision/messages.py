@@ -44,7 +44,7 @@ class Started:
 @dataclass(frozen=True)
 class Post:
     address: Address
-    is_one_of_many: bool
+    workers: int
 
 
 @dataclass(frozen=True)

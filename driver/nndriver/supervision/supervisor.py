@@ -25,7 +25,7 @@ _EXIT_SECONDS = 3
 
 class Supervisor:
     def __init__(self, order: Order, address: Address, workers: int | None) -> None:
-        self._order, self._count = order, workers
+        self._order, self._count = order, workers or 0
         self.address = address
         """With the real port, once started."""
         self.devices: dict[str, str] = {}
@@ -48,7 +48,7 @@ class Supervisor:
             self._held.enter_context(Relay(self.address, self.keepers))
         else:
             self.address = address
-        for number in range(1, self._count or started.peers):
+        for number in range(1, self._count):
             order = replace(self._order, number=number, compute=",".join(started.devices))
             device = {DEVICE_VARIABLE: str(number % started.peers)} if started.peers > 1 else {}
             self._add_keeper(order, device)
@@ -71,15 +71,14 @@ class Supervisor:
         self.keepers.append(Keeper(order, environment, find_post, self._blame, self.may_log))
 
     def _post(self, number: int, started: Started) -> Post:
-        if number == 0:
-            if (self._count or started.peers) == 1:
-                return Post(self.address, is_one_of_many=False)
+        self._count = self._count or started.peers
+        if number == 0 and self._count > 1:
             check_is_free(self.address)
             if self.address.socket_path:  # Processes can share a port, but not a socket's path.
                 temporary = TemporaryDirectory(prefix="nndriver-")
                 self._relay_folder = Path(self._held.enter_context(temporary))
         folder = self._relay_folder
-        return Post(Address(folder / str(number)) if folder else self.address, is_one_of_many=True)
+        return Post(Address(folder / str(number)) if folder else self.address, self._count)
 
 
 def _comes(future: Future[Any], stop: threading.Event) -> bool:

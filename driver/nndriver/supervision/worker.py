@@ -10,6 +10,7 @@ import threading
 import time
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -43,8 +44,7 @@ def main() -> None:
         order = receive(link, Order)
         held = logs.configure(order.log_format, order.verbose, hold=True, worker=order.number)
         try:
-            with limits.applied(order.settings.limits):
-                _serve(order, link, scrapes, ledger, held)
+            _serve(order, link, scrapes, ledger, held)
         except DriverError as error:
             held.release_records()
             send(link, error)
@@ -82,10 +82,12 @@ def _serve(
     if order.is_metered:
         metrics.switch_on()
         threading.Thread(None, _answer, "nndriver-metrics", (scrapes,), daemon=True).start()
+    most = order.settings.limits
     with (
+        limits.applied(replace(most, memory_bytes=most.memory_bytes // post.workers)),
         device,
         Server(
-            device, post.address, order.settings, watch, is_one_of_many=post.is_one_of_many
+            device, post.address, order.settings, watch, is_one_of_many=post.workers > 1
         ) as server,
     ):
         send(link, Listening(server.address))
