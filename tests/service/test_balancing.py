@@ -52,7 +52,7 @@ def assert_negates(run):
 
 def home_of(device, replicas):
     name = device._connection.session().name
-    (home,) = (x for x in replicas if name in x.server._servicer._sessions._sessions)
+    (home,) = (x for x in replicas if name in x.sessions._sessions)
     return home
 
 
@@ -86,7 +86,7 @@ def test_a_stream_and_its_release_find_their_replica_in_a_round_robin(behind):
     for _ in range(2):
         assert [stream.execute([ONE])[0][0] for _ in range(RUNS)] == [*range(RUNS)]
         stream.reset()
-    owners = home_of(device, replicas).server._servicer._sessions._owners
+    owners = home_of(device, replicas).sessions._owners
     assert len(owners) == 2
     prepared.release()
     assert len(owners) == 1
@@ -143,7 +143,7 @@ def test_the_shipped_config_keeps_a_client_together_even_when_a_replica_returns(
 def test_the_shipped_config_sends_nobody_to_a_replica_that_is_not_ready(behind):
     _, balancer, replicas = behind(SHIPPED)
     for each in replicas[1:]:
-        each.server._standard.health.drain()
+        each.server._health.drain()
 
     def goes_to_the_first():
         with nndriver.connect(balancer.address) as device:

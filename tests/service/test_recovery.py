@@ -12,7 +12,9 @@ import pytest
 import nndriver
 from nndriver.service import lanes
 from nndriver.service.aio import AsyncPreparedModel
+from nndriver.service.channel import _ASLEEP, SERVICE
 from nndriver.service.memory import SharedMemory
+from nndriver.service.remote_burst import SharedBurst
 from nndriver.service.requests import Argument, Request
 from nndriver.service.servicer import Servicer
 from nndriver.service.settings import Settings
@@ -73,8 +75,9 @@ def device(request, replica):
 
 @pytest.fixture
 def threads():
-    with ThreadPoolExecutor(8) as threads:
-        yield threads
+    """Not joined: after a failure they may be waiting for a device that is closed only later."""
+    yield (threads := ThreadPoolExecutor(8))
+    threads.shutdown(wait=False)
 
 
 def assert_negates(run, x=X):
@@ -110,6 +113,10 @@ def test_only_a_run_that_may_have_caused_a_crash_fails(replica, device, threads,
     prepared, idle = (device.prepare(negation(X.shape)) for _ in range(2))
     run, idle_run = WAYS[way](prepared), WAYS[way](idle)
     assert_negates(idle_run)
+    # A burst that the service still watches cannot tell that its next run never began.
+    for burst in (*idle.binding.session.lanes, getattr(idle_run, "__self__", None)):
+        if isinstance(burst, SharedBurst):
+            assert eventually(lambda words=burst._channel._words: words[SERVICE + _ASLEEP])
     replica.hold_runs()
     result = threads.submit(run, [X])
     assert replica.backend.running.wait(60)

@@ -29,7 +29,7 @@ class Replica:
     def start(self, name="watched", watch=None):
         self.backend = Watched()
         self.server = Server(LocalDevice({name: self.backend}), self.address, self.settings, watch)
-        self.address = self.server.address
+        self.address, self.sessions = self.server.address, self.server._listener._sessions
 
     def vanish(self):
         """Calls in flight get no answer, as after a crash."""
@@ -37,7 +37,7 @@ class Replica:
         for burst in self.server._listener._bursts.copy():
             with suppress(OSError):
                 burst._link.shutdown(socket.SHUT_RDWR)
-        assert eventually(lambda: not self.server._servicer._sessions)
+        assert eventually(lambda: not self.sessions)
         self.backend.may_finish.set()
         self.server.stop()
 
