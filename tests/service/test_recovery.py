@@ -106,6 +106,9 @@ def test_a_run_in_flight_is_repeated(replica, device, threads, way):
     assert prepared.placement == ["successor"]
     for step in range(3):
         assert_negates(run, X + step)
+    prepared.release()
+    del run
+    assert eventually(lambda: not replica.backend.alive)
 
 
 @pytest.mark.parametrize("way", ["call", "lane", "async", "burst"])

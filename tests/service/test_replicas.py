@@ -51,7 +51,7 @@ def adder(amount):
     return b.model(b.op("ADD", b.input(X.shape), b.constant(np.full_like(X, amount)), NONE))
 
 
-def load(device, way, number, done, stop):
+def load(device, way, number, done, stop, hurry):
     """Each client has its own model and each run its own input, so a stray answer would show."""
     prepared = device.prepare(adder(number))
     burst = prepared.burst()
@@ -69,12 +69,13 @@ def load(device, way, number, done, stop):
         for (output,) in outputs:
             np.testing.assert_array_equal(output, x + np.float32(amount))
         done[number] += 1
-        stop.wait(0.001)
+        hurry.wait(0.05)
 
 
 @pytest.mark.parametrize("config", [plain("roundrobin"), SHIPPED], ids=["round robin", "shipped"])
 def test_no_stateless_request_is_lost_or_wrong(tmp_path, config):
-    done, stop = Counter(), threading.Event()
+    done, stop, hurry = Counter(), threading.Event(), threading.Event()
+    hurry.set()
 
     def go_on():
         goal = {number: done[number] + RUNS_OF_A_PHASE for number in range(len(clients))}
@@ -100,16 +101,18 @@ def test_no_stateless_request_is_lost_or_wrong(tmp_path, config):
             device = stack.enter_context(
                 nndriver.connect(balancer.address, 60, shared_memory=is_shared)
             )
-            clients.append(threads.submit(load, device, way, number, done, stop))
+            clients.append(threads.submit(load, device, way, number, done, stop, hurry))
         stack.callback(stop.set)
         go_on()
         killed.kill()
         go_on()
         restarted.process.send_signal(signal.SIGTERM)
         assert restarted.process.wait(60) == 0
+        hurry.clear()  # The load is lighter while it starts, so that it gets a core.
         restarted.start()
-        go_on()
         restarted.wait_until_ready()
+        hurry.set()
+        go_on()
         # The last goes too, so that every client has moved, and to a replica that is new.
         survivor.kill()
         go_on()

@@ -1,7 +1,7 @@
 """A service in the test's own process, which can vanish and return at the same address."""
 
 import socket
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from nndriver.runtime.local import LocalDevice
 from nndriver.service.address import Address
 from nndriver.service.server import Server
 from tests.support.nets import built
-from tests.support.service import Watched, eventually
+from tests.support.service import Watched
 from tests.tflite.stateful import accumulator
 
 ONE = np.float32([1, 1])
@@ -24,22 +24,24 @@ def counter():
 class Replica:
     def __init__(self, settings=None):
         self.address, self.settings = Address.parse("127.0.0.1:0"), settings
+        self._started = ExitStack()
         self.start()
 
     def start(self, name="watched", watch=None):
         self.backend = Watched()
         self.server = Server(LocalDevice({name: self.backend}), self.address, self.settings, watch)
         self.address, self.sessions = self.server.address, self.server._listener._sessions
+        self._started.callback(self.server.stop)
+        self._started.callback(self.backend.may_finish.set)
 
     def vanish(self):
         """Calls in flight get no answer, as after a crash."""
-        self.server._server.stop(0)
+        stopped = self.server._server.stop(0)
         for burst in self.server._listener._bursts.copy():
             with suppress(OSError):
                 burst._link.shutdown(socket.SHUT_RDWR)
-        assert eventually(lambda: not self.sessions)
-        self.backend.may_finish.set()
-        self.server.stop()
+        self.server._listener.stop()
+        assert stopped.wait(20)
 
     def hold_runs(self):
         self.backend.running.clear()
@@ -49,5 +51,4 @@ class Replica:
         return self
 
     def __exit__(self, *exception):
-        self.backend.may_finish.set()
-        self.server.stop()
+        self._started.close()

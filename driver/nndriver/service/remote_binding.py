@@ -14,8 +14,12 @@ from nndriver.v1 import driver_pb2 as pb
 
 
 class Binding:
-    def __init__(self, session: Session, response: pb.PrepareResponse) -> None:
+    def __init__(
+        self, session: Session, response: pb.PrepareResponse, is_cleared: bool = False
+    ) -> None:
         self.session = session
+        self.is_cleared = is_cleared
+        """Whether its worker has said that a run which was cut off may be repeated."""
         self.name, self.key = response.handle, response.key
         self.handle = None if self.name == self.key else Handle(session, self.name)
         """None if another replica than the session's has prepared it."""

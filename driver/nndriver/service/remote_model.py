@@ -159,7 +159,8 @@ class RemotePreparedModel(PreparedModel):
         with self._rebinding:
             if not self.binding.session.is_open:
                 session = self.connection.session()
-                self._adopt(session, self._prepare(session_for_models(session), interrupted))
+                response = self._prepare(session_for_models(session), interrupted)
+                self._adopt(Binding(session, response, is_cleared=interrupted), response)
 
     def bind_at_home(self, session: Session) -> Binding:
         """With a handle in that session, which a stream needs."""
@@ -172,7 +173,8 @@ class RemotePreparedModel(PreparedModel):
 
         with self._rebinding:
             if self.binding.session is not session or self.binding.handle is None:
-                self._adopt(session, session.at_home(prepare))
+                response = session.at_home(prepare)
+                self._adopt(Binding(session, response), response)
             return self.binding
 
     def upload(self) -> pb.Upload:
@@ -238,8 +240,8 @@ class RemotePreparedModel(PreparedModel):
         self.check_usable()
         return self._known_recipe().prepare(self.connection, session, interrupted, self.binding.key)
 
-    def _adopt(self, session: Session, response: pb.PrepareResponse) -> None:
-        self.binding = Binding(session, response)
+    def _adopt(self, binding: Binding, response: pb.PrepareResponse) -> None:
+        self.binding = binding
         if self._is_released:  # Meanwhile, by another thread.
             self.binding.release()
         self._note_placement(response)

@@ -113,8 +113,9 @@ class Run:
             self._uploads = prepared.uploads.take()
         if self._uploads:
             request.upload.CopyFrom(prepared.upload())
-        elif self._is_portable or (self._is_interrupted and binding.key):
-            request.handle = binding.key  # The service heeds `interrupted` only with a key.
+        elif self._is_portable or (self._is_interrupted and not binding.is_cleared):
+            # The service heeds `interrupted` only with a key, and an older one has none.
+            request.handle = binding.key or binding.name
         else:
             request.handle = binding.name
         self._tray: Tray | None = None
