@@ -154,6 +154,13 @@ def _try_node(node: Node) -> None:
         session.run([blank(tensor, node.op in _DIVISIONS) for tensor in graph.inputs])
 
 
+def _trial_key(node: Node) -> Hashable:
+    key = hashlib.sha256(node.attributes_as(Opaque).content)
+    key.update(repr([node.late, *((each.dtype.str, each.shape) for each in node.inputs)]).encode())
+    return key.digest()
+
+
+@cached(LRUCache(_REMEMBERED_FILES), _trial_key, threading.Lock())
 def _try_file(node: Node) -> None:
     file = node.attributes_as(Opaque)
     if file.working_bytes is None:
@@ -169,12 +176,6 @@ def _try_file(node: Node) -> None:
                 Session(file.content, node.inputs, xnnpack=False)
 
 
-def _trial_key(node: Node) -> Hashable:
-    digest = hashlib.sha256(node.attributes_as(Opaque).content).digest()
-    return digest, node.late, *((each.dtype, each.shape) for each in node.inputs)
-
-
-@cached(LRUCache(_REMEMBERED_FILES), _trial_key, threading.Lock())
 def _try_in_sandbox(node: Node) -> None:
     content = node.attributes_as(Opaque).content
     with reporting_damage():

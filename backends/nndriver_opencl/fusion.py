@@ -40,11 +40,11 @@ class _Draft:
 def fuse(graph: Graph) -> list[Group]:
     """The graph's kernels, in execution order."""
     graph = replace(graph, nodes=tuple(part for n in graph.nodes for part in _expanded(n)))
-    consumers = graph.consumers()
+    consumers, outputs = graph.consumers(), set(graph.outputs)
     sole_reader = {
         tensor: readers[0]
         for tensor, readers in consumers.items()
-        if len(readers) == 1 and tensor not in graph.outputs
+        if len(readers) == 1 and tensor not in outputs
     }
     drafts: dict[Node, _Draft] = {}
     for node in reversed(graph.nodes):  # The later of two convolutions takes their sum.

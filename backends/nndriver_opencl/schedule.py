@@ -38,11 +38,11 @@ def schedule(
     graph: Graph, hardware: Hardware, choose_tiling: TilingChooser = default_tiling
 ) -> Schedule:
     storage: dict[Tensor, Tensor] = {}
-    groups = []
+    groups, inputs, outputs = [], set(graph.inputs), set(graph.outputs)
     for group in fuse(graph):
         source = _reshaped_tensor(group)
         owner = storage.get(source, source) if source else None
-        leaves_as_it_came = owner in graph.inputs and group.output in graph.outputs
+        leaves_as_it_came = owner in inputs and group.output in outputs
         if owner is not None and owner.data is None and not leaves_as_it_came:
             storage[group.output] = owner
         else:

@@ -17,9 +17,11 @@ from tests.fuzz import models, requests
 
 BUDGET_BYTES, CAP_BYTES = 2**29, 2**31
 KINDS = (
-    *[models.tflite_fields] * 6,
-    *[models.tflite_bytes] * 3,
-    *[models.wire_fields] * 4,
+    *[models.tflite_fields] * 4,
+    *[models.tflite_walk] * 3,
+    *[models.tflite_bytes] * 2,
+    *[models.wire_fields] * 2,
+    *[models.wire_walk] * 2,
     models.wire_bytes,
     models.json_fields,
     models.json_text,

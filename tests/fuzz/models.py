@@ -6,7 +6,7 @@ import math
 import struct
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
@@ -14,6 +14,7 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 import nndriver
+from nndriver.graph.validation import validate
 from nndriver.service import wire
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import model_pb2
@@ -22,6 +23,7 @@ from tests.support.models import noise
 
 MOST_ELEMENTS = 2**22
 LOOP_SECONDS = 0.3
+WALK_STEPS = 12
 OPENCL_SHARE = 0.02
 
 device_of = cache(nndriver.open)
@@ -60,12 +62,40 @@ def tflite_fields(random, case):
         root = schema.ModelT.InitFromPackedBuf(content, 0)
         for _ in _times(random):
             mutations.in_tflite(random, root)
-        with suppress(TypeError, AttributeError, OverflowError, struct.error):  # Unwritable.
-            changed = seeds.packed(root)
+        changed = _packed(root) or unchanged
     if random.random() < 0.8:
         return _use(random, case, _loading(case, changed), inputs)
     message = pb.Model(tflite=changed, batch=random.choice((1, 2, 3, 2**16, 2**31)))
     _use(random, case, lambda: wire.decode_model(message), inputs)
+
+
+def tflite_walk(random, case):
+    """Keeps only the changes that the validator passes, so that they all reach the backends."""
+    content, inputs = _file_seed(random, case)
+    for _ in range(WALK_STEPS):
+        case.stage, root = "mutation", schema.ModelT.InitFromPackedBuf(content, 0)
+        mutations.in_tflite(random, root)
+        if changed := _packed(root):
+            case.stage = "load"
+            content = (
+                changed if _is_valid(partial(nndriver.Model.from_tflite, changed)) else content
+            )
+    _use(random, case, _loading(case, content), inputs)
+
+
+def _packed(root):
+    """None where the schema's types cannot hold it."""
+    with suppress(TypeError, AttributeError, OverflowError, struct.error):
+        return seeds.packed(root)
+
+
+def _is_valid(load):
+    """Nor may it have become opaque."""
+    try:
+        validate(model := load())
+    except nndriver.DriverError:
+        return False
+    return not any(each.type.startswith("tflite:") for each in model.main.operations)
 
 
 def json_text(random, case):
@@ -101,15 +131,29 @@ def wire_bytes(random, case):
 def wire_fields(random, case):
     message, inputs = _list_seed(random, case)
     for _ in _times(random):
-        # Most changes to a parameter's value leave a valid model, and so reach the backends.
-        constants = [each for each in message.main.operands if 0 < len(each.data) <= 64]
-        if constants and random.random() < 0.5:
-            operand = random.choice(constants)
-            operand.data = mutations.in_values(random, operand.data)
-        else:
-            mutations.in_message(random, message)
+        _in_list(random, message)
     model = pb.Model(operation_list=message, batch=random.choice((1,) * 9 + (2, 2**31)))
     _use(random, case, lambda: wire.decode_model(model), inputs)
+
+
+def wire_walk(random, case):
+    message, inputs = _list_seed(random, case)
+    case.stage = "load"
+    for _ in range(WALK_STEPS):
+        _in_list(random, changed := copy.deepcopy(message))
+        if _is_valid(partial(nndriver.Model.from_operation_list, changed)):
+            message = changed
+    _use(random, case, partial(nndriver.Model.from_operation_list, message), inputs)
+
+
+def _in_list(random, message):
+    """The values of parameters matter most."""
+    constants = [each for each in message.main.operands if 0 < len(each.data) <= 64]
+    if constants and random.random() < 0.5:
+        operand = random.choice(constants)
+        operand.data = mutations.in_values(random, operand.data)
+    else:
+        mutations.in_message(random, message)
 
 
 def _as_document(message):

@@ -6,7 +6,6 @@ import time
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -47,10 +46,22 @@ class _Argument:
     def travels(self) -> bool:
         return self.region is None and self.buffer is None
 
-    def overlaps(self, other: "_Argument") -> bool:
-        start = max(self.offset, other.offset)
-        end = min(self.offset + self.length, other.offset + other.length)
-        return self.owner == other.owner and (self.buffer is not None or start < end)
+
+def _check_overlaps(
+    outputs: Sequence[_Argument | None], inputs: Sequence[_Argument | None]
+) -> None:
+    """Only inputs may share memory. A buffer counts as one byte."""
+    spans = sorted(
+        (each.offset, each.offset + (1 if each.buffer else each.length), position, each.owner)
+        for position, each in enumerate([*outputs, *inputs])
+        if each and (each.buffer or each.length)
+    )
+    furthest: dict[Hashable, tuple[int, int]] = {}
+    for start, end, position, owner in spans:
+        reach, earlier = furthest.get(owner, (0, 0))
+        if start < reach and (first := min(position, earlier)) < len(outputs):
+            raise invalid(f"output {first} shares memory with another argument")
+        furthest[owner] = max((reach, earlier), (end, position))
 
 
 def _source(sessions: Sessions, session: str, pool: pb.Pool) -> _Source:
@@ -115,12 +126,7 @@ class PooledExecution:
         limits.check("request_bytes", size, "the inputs")
         self._outputs = self._bind_all(call.request.outputs, sources, is_input=False)
         self._written = [each.buffer for each in self._outputs if each and each.buffer]
-        others = [*self._outputs, *self._inputs]
-        for (position, output), (index, other) in product(
-            enumerate(self._outputs), enumerate(others)
-        ):
-            if index > position and output and other and output.overlaps(other):
-                raise invalid(f"output {position} shares memory with another argument")
+        _check_overlaps(self._outputs, self._inputs)
 
     def check_fenced(self) -> None:
         """A fence can report no shapes."""
