@@ -4,6 +4,7 @@ python benchmarks/scaling.py --compute litert
 python benchmarks/scaling.py --compute opencl --size 200 --repeats 1
 """
 
+import ctypes
 import multiprocessing
 import os
 import resource
@@ -32,6 +33,7 @@ FACTOR, MOST_GROWTH = 10, 12
 # Less than these is noise, so the smaller model counts as taking at least this much.
 LEAST_SECONDS, LEAST_BYTES = 1e-3, 2**22
 _WARMING_SIZE, _RUNS = 12, 5
+_M_MMAP_THRESHOLD = -3
 
 
 def write_files(folder, shape, size):
@@ -79,6 +81,9 @@ def main(
 ):
     # Idle threads that spin would count as work, and a cache would hide the planning.
     os.environ.update(NNDRIVER_CPU_THREADS="1", NNDRIVER_CACHE_DIR="")
+    # By default malloc reuses blocks under 32 MiB and maps larger ones anew. That is a step in
+    # cost between the two sizes and not growth.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
     rows, sizes = [*product(shapes or SHAPES, FORMATS, PLACES)], (size, FACTOR * size)
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name, context.Pool(jobs, maxtasksperchild=1) as fresh:

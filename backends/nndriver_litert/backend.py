@@ -4,6 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
@@ -16,14 +17,15 @@ from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
 from nndriver.graph.footprint import constant_bytes, total_bytes, working_bytes
-from nndriver.graph.ir import Graph, Node, Tensor
+from nndriver.graph.ir import OMITTED, Graph, Node, Tensor
 from nndriver.graph.passes import simplify
+from nndriver.graph.vouching import are_ordinary
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Opaque
 from nndriver.runtime.backend import Backend, DeviceType, Workload
 from nndriver_litert import elementwise, layers, movement, reduction
 from nndriver_litert.exporter import Exporter, Unsupported
-from nndriver_litert.sandbox import Crash, SandboxedFile, try_loading
+from nndriver_litert.sandbox import Crash, SandboxedFile, try_in_sandbox
 from nndriver_litert.widening import widened
 from nndriver_litert.workload import LiteRTWorkload, Session, asked_threads, blank, one_line
 
@@ -111,7 +113,11 @@ class LiteRTBackend(Backend):
             if graph.nodes[0].op == "OPAQUE":
                 return _FileWorkload(graph)
             content = _exported(graph)
-            workload = _in_process(content, graph.inputs, graph.outputs, working_bytes(graph))
+            workload: Workload
+            if all(map(_is_ordinary, graph.nodes)):
+                workload = _in_process(content, graph.inputs, graph.outputs, working_bytes(graph))
+            else:
+                workload = SandboxedFile(content, graph.inputs, graph.outputs, loops=False)
         except (RuntimeError, ValueError) as error:
             message = f"LiteRT rejects it: {one_line(error)}"
             raise DriverError(ErrorStatus.GENERAL_FAILURE, message) from error
@@ -145,13 +151,23 @@ def _check_late(node: Node) -> None:
         raise Unsupported("it may need FLOOR_DIV on int64, which LiteRT lacks")
 
 
+def _is_ordinary(node: Node) -> bool:
+    return are_ordinary(node.op, [x for x in node.inputs + node.outputs if x is not OMITTED])
+
+
 def _try_node(node: Node) -> None:
     """It is run as well, because many kernels look at their types only then."""
     inputs: tuple[Tensor, ...] = tuple(dict.fromkeys(t for t in node.inputs if t.data is None))
     graph = simplify(Graph(inputs, (node,), node.outputs))
     with Charge(2 * total_bytes(inputs + node.outputs), "the tensors of a trial on LiteRT"):
-        session = Session(_exported(graph), graph.inputs, xnnpack=False)
-        session.run([blank(tensor, node.op in _DIVISIONS) for tensor in graph.inputs])
+        content = _exported(graph)
+        blanks = [blank(tensor, node.op in _DIVISIONS) for tensor in graph.inputs]
+        if _is_ordinary(node):
+            Session(content, graph.inputs, xnnpack=False).run(blanks)
+        else:
+            try_in_sandbox(content, graph.inputs, blanks, xnnpack=False)
+            with suppress(RuntimeError):  # XNNPACK may decline it, but must not crash.
+                try_in_sandbox(content, graph.inputs, blanks)
 
 
 def _trial_key(node: Node) -> Hashable:
@@ -164,7 +180,7 @@ def _trial_key(node: Node) -> Hashable:
 def _try_file(node: Node) -> None:
     file = node.attributes_as(Opaque)
     if file.working_bytes is None:
-        _try_in_sandbox(node)
+        _try_unvouched(node)
         return
     with Charge(
         _session_bytes(len(file.content), node.inputs, file.working_bytes), "a trial on LiteRT"
@@ -176,7 +192,7 @@ def _try_file(node: Node) -> None:
                 Session(file.content, node.inputs, xnnpack=False)
 
 
-def _try_in_sandbox(node: Node) -> None:
+def _try_unvouched(node: Node) -> None:
     content = node.attributes_as(Opaque).content
     with reporting_damage():
         names = TfliteFile(content).operator_names()
@@ -189,7 +205,7 @@ def _try_in_sandbox(node: Node) -> None:
         if name == "custom:edgetpu-custom-op":
             raise Unsupported("it was compiled for an Edge TPU; use the file from before that step")
     try:
-        try_loading(content, node.inputs)
+        try_in_sandbox(content, node.inputs)
     except (RuntimeError, Crash) as error:
         if "unresolved custom op" in str(error):
             custom = ", ".join(sorted(n.removeprefix("custom:") for n in names if ":" in n))
@@ -197,4 +213,4 @@ def _try_in_sandbox(node: Node) -> None:
                 f"LiteRT has no kernel for a custom operator among: {custom}"
             ) from None
         if not node.late:
-            try_loading(content, node.inputs, xnnpack=False)
+            try_in_sandbox(content, node.inputs, xnnpack=False)

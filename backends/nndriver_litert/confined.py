@@ -37,7 +37,9 @@ class _Files:
             for side in ("inputs", "outputs")
         )
         if order["verb"] == "try":
-            Session(content, inputs, xnnpack=order["xnnpack"])
+            session = Session(content, inputs, xnnpack=order["xnnpack"])
+            if order["runs"]:
+                session.run(arrays)
             return {}, []
         file = LiteRTWorkload(content, inputs, outputs, order["threads"], may_try=order["may_try"])
         self._loaded[order["number"]] = file

@@ -143,13 +143,13 @@ class _Process:
             raise (invalid if order["verb"] == "run" else RuntimeError)(reply["error"])
         return reply, results
 
-    def load(self, order: Header, content: bytes) -> Header:
+    def load(self, order: Header, content: bytes, values: Sequence[Array] = ()) -> Header:
         most = limits.active.prepare_seconds
         late = OverLimit(
             ErrorStatus.MISSED_DEADLINE_PERSISTENT,
             f"LiteRT takes longer to load it than the limit prepare_seconds={most}",
         )
-        return self.call(order, [np.frombuffer(content, np.uint8)], most, late)[0]
+        return self.call(order, [*values, np.frombuffer(content, np.uint8)], most, late)[0]
 
 
 def _end(owner: int, peer: socket.socket, lifeline: int) -> None:
@@ -164,12 +164,17 @@ def _layouts(tensors: Sequence[Tensor]) -> list[object]:
     return [(each.dtype.str, each.shape) for each in tensors]
 
 
-def try_loading(content: bytes, inputs: Sequence[Tensor], xnnpack: bool = True) -> None:
-    """It raises what `Session` would."""
+def try_in_sandbox(
+    content: bytes,
+    inputs: Sequence[Tensor],
+    values: Sequence[Array] | None = None,
+    xnnpack: bool = True,
+) -> None:
+    """Loads it, and runs it on the values if there are any. LiteRT's refusal is a RuntimeError."""
     order = {"verb": "try", "inputs": _layouts(inputs), "outputs": [], "xnnpack": xnnpack}
     process = _Process()
     try:
-        process.load(order, content)
+        process.load(order | {"runs": values is not None}, content, values or ())
     finally:
         process.end()
 
@@ -198,11 +203,7 @@ class SandboxedFile(Workload):
             "threads": asked_threads(),
             "may_try": not loops,  # Blank inputs could keep a loop going for ever.
         }
-        try:
-            self._use(None)
-        except Crash:  # They may also be all that it crashes on.
-            self._loading["may_try"] = False
-            self._use(None)
+        self._use(None)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:

@@ -50,7 +50,8 @@ def _in_one_child(first, end, choices, child, seconds):
                     outcome, fault = json.loads(lines.readline())
                 except (TimeoutError, ValueError) as error:
                     outcome = "FAULT: hang" if isinstance(error, TimeoutError) else "FAULT: crash"
-                    process.send_signal(signal.SIGABRT)  # It prints where it is.
+                    if isinstance(error, TimeoutError):
+                        process.send_signal(signal.SIGABRT)  # It prints where it is.
                     fault = f"exit {process.wait()}\n{log.read_text(errors='replace')[-4000:]}"
                     assert kind != "start", fault
                     yield Result(number, kind, outcome, fault, time.monotonic() - start)

@@ -46,7 +46,9 @@ def integer(random, old):
 
 
 def real(random, old):
-    return random.choice((old * 2, old / 1000, -old, *random.choices(REALS, k=3)))
+    return random.choice(
+        (old * 2, old * 50, old * 2000, old / 1000, -old, *random.choices(REALS, k=3))
+    )
 
 
 def word(random, old):

@@ -1,17 +1,29 @@
 """Holds a .tflite file that LiteRT is to run whole against the driver's own rules."""
 
 import math
+from collections.abc import Sequence
 
 from nndriver.errors import DriverError, OverLimit
 from nndriver.graph.batching.shape_values import evaluate
 from nndriver.graph.footprint import peak_bytes
-from nndriver.graph.lowering import Lowering
+from nndriver.graph.ir import Tensor
+from nndriver.graph.lowering import Lowering, tensor_for
 from nndriver.graph.validation import Facts, ValidSubgraph
 from nndriver.model.types import Shape, fits
 
 _MAX_RANK, _MAX_MOVED_RANK = 4, 5  # Above them, some of LiteRT's kernels abort the process.
 _ONLY_MOVE = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "CONCATENATION")
 _MAX_SHAPE_ELEMENTS = 64
+_LEAST_SCALE, _MOST_SCALE, _MOST_SCALE_RATIO = 2**-22, 2**8, 2**13
+_WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV_2D")
+
+
+def are_ordinary(op: str, tensors: Sequence[Tensor]) -> bool:
+    """LiteRT's kernels assert that no tensor is empty and no scale extreme, and abort if one is."""
+    scales = [x.scale for x in tensors if x.quantization and x.quantization.axis is None]
+    if not all(x.size for x in tensors) or not all(_LEAST_SCALE < x < _MOST_SCALE for x in scales):
+        return False
+    return op in _WEIGHTED or not scales or max(scales) < _MOST_SCALE_RATIO * min(scales)
 
 
 def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None:
@@ -29,7 +41,9 @@ def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None
         return None
     for each in subgraph.operations:
         most = _MAX_MOVED_RANK if each.type in _ONLY_MOVE else _MAX_RANK
-        if any(len(facts.shapes[index] or ()) > most for index in each.inputs + each.outputs):
+        present = [i for i in each.inputs + each.outputs if facts.shapes[i] is not None]
+        tensors = [tensor_for(subgraph.operands[i], facts.shapes[i] or ()) for i in present]
+        if any(len(x.shape) > most for x in tensors) or not are_ordinary(each.type, tensors):
             return None
 
     def size(index: int) -> int:

@@ -43,7 +43,8 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
         imported = _Importer(file).main(subgraph, input_shapes)
         if not can_run_whole or "WHILE" in names:
             return imported
-        return replace(imported, whole_file=_whole_file(file, input_shapes, "it is the whole file"))
+        whole = _whole_file(file, input_shapes, "it is the whole file")
+        return replace(imported, whole_file=_typed_like(imported.main, whole))
     except NotModelled as reason:
         if not can_run_whole:
             why = "has variables" if is_stateful else "is not its first subgraph"
@@ -87,6 +88,15 @@ def _whole_file(file: TfliteFile, input_shapes: Sequence[Shape] | None, reason: 
     outputs = [scope.write(index) for index in integers(scope.source.outputs)]
     emit_file(scope.builder, "MODEL", reason, file.content, inputs, outputs)
     return scope.builder.finish(inputs, outputs)
+
+
+def _typed_like(main: Subgraph, whole: Subgraph) -> Subgraph:
+    """A file may misstate the type of a custom operator's output."""
+    operands = list(whole.operands)
+    for own, index in zip(whole.outputs, main.outputs, strict=True):
+        if operands[own].type is not main.operands[index].type:
+            operands[own] = main.operands[index]
+    return replace(whole, operands=tuple(operands))
 
 
 class _Importer:
