@@ -10,6 +10,7 @@ import pytest
 
 import nndriver
 from nndriver import budget, limits
+from nndriver.runtime.terms import current
 from nndriver_litert import sandbox
 from tests.fuzz import seeds
 from tests.support.graphs import from_net
@@ -84,6 +85,18 @@ def test_a_loop_in_a_file_that_only_runs_whole_is_ended(device, sandboxes, terms
     assert eventually(lambda: not sandboxes())
     count, word = prepared.execute([np.float32([5])])
     assert (count.tolist(), word.tolist()) == ([5], [b"cat"])
+
+
+def test_a_deadline_that_passes_while_it_loads_does_not_count_against_litert(device, monkeypatch):
+    def giving_up(*_):
+        current.terms.deadline = 0
+        current.terms.check()
+
+    prepared = device.prepare(from_net(lambda n: n.op("CUMSUM", n.input((-1,)), 0, table="Cumsum")))
+    with monkeypatch.context() as patch, refused("^the deadline", "MISSED_DEADLINE_TRANSIENT"):
+        patch.setattr(sandbox.SandboxedFile, "_use", giving_up)
+        prepared.execute_async([np.float32([1, 2])]).result()
+    assert prepared.execute([np.float32([1, 2])])[0].tolist() == [1, 3]
 
 
 def test_litert_cannot_take_more_than_is_left(device):

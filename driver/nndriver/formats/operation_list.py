@@ -16,6 +16,7 @@ from nndriver.model.types import UNKNOWN, Lifetime, OperandType, Shape
 from nndriver.v1 import model_pb2
 
 FORMAT_VERSION = 1
+_REFERENCE_BYTES = 128
 
 _Member = TypeVar("_Member", bound=Enum)
 
@@ -56,6 +57,8 @@ def _read_subgraph(message: model_pb2.Subgraph, extended: bool, charge: Charge) 
         with located(f"operand {index}"):
             operands.append(_read_operand(operand, extended))
             charge.add(2 * len(operands[-1].data), "its data")  # The message keeps its own.
+    references = sum(len(each.inputs) + len(each.outputs) for each in message.operations)
+    charge.add(references * _REFERENCE_BYTES, "the operands of its operations")
     operations = [
         Operation(operation.type, tuple(operation.inputs), tuple(operation.outputs))
         for operation in message.operations

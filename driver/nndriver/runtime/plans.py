@@ -227,5 +227,7 @@ class PlanCache:
         except OverLimit:
             raise
         except Exception as error:
+            if current.terms:  # A caller's giving up must not count against the backend.
+                current.terms.check()
             cause = as_driver_error(error)
             raise CompileFailure(self.part.backend, self.part.operations, cause) from error
