@@ -98,7 +98,7 @@ def test_a_client_names_only_its_own_memory(server, near):
         (placed(prepared, pool, 52), "beyond its pool"),
         (placed(prepared, pool, 2**64 - 4), "beyond its pool"),
         (placed(prepared, pool, 2), "not a multiple"),
-        (placed(prepared, pool, shape=(2**31, 2**31, 0)), "above the limit"),
+        (placed(prepared, pool, shape=(2**31, 2**31, 0)), "over the limit"),
         (placed(prepared, prepared.held_name()), "another kind"),
         (placed(prepared, pool, session="guess"), "unknown session"),
     ]:
