@@ -7,7 +7,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,8 +23,8 @@ _LOAD_SECONDS = 0.3
 
 def survive_a_kill(service, prepared, inputs, expected):
     (worker,) = psutil.Process(service.pid).children()
-    killer = threading.Timer(_LOAD_SECONDS, worker.kill)
-    killer.start()
+    # From another process, since a thread here would get its turn only between runs.
+    killer = subprocess.Popen(["sh", "-c", f"sleep {_LOAD_SECONDS}; kill -9 {worker.pid}"])
     last, gap, failures, error, is_over = time.perf_counter(), 0.0, 0, 0.0, False
     while not is_over:
         is_over = not worker.is_running()
@@ -38,6 +37,7 @@ def survive_a_kill(service, prepared, inputs, expected):
             continue
         now = time.perf_counter()
         last, gap = now, max(gap, now - last)
+    killer.wait()
     return gap, failures, error
 
 
