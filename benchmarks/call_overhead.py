@@ -80,13 +80,14 @@ def start_service(address, compute, cleanup):
     return process
 
 
-def compare(name, model, local, remote, empty_call):
+def compare(name, model, local, remote, far, empty_call):
     here, there = local.prepare(model), remote.prepare(model)
     if here.placement != there.placement:
         raise SystemExit(f"{name}: the two processes placed it differently; pass --compute")
     inputs = random_inputs(here.inputs)
     with here, there, there.burst() as burst:
         runs = {"in_process": here.execute, "burst": burst.execute, "execute": there.execute}
+        runs["by_grpc"] = far.prepare(model).execute
         for way, run in [*runs.items()] * 2:
             if not all(map(np.array_equal, run(inputs), here.execute(inputs))):
                 raise SystemExit(f"{name}: the output of {way} is wrong")
@@ -98,7 +99,7 @@ def compare(name, model, local, remote, empty_call):
         "burst": type(burst).__name__,
         **{f"{way}_us": each for way, each in us.items()},
         "burst_adds_calls": (us["burst"] - us["in_process"]) / us["empty_call"],
-        "execute_adds_calls": (us["execute"] - us["in_process"]) / us["empty_call"],
+        "grpc_adds_calls": (us["by_grpc"] - us["in_process"]) / us["empty_call"],
         "burst_ratio": us["burst"] / us["in_process"],
     }
 
@@ -142,15 +143,16 @@ def main(
         start_empty_server(empty_address, cleanup)
         local = cleanup.enter_context(nndriver.open(compute))
         remote = cleanup.enter_context(nndriver.connect(address, timeout=60))
+        far = cleanup.enter_context(nndriver.connect(address, shared_memory=False))
         backoff = [("grpc.initial_reconnect_backoff_ms", 100)]
         channel = cleanup.enter_context(grpc.insecure_channel(empty_address, backoff))
         empty_call = channel.unary_unary("/Empty/Call", _registered_method=True)
         empty_call(b"", timeout=60, wait_for_ready=True)
         idle = idle_shares(remote, service)
-        rows = [compare(name, each, local, remote, empty_call) for name, each in cases.items()]
+        rows = [compare(*case, local, remote, far, empty_call) for case in cases.items()]
     goals = {
         "a burst adds at most a third of a call": rows[0]["burst_adds_calls"] <= _BURST_CALLS,
-        "execute adds at most 1.5 calls": rows[0]["execute_adds_calls"] <= _EXECUTE_CALLS,
+        "execute by gRPC adds at most 1.5 calls": rows[0]["grpc_adds_calls"] <= _EXECUTE_CALLS,
         # Some kernels count a process's time in hundredths of a second.
         "an idle burst uses no CPU": idle["with_a_burst"] - idle["without_a_burst"] < 0.015,
     }

@@ -71,7 +71,7 @@ def test_a_worker_that_stops_answering_is_replaced(start):
 def test_a_model_that_keeps_crashing_is_refused(start):
     service = start()
     for order in (faulty.CRASH, faulty.LOSE_THE_DEVICE, faulty.CRASH):
-        assert service.outcome(negation(), order, reconnect=0).status is UNAVAILABLE
+        assert service.outcome(negation(), order).status is UNAVAILABLE
     assert "keeps crashing" in service.outcome(negation()).message
     assert service.outcome(unary("SQRT")) == 1
     assert (service.restarts(cause="device"), service.restarts()) == (1, STRIKES)
@@ -80,7 +80,7 @@ def test_a_model_that_keeps_crashing_is_refused(start):
 def test_crashes_in_a_support_query_count_as_well(start):
     service = start()
     for status in (*[UNAVAILABLE] * STRIKES, ErrorStatus.GENERAL_FAILURE):
-        with service.connect(reconnect=0) as device, pytest.raises(nndriver.DriverError) as caught:
+        with service.connect() as device, pytest.raises(nndriver.DriverError) as caught:
             device.get_supported_operations(unary("FLOOR"))
         assert caught.value.status is status
     assert "keeps crashing" in service.outcome(unary("FLOOR")).message

@@ -14,9 +14,16 @@ from nndriver import limits
 from nndriver.errors import as_driver_error
 from nndriver.runtime.terms import Terms, current, missed_deadline
 
-CHECK_SECONDS = 0.05  # How soon a waiting run notices that its caller or its time has gone.
+_CHECK_SECONDS = 0.05  # How soon a waiting run notices that its caller or its time has gone.
+_CHECKS_A_SECOND = 500
 
 _Result = TypeVar("_Result")
+
+
+def pause(terms: Terms, waiting: int) -> float:
+    """Until a waiting call next looks for its caller. In a crowd, each looks more rarely."""
+    longest = max(_CHECK_SECONDS, waiting / _CHECKS_A_SECOND)
+    return max(min(longest, terms.deadline - time.monotonic()), 0)
 
 
 def check_queue_length(length: int) -> None:
@@ -109,7 +116,7 @@ class Scheduler:
         waiter = _Waiter(terms, started.set)
         self._enqueue(waiter)
         try:
-            while not started.wait(min(CHECK_SECONDS, terms.deadline - time.monotonic())):
+            while not started.wait(pause(terms, self.waiting)):
                 terms.check()
         except BaseException:
             if not self._withdraw(waiter):
@@ -132,7 +139,7 @@ class Scheduler:
 
     def _watch(self) -> None:
         while True:
-            time.sleep(CHECK_SECONDS)
+            time.sleep(_CHECK_SECONDS)
             with self._lock:
                 watched = [each for queue in self._queues.values() for each in queue if each.expire]
                 if not watched:

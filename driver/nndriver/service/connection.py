@@ -29,6 +29,7 @@ RECONNECT_SECONDS = 10
 
 _OPTIONS = [
     *wire.MESSAGE_OPTIONS,
+    *wire.PING_OPTIONS,
     # gRPC's defaults wait from one second to two minutes between attempts.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 500),

@@ -24,7 +24,7 @@ from nndriver.service.settings import DRAIN_SECONDS, Settings
 from nndriver.service.standard import add_standard_services
 from nndriver.service.threads import Threads
 from nndriver.service.watch import Watch
-from nndriver.service.wire import MAX_MESSAGE_BYTES
+from nndriver.service.wire import MAX_MESSAGE_BYTES, PING_OPTIONS
 from nndriver.v1.driver_pb2_grpc import add_DriverServicer_to_server
 
 # Every open session, burst and waiting call has one. They are made on demand.
@@ -37,10 +37,7 @@ _OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_concurrent_streams", MOST_CALLS_OF_A_CONNECTION),
     ("grpc.http.overload_protection", 0),  # Or it refuses calls that keep within that number.
-    # A host that vanishes sends no goodbye: pings end its sessions.
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_timeout_ms", 60_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    *PING_OPTIONS,
 ]
 
 

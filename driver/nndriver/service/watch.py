@@ -52,13 +52,13 @@ class Watch:
 
     def admit(self, digest: bytes, interrupted: bool) -> None:
         verdicts, name = self._verdicts, digest.hex()
-        if (until := verdicts.refused.get(name, 0)) > time.monotonic():
-            raise Refused(until)
         if interrupted and name in verdicts.interrupted and time.monotonic() < self.probation_end:
             raise DriverError(
                 ErrorStatus.DEVICE_UNAVAILABLE,
                 f"the worker {verdicts.cause} during this call, and has been restarted",
             )
+        if (until := verdicts.refused.get(name, 0)) > time.monotonic():
+            raise Refused(until)
 
     def guard(self, digest: bytes, *, is_run: bool) -> "JobGuard":
         suspects = self._verdicts.suspects

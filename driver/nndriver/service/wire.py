@@ -35,6 +35,15 @@ MESSAGE_OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
 ]
+_PING_MS = 60_000
+PING_OPTIONS = [
+    # A host that vanishes sends no goodbye. Only pings end its sessions, or the calls made to it.
+    ("grpc.keepalive_time_ms", _PING_MS),
+    ("grpc.keepalive_timeout_ms", _PING_MS),
+    ("grpc.http2.ping_timeout_ms", _PING_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", _PING_MS // 6),
+]
 # Details travel percent-encoded in metadata, of which clients take 8 KiB.
 _MAX_DETAILS_BYTES = 2000
 

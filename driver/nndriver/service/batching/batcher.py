@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nndriver.model.types import Array
-from nndriver.runtime.scheduler import CHECK_SECONDS, Scheduler
+from nndriver.runtime.scheduler import Scheduler, pause
 from nndriver.runtime.terms import Guard, Terms
 from nndriver.service import metrics
 from nndriver.service.batching.riders import Queue, Rider, Run
@@ -71,11 +71,13 @@ class Batcher:
         with self._lock:
             self.queue.add(rider)
             self._call_driver()
-        while not rider.wait(timeout=-1 if rider.regular else CHECK_SECONDS):
-            if not _is_wanted(rider.terms):
-                with self._lock:
-                    if self.queue.withdraw(rider):
-                        break
+        while not rider.regular and _is_wanted(rider.terms):
+            if rider.wait(timeout=pause(rider.terms, self.queue.length)):
+                return rider.outputs
+        with self._lock:
+            is_withdrawn = not rider.regular and self.queue.withdraw(rider)
+        if not is_withdrawn:
+            rider.wait()
         return rider.outputs
 
     def _call_driver(self) -> None:
