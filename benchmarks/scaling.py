@@ -1,17 +1,18 @@
 """How CPU time and memory grow at ten times the operations, the weights or the input.
 
 python benchmarks/scaling.py --compute litert
-python benchmarks/scaling.py --compute opencl --size 200 --repeats 1
+python benchmarks/scaling.py --compute opencl --size 200 --repeats 2
 """
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import resource
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import product
 from pathlib import Path
 from typing import Annotated
@@ -50,7 +51,7 @@ def measure(folder, compute, shape, suffix, place, size):
             server = Server(device, Address.parse(f"unix:{folder}/{os.getpid()}.sock"))
             device = held.enter_context(nndriver.connect(str(held.enter_context(server).address)))
         _through_stages(device, folder / f"{shape}-{_WARMING_SIZE}.{suffix}")
-        before = _peak_bytes()
+        before = _forget_the_peak()
         return *_through_stages(device, folder / f"{shape}-{size}.{suffix}"), _peak_bytes() - before
 
 
@@ -66,6 +67,15 @@ def _timed(function, argument):
     start = time.process_time()
     result = function(argument)
     return time.process_time() - start, result
+
+
+def _forget_the_peak():
+    """Gives the memory in use. What warming has freed would otherwise hide a small model."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    with suppress(OSError):  # Not every kernel has it.
+        Path("/proc/self/clear_refs").write_text("5")
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def _peak_bytes():

@@ -14,6 +14,7 @@ from random import Random
 
 from nndriver import DriverError, ErrorStatus, limits
 from tests.fuzz import models, requests
+from tests.fuzz.harness import WHERE_SIGNAL
 
 BUDGET_BYTES, CAP_BYTES = 2**29, 2**31
 KINDS = (
@@ -59,6 +60,7 @@ def run(kind, random, case):
 def main(descriptor, folder, first, end, seed, only):
     kinds = [each for each in KINDS if only in each.__name__]
     faulthandler.enable()
+    faulthandler.register(WHERE_SIGNAL)
     warnings.simplefilter("ignore")
     resource.setrlimit(resource.RLIMIT_DATA, (CAP_BYTES, CAP_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

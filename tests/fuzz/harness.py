@@ -7,10 +7,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 CASE_SECONDS = 60
+WHERE_SIGNAL = signal.SIGRTMIN  # An OpenCL compiler takes over the usual ones.
 ROOT = Path(__file__).parents[2]
 CHILD = (sys.executable, "-m", "tests.fuzz.child")
 
@@ -29,6 +31,14 @@ def results(first, end, seed=0, only="", child=CHILD, seconds=CASE_SECONDS):
         for result in _in_one_child(first, end, (seed, only), child, seconds):
             first = result.number + 1
             yield result
+
+
+def _stop(process):
+    """It first prints where it is."""
+    process.send_signal(WHERE_SIGNAL)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+    process.kill()
 
 
 def _in_one_child(first, end, choices, child, seconds):
@@ -51,7 +61,7 @@ def _in_one_child(first, end, choices, child, seconds):
                 except (TimeoutError, ValueError) as error:
                     outcome = "FAULT: hang" if isinstance(error, TimeoutError) else "FAULT: crash"
                     if isinstance(error, TimeoutError):
-                        process.send_signal(signal.SIGABRT)  # It prints where it is.
+                        _stop(process)
                     fault = f"exit {process.wait()}\n{log.read_text(errors='replace')[-4000:]}"
                     assert kind != "start", fault
                     yield Result(number, kind, outcome, fault, time.monotonic() - start)
