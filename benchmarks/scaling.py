@@ -1,7 +1,7 @@
 """How CPU time and memory grow at ten times the operations, the weights or the input.
 
 python benchmarks/scaling.py --compute litert
-python benchmarks/scaling.py --compute opencl --size 200 --repeats 2
+python benchmarks/scaling.py --compute opencl --size 200 --repeats 1
 """
 
 import ctypes

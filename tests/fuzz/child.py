@@ -17,6 +17,7 @@ from tests.fuzz import models, requests
 from tests.fuzz.harness import WHERE_SIGNAL
 
 BUDGET_BYTES, CAP_BYTES = 2**29, 2**31
+OPERATIONS = 2000  # An unrolled layer of 10,000 is only slow, but could pass for a hang.
 KINDS = (
     *[models.tflite_fields] * 4,
     *[models.tflite_walk] * 3,
@@ -66,7 +67,7 @@ def main(descriptor, folder, first, end, seed, only):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     os.environ["NNDRIVER_CACHE_DIR"] = ""
     with (
-        limits.applied(limits.Limits(memory_bytes=BUDGET_BYTES)),
+        limits.applied(limits.Limits(memory_bytes=BUDGET_BYTES, operations=OPERATIONS)),
         os.fdopen(int(descriptor), "w", 1) as reports,
     ):
         for number in range(int(first), int(end)):
