@@ -22,7 +22,7 @@ from tests.soak.growth import Trend, footprint
 from tests.soak.service import started
 
 _SAMPLE_SECONDS = 0.1
-_WARM_UP = 300
+_WARM_UP_SHARE = 4  # Such a fraction more goes first, to meet the rarer batches and overlaps.
 _LEAST_JUDGED = 50_000  # With fewer requests, pools and caches are still filling after a quarter.
 _FORK = multiprocessing.get_context("fork")
 
@@ -93,7 +93,7 @@ def main(
         import_module("tritonclient.grpc")
     with started(compute) as service:
         address = service.address
-        warm_up = Load(address, 2, kinds, _WARM_UP, 2 * seed)
+        warm_up = Load(address, clients, kinds, requests // _WARM_UP_SHARE, 2 * seed)
         for _ in warm_up.progress():
             pass
         groups = {"supervisor": [service.process.pid], "worker": service.workers()}
