@@ -61,7 +61,19 @@ def _detect(out: Exporter, node: Node) -> list[Tensor]:
         **{f"{axis}_scale": scale for axis, scale in zip("yxhw", detection.scales, strict=True)},
     }
     name = "custom:TFLite_Detection_PostProcess"
-    return out.op_with_outputs(name, node.inputs, node.outputs, bytes(flexbuffers.Dumps(options)))
+    *found, count = out.op_with_outputs(
+        name, node.inputs, node.outputs, bytes(flexbuffers.Dumps(options))
+    )
+    # LiteRT leaves the slots that it does not fill as they were, perhaps from another client's run.
+    stride = 1 if detection.per_class else detection.classes_per_detection
+    number, rank = np.divmod(np.arange(found[0].shape[1]), stride)
+    needed = np.where(rank < detection.class_count, number + 1, 2**24)
+    zero, results = constant([0], np.float32), []
+    for each in found:
+        least = constant(needed.reshape(1, -1, *[1] * (len(each.shape) - 2)), np.float32)
+        is_filled = out.op("LESS_EQUAL", [least, count], constant(True, bool), least.shape)
+        results.append(out.op("SELECT_V2", [is_filled, each, zero], each))
+    return [*results, count]
 
 
 def _softmax(out: Exporter, node: Node) -> Tensor:

@@ -118,9 +118,7 @@ def test_mediapipes_transposed_convolution(device, padding, size):
     assert_agree(outputs, run_litert(content, inputs, OpResolverType.AUTO))
 
 
-@pytest.mark.parametrize(("per_class", "classes_per_box"), [(False, 1), (False, 2), (True, 1)])
-@pytest.mark.parametrize("backend", ["reference", "litert"])
-def test_box_selection(request, backend, per_class, classes_per_box):
+def box_selection(per_class, classes_per_box):
     def build(n):
         anchors = np.abs(noise((60, 4))) * 0.1 + 0.4
         tensors = n.input((1, 60, 4)), n.input((1, 60, 4)), anchors
@@ -133,7 +131,29 @@ def test_box_selection(request, backend, per_class, classes_per_box):
         n.last.customOptions = list(flexbuffers.Dumps(options))
         return outputs
 
+    return build
+
+
+@pytest.mark.parametrize(("per_class", "classes_per_box"), [(False, 1), (False, 2), (True, 1)])
+@pytest.mark.parametrize("backend", ["reference", "litert"])
+def test_box_selection(request, backend, per_class, classes_per_box):
+    build = box_selection(per_class, classes_per_box)
     assert check_against_litert(request.getfixturevalue(backend), build)[1][3].item() == 6
+
+
+@pytest.mark.parametrize("options", [(False, 1), (False, 2), (False, 5), (True, 1), (True, 2)])
+def test_slots_without_a_box_show_nothing_of_an_earlier_run(reference, options):
+    content, (boxes, scores) = built(box_selection(*options))
+    model, few = nndriver.Model.from_tflite(content), np.zeros_like(scores)
+    few[0, 7] = 0.2, 0.9, 0.5, 0.3
+    prepared = nndriver.open(["litert"]).prepare(model)
+    assert prepared.execute([boxes, scores])[3].item() == 6
+    outputs, expected = (
+        prepared.execute([boxes, few]),
+        reference.prepare(model).execute([boxes, few]),
+    )
+    assert not outputs[0][0, -1].any()
+    assert_agree(outputs, expected)
 
 
 def test_opaque_operators_run_on_litert_between_the_others(with_fallback):

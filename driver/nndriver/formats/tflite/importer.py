@@ -41,7 +41,8 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
     can_run_whole = subgraph == 0 and not is_stateful
     try:
         imported = _Importer(file).main(subgraph, input_shapes)
-        if not can_run_whole or "WHILE" in names:
+        # Its box selection would show the results of an earlier run in the slots that stay empty.
+        if not can_run_whole or names & {"WHILE", "custom:TFLite_Detection_PostProcess"}:
             return imported
         whole = _whole_file(file, input_shapes, "it is the whole file")
         return replace(imported, whole_file=_typed_like(imported.main, whole))
