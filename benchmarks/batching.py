@@ -26,7 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sources import load_source
 
 import nndriver
-from nndriver.service import wire
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 
 _INPUTS_EACH, _ROUNDS, _ROUND_SECONDS = 3, 3, 1.0

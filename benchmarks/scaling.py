@@ -25,8 +25,8 @@ from rich.console import Console
 from rich.table import Table
 
 import nndriver
-from nndriver.service.address import Address
 from nndriver.service.server import Server
+from nndriver.transport.address import Address
 
 STAGES = ("load", "support", "prepare", "execute")
 FORMATS, PLACES = ("tflite", "json"), ("in process", "served")

@@ -15,8 +15,8 @@ import yaml
 
 from nndriver.cli import app
 from nndriver.cli.access_options import checked_access
-from nndriver.service.address import Address
 from nndriver.service.settings import DRAIN_SECONDS
+from nndriver.transport.address import Address
 from tests.supervision.conftest import Service
 from tests.support.service import NNDRIVER
 

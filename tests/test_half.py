@@ -11,8 +11,8 @@ from nndriver.formats.tflite.reader import TfliteFile
 from nndriver.formats.tflite.writer import TfliteWriter
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.verify import Verifier
-from nndriver.service.address import Address
 from nndriver.service.server import Server
+from nndriver.transport.address import Address
 from nndriver_reference.backend import ReferenceBackend, ReferenceWorkload
 from tests.support.models import NONE, Builder, noise
 

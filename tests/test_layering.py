@@ -15,6 +15,8 @@ LAYERS = [
     "formats",
     "graph",
     "runtime",
+    "transport",
+    "client",
     "service",
     "supervision",
     "hal",

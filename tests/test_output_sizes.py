@@ -7,8 +7,8 @@ import pytest
 
 import nndriver
 from nndriver.runtime.state import VariableStore
-from nndriver.service.address import Address
 from nndriver.service.server import Server
+from nndriver.transport.address import Address
 from tests.support.models import Builder, negation, refused
 from tests.support.nets import built
 from tests.tflite.stateful import accumulator

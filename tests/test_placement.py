@@ -7,7 +7,7 @@ from nndriver.runtime import choice, cost
 from nndriver.runtime.backend import DeviceType, TuningLevel
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.tuning import tune_model
-from nndriver.service.wire import decode_model, encode_model
+from nndriver.transport.wire import decode_model, encode_model
 from tests.support.backends import Picky
 from tests.support.models import I32, NONE, SAME, Builder, negation, noise
 

@@ -10,7 +10,7 @@ from nndriver.cli import common
 from nndriver.cli.bench import bench
 from nndriver.runtime.backend import KernelTime, Workload
 from nndriver.runtime.local import LocalDevice
-from nndriver.service.wire import decode_timing, encode_timing
+from nndriver.transport.wire import decode_timing, encode_timing
 from tests.support.backends import Picky
 from tests.support.models import Builder, noise
 

@@ -14,9 +14,9 @@ import pytest
 
 import nndriver
 from nndriver.runtime.local import LocalDevice
-from nndriver.service.address import Address
 from nndriver.service.server import Server
-from nndriver.service.wire import encode_model
+from nndriver.transport.address import Address
+from nndriver.transport.wire import encode_model
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
 from tests.support.backends import Picky

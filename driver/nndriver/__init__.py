@@ -1,5 +1,7 @@
 """Runs TFLite and NNAPI models, in this process or through a service. See docs/python.md."""
 
+from nndriver.client.aio import AsyncDevice, connect_async
+from nndriver.client.device import connect
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.model import Model
 from nndriver.graph.batching import with_batch
@@ -14,8 +16,6 @@ from nndriver.runtime.interface import (
 )
 from nndriver.runtime.local import open_device as open
 from nndriver.runtime.outputs import ShortOutputError
-from nndriver.service.aio import AsyncDevice, connect_async
-from nndriver.service.client import connect
 
 __all__ = [
     "AsyncDevice",

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 
 import nndriver
 from nndriver.graph.validation import validate
-from nndriver.service import wire
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import model_pb2
 from tests.fuzz import mutations, seeds

@@ -8,10 +8,10 @@ import grpc
 import numpy as np
 
 import nndriver
-from nndriver.service import wire
-from nndriver.service.address import Address
 from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from nndriver.transport import wire
+from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import inference_pb2 as oip
 from nndriver.v1.driver_pb2_grpc import DriverStub

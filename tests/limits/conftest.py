@@ -4,9 +4,9 @@ import pytest
 
 import nndriver
 from nndriver import limits
-from nndriver.service.address import Address
 from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from nndriver.transport.address import Address
 
 
 @pytest.fixture

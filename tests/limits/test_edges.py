@@ -7,9 +7,9 @@ import pytest
 
 import nndriver
 from nndriver import limits
+from nndriver.client.requests import Role
 from nndriver.runtime.local import LocalDevice
-from nndriver.service import wire
-from nndriver.service.requests import Role
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from tests.support import graphs
 from tests.support.models import I32, Builder, negation, noise, refused

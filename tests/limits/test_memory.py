@@ -13,10 +13,10 @@ import pytest
 
 import nndriver
 from nndriver import budget, limits
+from nndriver.client.requests import Role as RemoteRole
 from nndriver.formats.tflite.writer import TfliteWriter
 from nndriver.runtime.buffers import Buffer, Role
-from nndriver.service import wire
-from nndriver.service.requests import Role as RemoteRole
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from tests.fuzz.seeds import sparse_weights
 from tests.support.graphs import from_net

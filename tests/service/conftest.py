@@ -2,8 +2,8 @@ import pytest
 
 import nndriver
 from nndriver.runtime.local import LocalDevice
-from nndriver.service.address import Address
 from nndriver.service.server import Server
+from nndriver.transport.address import Address
 from tests.support.service import Watched
 
 

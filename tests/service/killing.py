@@ -14,8 +14,8 @@ from concurrent.futures import Future
 import numpy as np
 
 import nndriver
-from nndriver.service.memory import SharedMemory
-from nndriver.service.requests import Argument, Request, Role
+from nndriver.client.requests import Argument, Request, Role
+from nndriver.transport.memory import SharedMemory
 from tests.support.models import Builder
 
 SIZE = 2**16

@@ -21,7 +21,7 @@ from tritonclient.grpc import service_pb2
 
 from nndriver.cli.access_options import checked_access
 from nndriver.service.access import Access, interceptors
-from nndriver.service.address import Address
+from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2
 from nndriver.v1.driver_pb2_grpc import DriverStub
 from tests.support.inference import adding, failing, serving, tensors

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.service.remote_burst import SharedBurst
+from nndriver.client.burst import SharedBurst
 from nndriver.service.servicer import Servicer
 from tests.support.balancer import SHIPPED, balancing, plain
 from tests.support.models import negation, noise, refused

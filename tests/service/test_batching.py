@@ -12,13 +12,13 @@ from nndriver import ErrorStatus, limits
 from nndriver.runtime.backend import DeviceType
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.terms import Terms
-from nndriver.service import wire
-from nndriver.service.address import Address
 from nndriver.service.batching import variants
 from nndriver.service.batching.batcher import OVERLAP
 from nndriver.service.batching.riders import Queue, Rider
 from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from nndriver.transport import wire
+from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2 as pb
 from tests.support.models import Builder, negation, noise
 from tests.support.service import eventually

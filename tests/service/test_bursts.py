@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.service import channel
+from nndriver.client.burst import SharedBurst, StreamBurst
 from nndriver.service.burst_calls import BurstCalls
-from nndriver.service.remote_burst import SharedBurst, StreamBurst
+from nndriver.transport import channel
 from tests.support.models import I32, Builder, negation, noise, refused
 from tests.support.service import eventually, running_service
 

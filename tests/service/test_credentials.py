@@ -13,9 +13,9 @@ from cryptography.hazmat.primitives import serialization
 
 import nndriver
 from nndriver.service.access import Access
-from nndriver.service.address import Address
 from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from nndriver.transport.address import Address
 from tests.support.inference import adding
 from tests.support.models import negation, refused
 from tests.support.replica import ONE, Replica, counter

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import nndriver
+from nndriver.client.requests import Argument, Request, Role
 from nndriver.runtime import prepared as preparing
-from nndriver.service.address import Address
-from nndriver.service.memory import SharedMemory
-from nndriver.service.requests import Argument, Request, Role
 from nndriver.service.server import Server
+from nndriver.transport.address import Address
+from nndriver.transport.memory import SharedMemory
 from nndriver_opencl.tensors import OpenCLTensor
 from tests.support.models import assert_agree, negation, refused
 from tests.support.nets import FLOAT, INT32, built

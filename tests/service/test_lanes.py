@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 
 import nndriver
+from nndriver.client import lanes
+from nndriver.client.burst import SharedBurst
 from nndriver.runtime.local import LocalDevice
-from nndriver.service import channel, lanes, sessions
-from nndriver.service.address import Address
-from nndriver.service.remote_burst import SharedBurst
+from nndriver.service import sessions
 from nndriver.service.server import Server
 from nndriver.service.servicer import Servicer
+from nndriver.transport import channel
+from nndriver.transport.address import Address
 from tests.support.backends import Picky
 from tests.support.models import negation, refused
 from tests.support.service import eventually

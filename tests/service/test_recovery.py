@@ -10,15 +10,15 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.service import lanes
-from nndriver.service.aio import AsyncPreparedModel
-from nndriver.service.channel import _ASLEEP, SERVICE
-from nndriver.service.memory import SharedMemory
-from nndriver.service.remote_burst import SharedBurst
-from nndriver.service.requests import Argument, Request
+from nndriver.client import lanes
+from nndriver.client.aio import AsyncPreparedModel
+from nndriver.client.burst import SharedBurst
+from nndriver.client.requests import Argument, Request
 from nndriver.service.servicer import Servicer
 from nndriver.service.settings import Settings
 from nndriver.service.watch import Verdicts, Watch
+from nndriver.transport.channel import _ASLEEP, SERVICE
+from nndriver.transport.memory import SharedMemory
 from tests.support.models import negation, noise, refused
 from tests.support.nets import built
 from tests.support.replica import ONE, Replica, counter

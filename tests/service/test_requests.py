@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.service.memory import SharedMemory
-from nndriver.service.requests import Argument, CacheFiles, Options, Request, Role
+from nndriver.client.requests import Argument, CacheFiles, Options, Request, Role
+from nndriver.transport.memory import SharedMemory
 from tests.support.models import Builder, negation, refused
 from tests.support.service import eventually
 

@@ -6,9 +6,9 @@ import stat
 import numpy as np
 
 import nndriver
-from nndriver.service.address import Address
 from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from nndriver.transport.address import Address
 from tests.support.inference import adding, serving, tensors
 from tests.support.models import Builder, negation
 

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 import nndriver
+from nndriver.client.burst import SharedBurst, StreamBurst
+from nndriver.client.connection import Connection
 from nndriver.service import sessions
-from nndriver.service.address import Address
-from nndriver.service.channel import CLIENT, HEADER_BYTES, Channel
-from nndriver.service.connection import Connection
-from nndriver.service.memory import SharedMemory, place_of, sealed_descriptor
-from nndriver.service.remote_burst import SharedBurst, StreamBurst
 from nndriver.service.server import Server
+from nndriver.transport.address import Address
+from nndriver.transport.channel import CLIENT, HEADER_BYTES, Channel
+from nndriver.transport.memory import SharedMemory, place_of, sealed_descriptor
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import local_pb2
 from tests.support.models import I32, Builder, negation, noise, refused

@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-from nndriver.service import wire
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
 from tests.support.models import NONE, Builder

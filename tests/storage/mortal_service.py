@@ -9,9 +9,9 @@ from pathlib import Path
 
 import nndriver
 from nndriver import limits
-from nndriver.service.address import Address
 from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from nndriver.transport.address import Address
 
 
 def main(folder, most_bytes, fatal_event=None):

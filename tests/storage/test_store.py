@@ -11,9 +11,9 @@ import pytest
 
 from nndriver import limits
 from nndriver.runtime import storage
-from nndriver.service.address import Address
 from nndriver.service.server import Server
 from nndriver.service.settings import Settings
+from nndriver.transport.address import Address
 from tests.storage import mortal_service
 from tests.storage.keys import MODEL_BYTES, child, keys_at
 from tests.support.disks import DAMAGES

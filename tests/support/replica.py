@@ -7,8 +7,8 @@ import numpy as np
 
 import nndriver
 from nndriver.runtime.local import LocalDevice
-from nndriver.service.address import Address
 from nndriver.service.server import Server
+from nndriver.transport.address import Address
 from tests.support.nets import built
 from tests.support.service import Watched
 from tests.tflite.stateful import accumulator

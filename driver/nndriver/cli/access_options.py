@@ -8,8 +8,9 @@ import typer
 
 from nndriver.errors import require
 from nndriver.service import tls
-from nndriver.service.access import TOKEN_VARIABLE, Access, interceptors
-from nndriver.service.address import Address
+from nndriver.service.access import Access, interceptors
+from nndriver.transport.address import Address
+from nndriver.transport.secrets import TOKEN_VARIABLE
 
 
 def _file(help: str, **settings: Any) -> Any:

@@ -8,15 +8,15 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from nndriver.cli import common
+from nndriver.client.device import connect
 from nndriver.demo.digits import SIDE, draw_digit
 from nndriver.formats.model import Model
 from nndriver.model.types import Array
 from nndriver.runtime.discovery import Backends, start_backends, survey
 from nndriver.runtime.interface import Device, PreparedModel
 from nndriver.runtime.local import LocalDevice
-from nndriver.service.address import Address
-from nndriver.service.client import connect
 from nndriver.service.server import Server
+from nndriver.transport.address import Address
 
 _DIGITS_IN_A_ROW = 4
 _DIGITS_SHOWN = 8

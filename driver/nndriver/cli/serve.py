@@ -19,12 +19,12 @@ from nndriver.cli.model_options import ModelFolder, Models, model_files
 from nndriver.errors import DriverError
 from nndriver.hal.registry import Registration, own_socket
 from nndriver.service import logs
-from nndriver.service.address import DEFAULT_ADDRESS, Address
 from nndriver.service.settings import Settings
 from nndriver.supervision.messages import Order
 from nndriver.supervision.process import SIGNAL_CHECK_SECONDS
 from nndriver.supervision.status import serving_status
 from nndriver.supervision.supervisor import Supervisor
+from nndriver.transport.address import DEFAULT_ADDRESS, Address
 
 _TUNING_LIMITS = ["prepare_seconds=86400"]
 

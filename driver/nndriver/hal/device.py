@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+from nndriver.client import requests
+from nndriver.client.device import RemoteBuffer, RemoteDevice, RemotePreparedModel, connect
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
 from nndriver.hal import registry
 from nndriver.hal.conversion import check_hints, driver_model, pooled_constants
@@ -26,8 +28,6 @@ from nndriver.hal.types import (
     PrepareModelConfig,
 )
 from nndriver.runtime.backend import DeviceType
-from nndriver.service import requests
-from nndriver.service.client import RemoteBuffer, RemoteDevice, RemotePreparedModel, connect
 
 _log = logging.getLogger(__name__)
 

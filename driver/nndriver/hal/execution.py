@@ -5,6 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
+from nndriver.client import requests
+from nndriver.client.device import RemoteBurst, RemoteExecution, RemotePreparedModel
 from nndriver.errors import DriverError, ErrorStatus, require
 from nndriver.hal.conversion import check_hints, driver_request, hal_result, hal_timing
 from nndriver.hal.proxy import Life, Proxy
@@ -17,8 +19,6 @@ from nndriver.hal.types import (
     RequestMemoryPool,
     Timing,
 )
-from nndriver.service import requests
-from nndriver.service.client import RemoteBurst, RemoteExecution, RemotePreparedModel
 
 SyncFence = Future[Any]
 """A result signals it, and an exception or a cancellation fails it."""

@@ -10,7 +10,7 @@ from typing import Self
 import platformdirs
 
 from nndriver.errors import DriverError, ErrorStatus, require
-from nndriver.service.address import Address
+from nndriver.transport.address import Address
 
 _SUFFIX = ".service"
 _NAME = re.compile(r"\w[\w.-]{0,63}", re.ASCII)

@@ -8,7 +8,7 @@ from enum import IntEnum
 
 from nndriver.model import types
 from nndriver.model.operation_types import HAL_OPERATION_CODES
-from nndriver.service.memory import SharedMemory
+from nndriver.transport.memory import SharedMemory
 
 Memory = SharedMemory
 

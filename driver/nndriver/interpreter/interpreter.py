@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nndriver.client.device import connect
 from nndriver.formats.model import Model, read_model_file
 from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
 from nndriver.interpreter.errors import (
@@ -22,7 +23,6 @@ from nndriver.interpreter.tensors import Tensors
 from nndriver.model.types import Array, Shape, is_known
 from nndriver.runtime.interface import Device, PreparedModel, Stream
 from nndriver.runtime.local import open_device
-from nndriver.service.client import connect
 
 Details = dict[str, Any]
 

@@ -12,9 +12,9 @@ from typing import Any
 
 import grpc
 
-from nndriver.errors import invalid, require
+from nndriver.errors import require
+from nndriver.transport.secrets import TOKEN_VARIABLE, read_secret
 
-TOKEN_VARIABLE = "NNDRIVER_TOKEN"
 _MAX_TOKEN_LENGTH = 4096  # Metadata of 8 KiB is the most that gRPC is sure to take.
 _OPEN_METHODS = (
     "/grpc.health.v1.Health/Check",
@@ -91,12 +91,3 @@ def _read_token(access: Access) -> str:
         f"{source} must hold one line of at most {_MAX_TOKEN_LENGTH} printable ASCII characters",
     )
     return token
-
-
-def read_secret(path: Path, subject: str) -> bytes:
-    try:
-        # Each new worker reads it again, which a pipe would not allow.
-        require(path.is_file() or not path.exists(), f"{subject} must be a regular file")
-        return path.read_bytes()
-    except OSError as error:
-        raise invalid(f"cannot read {subject}: {error.strerror}") from None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nndriver.errors import DriverError, ErrorStatus, require
-from nndriver.service.address import Address
+from nndriver.transport.address import Address
 
 
 def cannot_listen(address: Address, why: str = "it is in use, or not yours to use") -> DriverError:

@@ -12,10 +12,10 @@ from nndriver.service.batching.batcher import OVERLAP
 from nndriver.service.batching.riders import Rider
 from nndriver.service.callers import Caller
 from nndriver.service.calls import Call
-from nndriver.service.channel import Channel
 from nndriver.service.failures import failure_of
 from nndriver.service.models import Models
 from nndriver.service.tensor_execution import TensorExecution
+from nndriver.transport.channel import Channel
 from nndriver.v1 import driver_pb2 as pb
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import grpc
 
 from nndriver.runtime.terms import Terms
-from nndriver.service import wire
+from nndriver.transport import wire
 
 
 class Caller(NamedTuple):

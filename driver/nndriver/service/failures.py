@@ -8,7 +8,7 @@ from typing import NoReturn
 import grpc
 
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error
-from nndriver.service import wire
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 
 _log = logging.getLogger(__name__)

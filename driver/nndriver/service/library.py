@@ -19,7 +19,7 @@ from nndriver.runtime.interface import OperationSupport
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.scheduler import Scheduler
 from nndriver.runtime.terms import Terms
-from nndriver.service import metrics, wire
+from nndriver.service import metrics
 from nndriver.service.batching.batcher import Batcher
 from nndriver.service.batching.variants import Variants, batch_sizes, uses_cpu
 from nndriver.service.dumps import Dumps
@@ -27,6 +27,7 @@ from nndriver.service.settings import Settings
 from nndriver.service.shared_model import KEY_PREFIX, SharedModel
 from nndriver.service.store import Store
 from nndriver.service.watch import Watch
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 
 STRAY_SECONDS = 60.0

@@ -13,16 +13,16 @@ from google.protobuf.message import DecodeError
 
 from nndriver.errors import DriverError, invalid, require
 from nndriver.runtime.interface import Preference
-from nndriver.service.address import LOCAL_PREFIX, LOCAL_SUFFIX
 from nndriver.service.burst_calls import BurstCalls
 from nndriver.service.callers import Caller
-from nndriver.service.channel import HEADER_BYTES, SERVICE, Channel
 from nndriver.service.failures import failure_of
-from nndriver.service.memory import map_pool, sealed_descriptor
 from nndriver.service.models import Models, ServedModel
 from nndriver.service.sessions import Session
-from nndriver.service.threads import Threads
-from nndriver.service.wire import MAX_PACKET_BYTES
+from nndriver.transport.address import LOCAL_PREFIX, LOCAL_SUFFIX
+from nndriver.transport.channel import HEADER_BYTES, SERVICE, Channel
+from nndriver.transport.memory import map_pool, sealed_descriptor
+from nndriver.transport.threads import Threads
+from nndriver.transport.wire import MAX_PACKET_BYTES
 from nndriver.v1 import local_pb2
 
 _MOST_STRANGERS = 64

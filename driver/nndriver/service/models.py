@@ -9,11 +9,11 @@ from nndriver.errors import UnknownName, require
 from nndriver.runtime.interface import Preference, Priority, level_of
 from nndriver.runtime.prepared import LocalPreparedModel
 from nndriver.runtime.terms import Terms
-from nndriver.service import cache, wire
 from nndriver.service.callers import Caller
 from nndriver.service.library import Library
 from nndriver.service.sessions import Session, Sessions
 from nndriver.service.shared_model import KEY_PREFIX, SharedModel
+from nndriver.transport import cache, wire
 from nndriver.v1 import driver_pb2 as pb
 
 _USUAL_PREFERENCE = Preference.FAST_SINGLE_ANSWER

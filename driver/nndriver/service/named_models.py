@@ -13,13 +13,13 @@ from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
 from nndriver.formats.model import Model
 from nndriver.runtime.interface import TensorInfo
 from nndriver.runtime.terms import Terms
-from nndriver.service import wire
 from nndriver.service.inference.signature import Signature
 from nndriver.service.library import Library
 from nndriver.service.model_files import ModelFile, look_at, look_in
 from nndriver.service.shared_model import SharedModel
 from nndriver.service.warming import likely_outputs, warm
 from nndriver.service.watch import Refused
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 
 POLL_SECONDS = 1.0

@@ -20,10 +20,10 @@ from nndriver.runtime.buffers import Buffer, Role, cleared_on_failure, combined,
 from nndriver.runtime.plans import Stopwatch
 from nndriver.runtime.resident import Resident, on_host
 from nndriver.runtime.terms import Terms
-from nndriver.service import wire
-from nndriver.service.memory import Pool, check_region
 from nndriver.service.models import ServedModel
 from nndriver.service.sessions import Sessions
+from nndriver.transport import wire
+from nndriver.transport.memory import Pool, check_region
 from nndriver.v1 import driver_pb2 as pb
 
 _Source = Pool | Buffer | int

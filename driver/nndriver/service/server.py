@@ -11,7 +11,6 @@ import grpc
 from nndriver import budget, limits
 from nndriver.runtime.local import LocalDevice
 from nndriver.service import access, metrics, tls
-from nndriver.service.address import Address
 from nndriver.service.binding import listening_privately
 from nndriver.service.idle_calls import IdleCalls
 from nndriver.service.library import Library
@@ -22,9 +21,10 @@ from nndriver.service.servicer import Servicer
 from nndriver.service.sessions import MAX_SESSIONS, Sessions
 from nndriver.service.settings import DRAIN_SECONDS, Settings
 from nndriver.service.standard import add_standard_services
-from nndriver.service.threads import Threads
 from nndriver.service.watch import Watch
-from nndriver.service.wire import MAX_MESSAGE_BYTES, PING_OPTIONS
+from nndriver.transport.address import Address
+from nndriver.transport.threads import Threads
+from nndriver.transport.wire import MAX_MESSAGE_BYTES, PING_OPTIONS
 from nndriver.v1.driver_pb2_grpc import add_DriverServicer_to_server
 
 # Every open session, burst and waiting call has one. They are made on demand.

@@ -10,7 +10,6 @@ from nndriver.errors import DriverError, ErrorStatus, require
 from nndriver.runtime.buffers import Buffer, Role, cleared_on_failure
 from nndriver.runtime.local import LocalDevice
 from nndriver.runtime.state import VariableStore
-from nndriver.service import wire
 from nndriver.service.callers import caller_of, stated_client, terms_of
 from nndriver.service.calls import Call
 from nndriver.service.failures import abort, failure_of, reported
@@ -18,6 +17,7 @@ from nndriver.service.idle_calls import IdleCalls
 from nndriver.service.models import Models, Preparation, ServedModel
 from nndriver.service.pooled_execution import PooledExecution
 from nndriver.service.settings import Settings
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverServicer
 

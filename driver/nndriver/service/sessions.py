@@ -12,7 +12,7 @@ from typing import Protocol, TypeVar
 from nndriver import limits
 from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
 from nndriver.runtime.buffers import Buffer
-from nndriver.service.memory import Pool
+from nndriver.transport.memory import Pool
 
 MAX_SESSIONS = 1024
 MAX_SESSION_DESCRIPTORS = 256

@@ -13,11 +13,11 @@ from nndriver.runtime.outputs import ShortOutputError
 from nndriver.runtime.plans import Stopwatch
 from nndriver.runtime.state import VariableStore
 from nndriver.runtime.terms import Terms
-from nndriver.service import wire
 from nndriver.service.batching.batcher import Batcher
-from nndriver.service.memory import Pool, aligned
 from nndriver.service.models import ServedModel
 from nndriver.service.sessions import Sessions
+from nndriver.transport import wire
+from nndriver.transport.memory import Pool, aligned
 from nndriver.v1 import driver_pb2 as pb
 
 

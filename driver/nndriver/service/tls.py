@@ -10,7 +10,8 @@ from typing import NamedTuple, NoReturn
 import grpc
 
 from nndriver.errors import DriverError, invalid, require
-from nndriver.service.access import Access, read_secret
+from nndriver.service.access import Access
+from nndriver.transport.secrets import read_secret
 
 # The identifiers, in DER, of RSA, P-256 and P-384. Python's gRPC clients take no other kind.
 _KEY_KINDS = [

@@ -10,10 +10,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error
-from nndriver.service.address import Address
 from nndriver.supervision.blame import Blame, Ending
 from nndriver.supervision.messages import Listening, Order, Post, Ready, Started
 from nndriver.supervision.process import WorkerEnded, WorkerProcess
+from nndriver.transport.address import Address
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10.0
 _SHOWN_DIGITS = 12

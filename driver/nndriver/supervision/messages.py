@@ -7,10 +7,10 @@ from typing import TypeVar
 from cattrs.preconf.json import make_converter
 
 from nndriver.errors import DriverError, ErrorStatus
-from nndriver.service.address import Address
 from nndriver.service.logs import LogFormat
 from nndriver.service.settings import Settings
 from nndriver.service.watch import Verdicts
+from nndriver.transport.address import Address
 
 _Message = TypeVar("_Message")
 

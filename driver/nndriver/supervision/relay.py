@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import Self
 
-from nndriver.service.address import Address
 from nndriver.service.binding import listening_privately
 from nndriver.supervision.keeper import Keeper
+from nndriver.transport.address import Address
 
 _CHUNK_BYTES = 2**20
 

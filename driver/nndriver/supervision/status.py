@@ -16,9 +16,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from nndriver.errors import require
-from nndriver.service.address import Address
 from nndriver.service.binding import cannot_listen
 from nndriver.supervision.keeper import Keeper
+from nndriver.transport.address import Address
 
 _LONGEST_ABSENCE_SECONDS = 120
 

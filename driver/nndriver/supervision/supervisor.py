@@ -11,7 +11,6 @@ from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from nndriver.runtime.backend import DEVICE_VARIABLE
-from nndriver.service.address import Address
 from nndriver.service.binding import check_is_free
 from nndriver.service.settings import DRAIN_SECONDS
 from nndriver.supervision.blame import Blame
@@ -19,6 +18,7 @@ from nndriver.supervision.keeper import Keeper
 from nndriver.supervision.messages import Order, Post, Started
 from nndriver.supervision.process import SIGNAL_CHECK_SECONDS
 from nndriver.supervision.relay import Relay
+from nndriver.transport.address import Address
 
 _EXIT_SECONDS = 3
 

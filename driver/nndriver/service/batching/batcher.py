@@ -15,7 +15,7 @@ from nndriver.runtime.terms import Guard, Terms
 from nndriver.service import metrics
 from nndriver.service.batching.riders import Queue, Rider, Run
 from nndriver.service.batching.variants import Variants
-from nndriver.service.threads import Threads
+from nndriver.transport.threads import Threads
 
 OVERLAP = 2
 """So many requests run as they come, since one's copies overlap another's kernels."""

@@ -5,7 +5,8 @@ from typing import NoReturn
 import grpc
 
 from nndriver.errors import DriverError, ErrorStatus
-from nndriver.service import failures, wire
+from nndriver.service import failures
+from nndriver.transport import wire
 
 
 class Refusal(DriverError):

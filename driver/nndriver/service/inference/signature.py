@@ -13,9 +13,9 @@ from nndriver.errors import DriverError, invalid, located, require
 from nndriver.model.structure import check_size
 from nndriver.model.types import UNKNOWN, Array, Shape, fits, shape_text
 from nndriver.runtime.interface import TensorInfo
-from nndriver.service import wire
 from nndriver.service.inference import parameters, tensors
 from nndriver.service.inference.refusals import Unimplemented
+from nndriver.transport import wire
 from nndriver.v1 import inference_pb2 as pb
 
 

@@ -11,23 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
-from nndriver.model.types import Array, is_known
-from nndriver.runtime.inputs import as_array, at_input, check_count
-from nndriver.runtime.interface import FallbackWarning, Inputs, PreparedModel, Stream, Timing
-from nndriver.runtime.outputs import ShortOutputError, check_byte_counts
-from nndriver.runtime.terms import Terms
-from nndriver.service import wire
-from nndriver.service.connection import Connection
-from nndriver.service.futures import run_fenced
-from nndriver.service.losses import Lost
-from nndriver.service.memory import aligned
-from nndriver.service.remote_binding import Binding, Recipe, session_for_models
-from nndriver.service.remote_burst import RemoteBurst, open_burst
-from nndriver.service.remote_run import AsyncRun, Run, Uploads, nanoseconds
-from nndriver.service.remote_session import Handle, Session
-from nndriver.service.remote_stream import RemoteStream
-from nndriver.service.requests import (
+from nndriver.client.binding import Binding, Recipe, session_for_models
+from nndriver.client.burst import RemoteBurst, open_burst
+from nndriver.client.connection import Connection
+from nndriver.client.futures import run_fenced
+from nndriver.client.losses import Lost
+from nndriver.client.requests import (
     DEFAULT_OPTIONS,
     UNLIMITED,
     BoundRequest,
@@ -36,7 +25,18 @@ from nndriver.service.requests import (
     Result,
     time_left_ns,
 )
-from nndriver.service.sharing import LEAST_SHARED_BYTES, Sharing, Tray, load_inline
+from nndriver.client.run import AsyncRun, Run, Uploads, nanoseconds
+from nndriver.client.session import Handle, Session
+from nndriver.client.sharing import LEAST_SHARED_BYTES, Sharing, Tray, load_inline
+from nndriver.client.stream import RemoteStream
+from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
+from nndriver.model.types import Array, is_known
+from nndriver.runtime.inputs import as_array, at_input, check_count
+from nndriver.runtime.interface import FallbackWarning, Inputs, PreparedModel, Stream, Timing
+from nndriver.runtime.outputs import ShortOutputError, check_byte_counts
+from nndriver.runtime.terms import Terms
+from nndriver.transport import wire
+from nndriver.transport.memory import aligned
 from nndriver.v1 import driver_pb2 as pb
 
 

@@ -5,6 +5,16 @@ from concurrent.futures import Future
 
 import numpy as np
 
+from nndriver.client.binding import Recipe, session_for_models
+from nndriver.client.burst import RemoteBurst as RemoteBurst
+from nndriver.client.connection import RECONNECT_SECONDS, Connection
+from nndriver.client.credentials import Credentials, FilePath
+from nndriver.client.futures import beside_call, next_message
+from nndriver.client.model import RemoteExecution as RemoteExecution
+from nndriver.client.model import RemotePreparedModel as RemotePreparedModel
+from nndriver.client.requests import UNLIMITED, CacheFiles, Role, encoding, time_left_ns
+from nndriver.client.session import Handle, Session
+from nndriver.client.sharing import LEAST_IN_PLACE_BYTES
 from nndriver.errors import invalid, require
 from nndriver.formats.model import Model
 from nndriver.model.types import Array
@@ -16,20 +26,10 @@ from nndriver.runtime.interface import (
     Priority,
     level_of,
 )
-from nndriver.service import cache as caching
-from nndriver.service import wire
-from nndriver.service.address import DEFAULT_ADDRESS, Address
-from nndriver.service.connection import RECONNECT_SECONDS, Connection
-from nndriver.service.credentials import Credentials, FilePath
-from nndriver.service.futures import beside_call, next_message
-from nndriver.service.memory import SharedMemory
-from nndriver.service.remote_binding import Recipe, session_for_models
-from nndriver.service.remote_burst import RemoteBurst as RemoteBurst
-from nndriver.service.remote_model import RemoteExecution as RemoteExecution
-from nndriver.service.remote_model import RemotePreparedModel as RemotePreparedModel
-from nndriver.service.remote_session import Handle, Session
-from nndriver.service.requests import UNLIMITED, CacheFiles, Role, encoding, time_left_ns
-from nndriver.service.sharing import LEAST_IN_PLACE_BYTES
+from nndriver.transport import cache as caching
+from nndriver.transport import wire
+from nndriver.transport.address import DEFAULT_ADDRESS, Address
+from nndriver.transport.memory import SharedMemory
 from nndriver.v1 import driver_pb2 as pb
 
 

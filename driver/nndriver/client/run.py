@@ -6,17 +6,17 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from nndriver.client.losses import Lost
+from nndriver.client.sharing import Tray, load_inline
 from nndriver.errors import DriverError, ErrorStatus, UnknownName, as_driver_error
 from nndriver.model.types import Array
 from nndriver.runtime.interface import Inputs
 from nndriver.runtime.terms import missed_deadline
-from nndriver.service.losses import Lost
-from nndriver.service.sharing import Tray, load_inline
-from nndriver.service.threads import Threads
+from nndriver.transport.threads import Threads
 from nndriver.v1 import driver_pb2 as pb
 
 if TYPE_CHECKING:
-    from nndriver.service.remote_model import RemotePreparedModel
+    from nndriver.client.model import RemotePreparedModel
 
 _LONGEST_SECONDS = 2**32
 _MOST_EXTRA_UPLOADS = 8

@@ -5,15 +5,15 @@ import time
 import weakref
 from typing import TYPE_CHECKING
 
+from nndriver.client.burst import SharedBurst, open_shared_burst
+from nndriver.client.session import Session
+from nndriver.client.sharing import MOST_IDLE_TRAY_BYTES
 from nndriver.errors import DriverError
 from nndriver.model.types import Array
 from nndriver.runtime.interface import Inputs
-from nndriver.service.remote_burst import SharedBurst, open_shared_burst
-from nndriver.service.remote_session import Session
-from nndriver.service.sharing import MOST_IDLE_TRAY_BYTES
 
 if TYPE_CHECKING:
-    from nndriver.service.remote_model import RemotePreparedModel
+    from nndriver.client.model import RemotePreparedModel
 
 RUNS_BEFORE_A_LANE = 3
 MOST_LANES = 16

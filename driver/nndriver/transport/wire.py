@@ -22,7 +22,7 @@ from nndriver.runtime.interface import (
     TensorInfo,
     Timing,
 )
-from nndriver.service.memory import check_region
+from nndriver.transport.memory import check_region
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import model_pb2
 

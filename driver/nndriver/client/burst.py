@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nndriver.client.futures import next_message
+from nndriver.client.losses import Lost
+from nndriver.client.requests import DEFAULT_OPTIONS, Options, Request, Result
+from nndriver.client.run import Run
+from nndriver.client.sharing import Sharing, Tray
 from nndriver.errors import DriverError, UnknownName, invalid
 from nndriver.model.types import Array
 from nndriver.runtime.interface import Burst, Inputs
-from nndriver.service import wire
-from nndriver.service.channel import CLIENT, Channel
-from nndriver.service.futures import next_message
-from nndriver.service.losses import Lost
-from nndriver.service.remote_run import Run
-from nndriver.service.requests import DEFAULT_OPTIONS, Options, Request, Result
-from nndriver.service.sharing import Sharing, Tray
+from nndriver.transport import wire
+from nndriver.transport.channel import CLIENT, Channel
 from nndriver.v1 import driver_pb2 as pb
 
 if TYPE_CHECKING:
-    from nndriver.service.remote_model import RemotePreparedModel
+    from nndriver.client.model import RemotePreparedModel
 
 _CLOSE_SECONDS = 1
 

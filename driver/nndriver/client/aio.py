@@ -3,6 +3,9 @@
 import asyncio
 from typing import Self
 
+from nndriver.client.connection import RECONNECT_SECONDS
+from nndriver.client.credentials import FilePath
+from nndriver.client.device import connect
 from nndriver.formats.model import Model
 from nndriver.model.types import Array
 from nndriver.runtime.interface import (
@@ -12,10 +15,7 @@ from nndriver.runtime.interface import (
     PreparedModel,
     Priority,
 )
-from nndriver.service.address import DEFAULT_ADDRESS
-from nndriver.service.client import connect
-from nndriver.service.connection import RECONNECT_SECONDS
-from nndriver.service.credentials import FilePath
+from nndriver.transport.address import DEFAULT_ADDRESS
 
 
 class AsyncPreparedModel:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from google.protobuf.message import DecodeError
 
 from nndriver.errors import DriverError, ErrorStatus, require
-from nndriver.service.wire import MAX_MESSAGE_BYTES
+from nndriver.transport.wire import MAX_MESSAGE_BYTES
 from nndriver.v1 import driver_pb2 as pb
 
 TOKEN_BYTES = 32

@@ -9,8 +9,8 @@ import numpy as np
 
 from nndriver.errors import DriverError
 from nndriver.model.types import Array
-from nndriver.service import wire
-from nndriver.service.memory import Mapping, SharedMemory, aligned, place_of
+from nndriver.transport import wire
+from nndriver.transport.memory import Mapping, SharedMemory, aligned, place_of
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import local_pb2
 

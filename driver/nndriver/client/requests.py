@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from nndriver.client.sharing import Sharing
 from nndriver.errors import invalid, require
 from nndriver.model.types import Array, Shape
 from nndriver.runtime.interface import Timing
-from nndriver.service import wire
-from nndriver.service.cache import CacheFiles as CacheFiles
-from nndriver.service.memory import SharedMemory
-from nndriver.service.sharing import Sharing
+from nndriver.transport import wire
+from nndriver.transport.cache import CacheFiles as CacheFiles
+from nndriver.transport.memory import SharedMemory
 from nndriver.v1 import driver_pb2 as pb
 
 if TYPE_CHECKING:
-    from nndriver.service.remote_model import RemotePreparedModel
+    from nndriver.client.model import RemotePreparedModel
 
 UNLIMITED = -1
 

@@ -11,8 +11,8 @@ from typing import NoReturn
 import grpc
 
 from nndriver.errors import invalid, require
-from nndriver.service.access import TOKEN_VARIABLE, read_secret
-from nndriver.service.address import Address
+from nndriver.transport.address import Address
+from nndriver.transport.secrets import TOKEN_VARIABLE, read_secret
 
 FilePath = str | os.PathLike[str]
 

@@ -4,17 +4,17 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from nndriver.client.connection import Connection
+from nndriver.client.losses import Lost
+from nndriver.client.session import Handle, OutOfReach
 from nndriver.errors import DriverError, ErrorStatus, invalid
 from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX
 from nndriver.model.types import Array
 from nndriver.runtime.interface import Inputs, Stream
-from nndriver.service.connection import Connection
-from nndriver.service.losses import Lost
-from nndriver.service.remote_session import Handle, OutOfReach
 from nndriver.v1 import driver_pb2 as pb
 
 if TYPE_CHECKING:
-    from nndriver.service.remote_model import RemotePreparedModel
+    from nndriver.client.model import RemotePreparedModel
 
 
 class RemoteVariables:

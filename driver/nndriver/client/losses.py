@@ -6,8 +6,8 @@ from typing import cast
 import grpc
 
 from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
-from nndriver.service import wire
-from nndriver.service.access import TOKEN_VARIABLE
+from nndriver.transport import wire
+from nndriver.transport.secrets import TOKEN_VARIABLE
 
 _STATUSES = {code: status for status, code in reversed(wire.GRPC_CODES.items())}
 _CUT_CODES = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)

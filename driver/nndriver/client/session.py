@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import grpc
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random
 
+from nndriver.client.cleanup import deferrer
+from nndriver.client.losses import Lost, error_of
+from nndriver.client.sharing import Sharing
 from nndriver.errors import DriverError, ErrorStatus, UnknownName
-from nndriver.service import wire
-from nndriver.service.address import Address
-from nndriver.service.cleanup import deferrer
-from nndriver.service.losses import Lost, error_of
-from nndriver.service.sharing import Sharing
+from nndriver.transport import wire
+from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
 
 if TYPE_CHECKING:
-    from nndriver.service.lanes import Lanes
-    from nndriver.service.remote_burst import SharedBurst
+    from nndriver.client.burst import SharedBurst
+    from nndriver.client.lanes import Lanes
 
 TRIES_FOR_HOME = 64
 """Among 3 replicas, all of them miss by chance once in 10^11 calls."""

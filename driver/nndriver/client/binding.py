@@ -3,13 +3,13 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
+from nndriver.client.connection import Connection
+from nndriver.client.lanes import Lanes
+from nndriver.client.session import Handle, Session
 from nndriver.errors import UnknownName
 from nndriver.formats.model import Model
 from nndriver.runtime.interface import Priority
-from nndriver.service import wire
-from nndriver.service.connection import Connection
-from nndriver.service.lanes import Lanes
-from nndriver.service.remote_session import Handle, Session
+from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 
 

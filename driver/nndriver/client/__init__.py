@@ -1,0 +1,1 @@
+"""The Python client of a service, and its recovery when one goes."""

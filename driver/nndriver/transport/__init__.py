@@ -1,0 +1,1 @@
+"""What both ends of a connection need: addresses, messages and shared memory."""
