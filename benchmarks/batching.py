@@ -182,6 +182,7 @@ def main(
                 if path in ("execute", "grpc") or source.endswith(".tflite"):
                     measured = compare(links, services, (path, name, message, half), warm)
                     rows.append({"model": name, "path": path} | measured)
+                    print(rows[-1], file=sys.stderr)
                     warm = 1
     show(rows)
     if output:
