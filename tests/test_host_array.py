@@ -30,5 +30,5 @@ def test_odd_arrays(opencl, shape, dtype):
 
 @pytest.mark.parametrize(("shape", "dtype"), [((-1,), "int8"), ((2,), "word"), ((2**40,), "int8")])
 def test_impossible_arrays(reference, shape, dtype):
-    with refused("no such array|above the limit"):
+    with refused("no such array|over the limit"):
         reference.host_array(shape, dtype)
