@@ -203,11 +203,8 @@ class SharedBurst(RemoteBurst):
         self.close()
 
     def _run_anew(self, inputs: Inputs) -> list[Array]:
-        prepared, request, self._usual = (
-            self._prepared,
-            pb.ExecuteRequest(handle=self._handle),
-            None,
-        )
+        prepared, request = self._prepared, pb.ExecuteRequest(handle=self._handle)
+        self._usual = None
         arrays = prepared.arrays(inputs)
         self._inputs = self.tray.load(self._sharing, request, arrays, prepared.output_bytes)
         try:

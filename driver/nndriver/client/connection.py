@@ -220,9 +220,8 @@ class Connection:
             raise Lost(ErrorStatus.DEVICE_UNAVAILABLE, silence) from None
 
     def _explain(self, error: Exception) -> Exception:
-        error.__traceback__ = (
-            None  # gRPC keeps it in a cycle, and it would keep the caller's model.
-        )
+        # gRPC keeps it in a cycle, and it would keep the caller's model.
+        error.__traceback__ = None
         if self.closed or isinstance(error, grpc.FutureCancelledError):
             return self.lost("it was cancelled")
         if isinstance(error, ValueError):

@@ -12,7 +12,7 @@ import grpc
 
 from nndriver.errors import invalid, require
 from nndriver.transport.address import Address
-from nndriver.transport.secrets import TOKEN_VARIABLE, read_secret
+from nndriver.transport.secrets import TOKEN_VARIABLE, check_certificates, read_secret
 
 FilePath = str | os.PathLike[str]
 
@@ -88,10 +88,7 @@ class Credentials:
         """It checks the files, of which gRPC would say only that it cannot connect."""
         if ca:
             roots = read_secret(_path(ca, "tls_ca"), f"tls_ca {ca}")
-            try:
-                ssl.create_default_context(cadata=roots.decode("ascii", errors="ignore") or "?")
-            except (ssl.SSLError, ValueError):
-                raise invalid(f"tls_ca {ca} holds no PEM certificate, or a damaged one") from None
+            check_certificates(roots, f"tls_ca {ca}")
         else:  # gRPC's own default is a list that it brings along.
             bundle = ssl.get_default_verify_paths().cafile
             if bundle is None:
@@ -148,7 +145,7 @@ class Credentials:
     def _open_socket(self) -> socket.socket:
         address = self._address
         if address.socket_path is None:
-            return socket.create_connection((address.host.strip("[]"), address.port), _LOOK_SECONDS)
+            return socket.create_connection(address.endpoint, _LOOK_SECONDS)
         link = socket.socket(socket.AF_UNIX)
         link.settimeout(_LOOK_SECONDS)
         link.connect_ex(str(address.socket_path))  # A failure shows in the handshake.

@@ -92,9 +92,7 @@ class RemoteVariables:
 
         try:
             self._handle = connection.persist(attempt)
-        except (
-            OutOfReach
-        ):  # The balancer may only have moved this client. Then a new session works.
+        except OutOfReach:  # If the balancer has only moved this client, a new session works.
             self._handle = connection.persist(attempt)
 
     def _is_intact(self, handle: Handle) -> bool:

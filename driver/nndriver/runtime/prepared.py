@@ -249,12 +249,15 @@ class LocalPreparedModel(PreparedModel):
     def backends_in_use(self) -> list[Backend]:
         return [backend for name, backend in self._backends.items() if name in self.placement]
 
+    def are_usual(self, inputs: Sequence[Array | None]) -> bool:
+        return self.usual_inputs == [x is not None and (x.dtype, x.shape) for x in inputs]
+
     def inert_inputs(self, inputs: Sequence[Array | None]) -> set[int]:
         """The positions of those that may change during a run, and spoil only its numbers.
 
         Every value of theirs is legal, and none decides a shape, a plan, a branch or an address.
         """
-        if self.usual_inputs != [each is not None and (each.dtype, each.shape) for each in inputs]:
+        if not self.are_usual(inputs):
             return set()
         kinds = enumerate(operand.type for operand in self.input_operands)
         return {position for position, each in kinds if each.is_quantized or each.dtype.kind == "f"}

@@ -17,10 +17,8 @@ def check_is_free(address: Address) -> None:
     """gRPC unlinks a socket that is in its way, even a live one, and may share a port."""
     path = address.socket_path
     if path is None:
-        host = address.host.strip("[]")
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            return socket.create_server((host, address.port), family=family).close()
+            return socket.create_server(address.endpoint, family=address.family).close()
         except OSError:
             raise cannot_listen(address) from None
     require(path.parent.is_dir(), f"cannot listen on {path}: its folder does not exist")

@@ -44,7 +44,7 @@ class Call:
         """Each run has the whole timeout."""
         if self._timeout is not None:
             self.terms.deadline = time.monotonic() + self._timeout
-        if metrics.is_on:
+        if metrics.is_on:  # A burst cannot spare even the wrapping.
             return metrics.timed("", partial(self.execution.run, self.terms, self._contents))
         return self.execution.run(self.terms, self._contents)
 

@@ -22,11 +22,13 @@ def failure_of(cause: Exception) -> pb.Failure:
     return wire.encode_failure(as_driver_error(cause))
 
 
-def abort(context: grpc.ServicerContext, cause: Exception) -> NoReturn:
+def abort(
+    context: grpc.ServicerContext, cause: Exception, code: grpc.StatusCode | None = None
+) -> NoReturn:
     failure = failure_of(cause)
     unknown = ((wire.UNKNOWN_KEY, "1"),) * failure.unknown
     context.set_trailing_metadata(((wire.STATUS_KEY, failure.status), *unknown))
-    context.abort(wire.GRPC_CODES[ErrorStatus[failure.status]], failure.message)
+    context.abort(code or wire.GRPC_CODES[ErrorStatus[failure.status]], failure.message)
 
 
 @contextmanager

@@ -46,6 +46,7 @@ class Candidate:
 
     digest: bytes
     content: bytes
+    """For the store. Empty if it was named by its key."""
     half: bool
     model: Model | SharedModel
 
@@ -100,7 +101,7 @@ class Library:
         if shared := self._models.get(digest):
             return Candidate(digest, b"", False, shared)
         if content := digest and self._store and self._store.get(digest):
-            return self.check(pb.Upload.FromString(content), terms)
+            return replace(self.check(pb.Upload.FromString(content), terms), content=b"")
         raise UnknownName(
             ErrorStatus.INVALID_ARGUMENT, f"unknown key {key[:20]!r}: send the model itself"
         )

@@ -61,6 +61,8 @@ def run_observer(model: str = "", status: str = "NONE") -> Callable[[float], Non
 
 
 def timed(model: str, run: Callable[[], _Result]) -> _Result:
+    if not is_on:
+        return run()
     start, status = time.perf_counter(), "NONE"
     try:
         return run()

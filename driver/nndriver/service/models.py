@@ -113,7 +113,6 @@ class Preparation:
         served = ServedModel(shared, prepared, client, self._preference)
         response.handle = models.sessions.add(self._session, served, is_model=True)
         backends = ", ".join(dict.fromkeys(prepared.placement))
-        _log.debug(
-            "session %d prepared model %d on %s", self._session.number, prepared.serial, backends
-        )
+        number = shared.prepared.serial  # As in the names of its dumps.
+        _log.debug("session %d prepared model %d on %s", self._session.number, number, backends)
         return response

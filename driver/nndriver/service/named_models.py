@@ -12,6 +12,7 @@ from pathlib import Path
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
 from nndriver.formats.model import Model
 from nndriver.runtime.interface import TensorInfo
+from nndriver.runtime.scheduler import pause
 from nndriver.runtime.terms import Terms
 from nndriver.service.inference.signature import Signature
 from nndriver.service.library import Library
@@ -24,7 +25,6 @@ from nndriver.v1 import driver_pb2 as pb
 
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 10.0
-_CHECK_SECONDS = 0.05  # How soon a waiting call notices that its caller or its time has gone.
 
 _log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class NamedModels:
                 raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
             with self._changed:
                 if entries is self.entries:
-                    self._changed.wait(_CHECK_SECONDS)
+                    self._changed.wait(pause(terms, waiting=1))
 
     def _poll(self, before: dict[str, ModelFile]) -> None:
         """It acts on what two looks agree on: a file may be half copied, or about to be back."""

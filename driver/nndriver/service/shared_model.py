@@ -43,7 +43,7 @@ class SharedModel:
         self._runs = count(1)
 
     def batcher_for(self, inputs: Sequence[Array | None]) -> Batcher | None:
-        return self.batcher if self.batcher and self.batcher.variants.fits(inputs) else None
+        return self.batcher if self.batcher and self.prepared.are_usual(inputs) else None
 
     def execute(self, inputs: Sequence[Array | None], terms: Terms, name: str) -> list[Array]:
         """A run from the initial state, as the named model `name`. The inputs are checked."""

@@ -11,7 +11,7 @@ import grpc
 
 from nndriver.errors import DriverError, invalid, require
 from nndriver.service.access import Access
-from nndriver.transport.secrets import read_secret
+from nndriver.transport.secrets import check_certificates, read_secret
 
 # The identifiers, in DER, of RSA, P-256 and P-384. Python's gRPC clients take no other kind.
 _KEY_KINDS = [
@@ -78,14 +78,14 @@ class _Renewal:
         def refuse_password() -> NoReturn:
             raise invalid(f"--tls-key {self._key} is encrypted: decrypt it with openssl pkey")
 
-        _check_certificates(pems.chain, f"--tls-cert {self._cert}")
+        check_certificates(pems.chain, f"--tls-cert {self._cert}")
         first = pems.chain.partition(b"BEGIN CERTIFICATE-----")[2].partition(b"-----")[0]
         require(
             any(kind in base64.b64decode(first) for kind in _KEY_KINDS),
             f"--tls-cert {self._cert} must be for a key of RSA, P-256 or P-384",
         )
         if pems.client_ca is not None:
-            _check_certificates(pems.client_ca, f"--tls-client-ca {self._ca}")
+            check_certificates(pems.client_ca, f"--tls-client-ca {self._ca}")
         require(b"PRIVATE KEY-----" in pems.key, f"--tls-key {self._key} holds no PEM private key")
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(
@@ -99,11 +99,3 @@ class _Renewal:
                 f"--tls-key {self._key} cannot go with --tls-cert {self._cert}: {reason}"
             ) from None
         return grpc.ssl_server_certificate_configuration([(pems.key, pems.chain)], pems.client_ca)
-
-
-def _check_certificates(pem: bytes, subject: str) -> None:
-    try:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_verify_locations(cadata=pem.decode("ascii", errors="ignore"))
-    except (ssl.SSLError, ValueError):
-        raise invalid(f"{subject} holds no PEM certificate, or a damaged one") from None

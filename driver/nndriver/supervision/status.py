@@ -1,6 +1,5 @@
 """The HTTP port for Prometheus and for probes. It answers while workers come and go."""
 
-import socket
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -79,14 +78,14 @@ def serving_status(address: Address, keepers: Sequence[Keeper]) -> Iterator[int]
         return [f"{status.phrase}\n".encode()]
 
     class Server(ThreadingMixIn, WSGIServer):
-        address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        address_family = address.family
         daemon_threads = True
 
         def handle_error(self, *arguments: object) -> None:
             """A caller that went away or never spoke."""
 
     try:
-        server = make_server(address.host.strip("[]"), address.port, answer, Server, _Handler)
+        server = make_server(*address.endpoint, answer, Server, _Handler)
     except OSError:
         raise cannot_listen(address) from None
     with server:

@@ -1,6 +1,7 @@
 """Where a service listens."""
 
 import ipaddress
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -35,11 +36,21 @@ class Address:
         return cls(host=host, port=int(port))
 
     @property
+    def endpoint(self) -> tuple[str, int]:
+        """The host and port, as sockets take them."""
+        return self.host.strip("[]"), self.port
+
+    @property
+    def family(self) -> socket.AddressFamily:
+        """Of a host."""
+        return socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
     def is_local(self) -> bool:
         if self.socket_path is not None or self.host == "localhost":
             return True
         try:
-            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
+            return ipaddress.ip_address(self.endpoint[0]).is_loopback
         except ValueError:
             return False
 

@@ -43,7 +43,7 @@ class Batcher:
         self._spare_rows: list[list[Array]] = []
 
     def run(self, terms: Terms, inputs: Sequence[Any], alone: Run) -> list[Array]:
-        """The inputs must fit the variants."""
+        """The inputs must be of the model's usual types and shapes."""
         present = self.present
         present.append(None)
         try:

@@ -3,11 +3,9 @@
 import logging
 import math
 import threading
-from collections.abc import Sequence
 from functools import partial
 
 from nndriver.errors import DriverError
-from nndriver.model.types import Array
 from nndriver.runtime.backend import DeviceType
 from nndriver.runtime.prepared import LocalPreparedModel
 from nndriver.runtime.scheduler import Scheduler
@@ -49,13 +47,9 @@ class Variants:
         self._sightings = 0
         self._lock = threading.Lock()
         self.models = {1: prepared}
-        """By size, in rising order."""
+        """By size. It is replaced whole, so it is read without a lock."""
         self.largest = 1
         self.uses_cpu = uses_cpu(prepared)
-
-    def fits(self, inputs: Sequence[Array | None]) -> bool:
-        given = [each is not None and (each.dtype, each.shape) for each in inputs]
-        return given == self._prepared.usual_inputs
 
     def note_crowd(self, requests: int) -> None:
         untried = self._untried
@@ -92,7 +86,6 @@ class Variants:
             self._sightings, self._is_compiling = 0, False
 
     def _add(self, size: int) -> None:
-        models = self.models | {size: self._prepared.at_batch(size)}
-        self.models = dict(sorted(models.items()))
-        self.largest = max(models)
+        self.models = self.models | {size: self._prepared.at_batch(size)}
+        self.largest = max(self.models)
         _log.debug("model %d runs in batches of %d", self._prepared.serial, size)

@@ -6,7 +6,6 @@ import grpc
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.service import failures
-from nndriver.transport import wire
 
 
 class Refusal(DriverError):
@@ -25,8 +24,4 @@ class Unimplemented(Refusal):
 
 
 def abort(context: grpc.ServicerContext, cause: Exception) -> NoReturn:
-    if not isinstance(cause, Refusal):
-        failures.abort(context, cause)
-    failure = failures.failure_of(cause)
-    context.set_trailing_metadata(((wire.STATUS_KEY, failure.status),))
-    context.abort(cause.code, failure.message)
+    failures.abort(context, cause, cause.code if isinstance(cause, Refusal) else None)
