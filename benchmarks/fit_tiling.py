@@ -19,8 +19,8 @@ import numpy as np
 import typer
 from sources import load_source
 
-from nndriver.runtime.discovery import start_backends
-from nndriver.runtime.tuning import planned_graphs
+from nndriver.backend.discovery import start_backends
+from nndriver.tools.tuning import planned_graphs
 from nndriver_opencl.codegen.tiling import Layout, Operands, Product, Tiling
 from nndriver_opencl.codegen.tiling_cost import coefficients, workload_terms
 from nndriver_opencl.hardware import Hardware

@@ -25,7 +25,7 @@ from rich.console import Console
 from rich.table import Table
 
 import nndriver
-from nndriver.service.server import Server
+from nndriver.server.server import Server
 from nndriver.transport.address import Address
 
 STAGES = ("load", "support", "prepare", "execute")

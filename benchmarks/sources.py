@@ -8,9 +8,9 @@ tunes them, as `nndriver tune` does for files.
 import typer
 
 import nndriver
-from nndriver.runtime.backend import TuningLevel
-from nndriver.runtime.discovery import start_backends
-from nndriver.runtime.tuning import tune_model
+from nndriver.backend.contract import TuningLevel
+from nndriver.backend.discovery import start_backends
+from nndriver.tools.tuning import tune_model
 
 
 def load_source(source):

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from nndriver.backend.contract import Backend
+from nndriver.compiler.support import first_refusal
 from nndriver.graph.decompositions import decompose
 from nndriver.graph.ir import Node
 from nndriver.graph.lowering import tensor_for
@@ -13,8 +15,6 @@ from nndriver.model.subgraph import Operand
 from nndriver.model.types import Lifetime, OperandType
 from nndriver.operators import OPERATORS
 from nndriver.operators.declaration import EVERY_TENSOR, Call, Data, Operator, TypeRow
-from nndriver.runtime.backend import Backend
-from nndriver.runtime.support import first_refusal
 from nndriver_litert import LiteRTBackend
 from nndriver_opencl import OpenCLBackend
 from nndriver_reference import ReferenceBackend

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import nndriver
-from nndriver.runtime.discovery import start_backends
-from nndriver.runtime.local import LocalDevice
+from nndriver.backend.discovery import start_backends
+from nndriver.engine.device import LocalDevice
 
 # Tests change how kernels are written, which a cached plan or a user's tuning would hide.
 os.environ["NNDRIVER_CACHE_DIR"] = ""

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 from cachetools import LRUCache, cached
 
+from nndriver.backend.contract import Backend, DeviceType, Workload
 from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
@@ -22,7 +23,6 @@ from nndriver.graph.passes import simplify
 from nndriver.graph.vouching import are_ordinary
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Opaque
-from nndriver.runtime.backend import Backend, DeviceType, Workload
 from nndriver_litert import elementwise, layers, movement, reduction
 from nndriver_litert.exporter import Exporter, Unsupported
 from nndriver_litert.sandbox import Crash, SandboxedFile, try_in_sandbox

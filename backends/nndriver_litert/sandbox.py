@@ -20,13 +20,13 @@ from itertools import count
 import numpy as np
 
 from nndriver import budget, limits
+from nndriver.backend.context import current
+from nndriver.backend.contract import Workload
+from nndriver.backend.pool import Pool
+from nndriver.compiler import control_flow
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
-from nndriver.runtime import control_flow
-from nndriver.runtime.backend import Workload
-from nndriver.runtime.pool import Pool
-from nndriver.runtime.terms import current
 from nndriver_litert import messages
 from nndriver_litert.messages import Header
 from nndriver_litert.workload import MAX_SESSIONS, asked_threads

@@ -9,11 +9,11 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from nndriver import budget
+from nndriver.backend.contract import Workload
+from nndriver.backend.pool import Pool
 from nndriver.errors import OverLimit, invalid, require
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
-from nndriver.runtime.backend import Workload
-from nndriver.runtime.pool import Pool
 from nndriver_litert.exporter import file_dtype
 
 _THREAD_COUNTS = (1, 2, 4, 8, 16)

@@ -9,11 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nndriver.errors import DriverError, require
-from nndriver.graph import ir
-from nndriver.graph.ir import Graph, Node
-from nndriver.model.types import Array, Shape
-from nndriver.runtime.backend import (
+from nndriver.backend.contract import (
     Backend,
     DeviceTensor,
     DeviceType,
@@ -21,7 +17,11 @@ from nndriver.runtime.backend import (
     TuningLevel,
     Workload,
 )
-from nndriver.runtime.capabilities import source_digest
+from nndriver.engine.capabilities import source_digest
+from nndriver.errors import DriverError, require
+from nndriver.graph import ir
+from nndriver.graph.ir import Graph, Node
+from nndriver.model.types import Array, Shape
 from nndriver_opencl.cache import Cache, digest
 from nndriver_opencl.codegen.registry import missing_kernel
 from nndriver_opencl.codegen.tiling import Product

@@ -11,7 +11,7 @@ from typing import Any
 import platformdirs
 import pyopencl
 
-from nndriver.runtime.storage import BoundedFolder
+from nndriver.storage import BoundedFolder
 
 _MOST_BYTES = 2**31
 _SUFFIX = ".entry"

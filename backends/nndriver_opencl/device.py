@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 import pyopencl as cl
 
+from nndriver.backend.contract import DEVICE_VARIABLE, DeviceType
 from nndriver.errors import DriverError, ErrorStatus, require
-from nndriver.runtime.backend import DEVICE_VARIABLE, DeviceType
 from nndriver_opencl.cache import NO_CACHE, Cache
 from nndriver_opencl.codegen.tiling import WARP
 from nndriver_opencl.compiler import Compiler

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nndriver.backend.contract import KernelTime
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array, Shape
-from nndriver.runtime.backend import KernelTime
 from nndriver_opencl import work
 from nndriver_opencl.codegen.frames import PERSISTENT_NAME, lone_source, persistent_source
 from nndriver_opencl.codegen.writer import FAULT, Kernel

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from nndriver.backend.contract import DeviceTensor
 from nndriver.model.types import Array, Shape
-from nndriver.runtime.backend import DeviceTensor
 from nndriver_opencl.device import driver_errors
 
 

@@ -10,9 +10,9 @@ from itertools import islice
 
 import numpy as np
 
+from nndriver.backend.contract import KernelTime, Progress, TuningLevel
 from nndriver.graph.ir import Graph, Tensor
 from nndriver.model.types import Array
-from nndriver.runtime.backend import KernelTime, Progress, TuningLevel
 from nndriver_opencl.codegen import write_kernel
 from nndriver_opencl.codegen.syntax import ceil_div
 from nndriver_opencl.codegen.tiling import Product, Tiling, legal_layouts

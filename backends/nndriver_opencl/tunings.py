@@ -10,9 +10,9 @@ from pathlib import Path
 
 import platformdirs
 
+from nndriver.backend.contract import TuningLevel
 from nndriver.errors import DriverError, ErrorStatus, invalid
-from nndriver.runtime.backend import TuningLevel
-from nndriver.runtime.storage import locked, make_folder, replacing
+from nndriver.storage import locked, make_folder, replacing
 from nndriver_opencl.codegen.tiling import Operands, Product, Tiling, legal_layouts
 from nndriver_opencl.codegen.tiling_cost import default_tiling, estimated_time
 from nndriver_opencl.hardware import Hardware

@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 
+from nndriver.backend.contract import DeviceTensor, DeviceType, KernelTime, Workload
+from nndriver.backend.pool import Pool
 from nndriver.budget import Charge
 from nndriver.errors import invalid
 from nndriver.model.types import Array
-from nndriver.runtime.backend import DeviceTensor, DeviceType, KernelTime, Workload
-from nndriver.runtime.pool import Pool
 from nndriver_opencl.codegen.frames import COUNTER_BYTES
 from nndriver_opencl.device import OpenCLDevice, as_driver_error
 from nndriver_opencl.plan import Plan, Slot

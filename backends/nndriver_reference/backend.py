@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from nndriver import budget
+from nndriver.backend.contract import Backend, DeviceType, KernelTime, Workload
 from nndriver.graph.footprint import total_bytes, working_bytes
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.model.types import UNKNOWN, Array
-from nndriver.runtime.backend import Backend, DeviceType, KernelTime, Workload
 from nndriver_reference import (
     convolution,
     detection,

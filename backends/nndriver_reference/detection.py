@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from nndriver.backend.contract import illegal_value
 from nndriver.graph.ir import Node, Tensor
 from nndriver.model.types import UNKNOWN, Array
 from nndriver.operators.attributes import Detection, Proposals, Suppression
 from nndriver.operators.binding import TO_NHWC
-from nndriver.runtime.backend import illegal_value
 from nndriver_reference.codecs import Body, decode_real, encode_real
 from nndriver_reference.regions import check_boxes, moved_boxes
 

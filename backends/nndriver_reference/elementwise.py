@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nndriver.backend.contract import DIVISION_BY_ZERO, illegal_value
 from nndriver.graph.int16_tables import squashing_table
 from nndriver.graph.ir import Node
 from nndriver.graph.quantized import Addition, Multiplier, SquaredDifference, stored_bounds
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Cast, Clamp, Coefficient
-from nndriver.runtime.backend import DIVISION_BY_ZERO, illegal_value
 from nndriver_reference.codecs import (
     Body,
     decode,

@@ -2,12 +2,12 @@
 
 import numpy as np
 
+from nndriver.backend.contract import INDEX_OUT_OF_RANGE, illegal_value
 from nndriver.graph.builder import slices_of
 from nndriver.graph.ir import Node
 from nndriver.graph.quantized import CONCATENATION_GUARD_BITS
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Axis, Blocks, Gather, Pad, Slice, Transpose
-from nndriver.runtime.backend import INDEX_OUT_OF_RANGE, illegal_value
 from nndriver_reference.codecs import Body, encode, in_steps_of
 
 

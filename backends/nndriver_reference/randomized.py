@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from nndriver.backend.contract import illegal_value
 from nndriver.graph.ir import OMITTED, Node
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Projection
-from nndriver.runtime.backend import illegal_value
 from nndriver_reference.codecs import Body
 from nndriver_reference.fingerprint import fingerprints
 

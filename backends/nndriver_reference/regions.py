@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 
+from nndriver.backend.contract import illegal_value
 from nndriver.graph import boxes as agreed
 from nndriver.graph.ir import Node
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Keypoints, Regions
 from nndriver.operators.binding import TO_NHWC
-from nndriver.runtime.backend import illegal_value
 from nndriver_reference.codecs import (
     Body,
     decode,

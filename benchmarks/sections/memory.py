@@ -5,8 +5,8 @@ from functools import partial
 
 from worker import Worker
 
-from nndriver.runtime.discovery import start_backends
-from nndriver.runtime.local import LocalDevice
+from nndriver.backend.discovery import start_backends
+from nndriver.engine.device import LocalDevice
 from sections.common import Case
 
 

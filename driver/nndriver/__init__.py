@@ -2,11 +2,12 @@
 
 from nndriver.client.aio import AsyncDevice, connect_async
 from nndriver.client.device import connect
+from nndriver.engine.device import open_device as open
+from nndriver.engine.outputs import ShortOutputError
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.model import Model
 from nndriver.graph.batching import with_batch
-from nndriver.interpreter import Interpreter
-from nndriver.runtime.interface import (
+from nndriver.interface import (
     Burst,
     Device,
     FallbackWarning,
@@ -14,8 +15,7 @@ from nndriver.runtime.interface import (
     Priority,
     Stream,
 )
-from nndriver.runtime.local import open_device as open
-from nndriver.runtime.outputs import ShortOutputError
+from nndriver.interpreter import Interpreter
 
 __all__ = [
     "AsyncDevice",

@@ -8,8 +8,8 @@ import grpc
 import numpy as np
 
 import nndriver
-from nndriver.service.server import Server
-from nndriver.service.settings import Settings
+from nndriver.server.server import Server
+from nndriver.server.settings import Settings
 from nndriver.transport import wire
 from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2 as pb

@@ -13,6 +13,9 @@ from flatbuffers import flexbuffers
 import nndriver
 from benchmarks.graph_shapes import as_operation_list
 from nndriver.formats.tflite.writer import TfliteWriter
+from tests.backends.litert.test_promises import CALLS, late_model, rows_of
+from tests.formats.tflite import stateful
+from tests.formats.tflite.cases import CASES
 from tests.hal.cases import counting
 from tests.operators import test_detection as detection
 from tests.operators import test_quantized_lstm as quantized_lstm
@@ -21,9 +24,6 @@ from tests.operators.single import FLOAT as REAL
 from tests.operators.single import INT, Given, single
 from tests.support.models import QU8, noise
 from tests.support.nets import BOOL, FLOAT, INT8, INT16, INT32, INT64, built
-from tests.test_litert_promises import CALLS, late_model, rows_of
-from tests.tflite import stateful
-from tests.tflite.cases import CASES
 
 DEMO = Path(nndriver.__file__).parent / "demo"
 

@@ -13,7 +13,7 @@ import pytest
 
 import nndriver
 from nndriver import hal
-from nndriver.cli import arm_options
+from nndriver.cli.serve import arm_options
 from nndriver_litert import workload
 from tests.hal import cases
 from tests.hal.cases import floats, request_of

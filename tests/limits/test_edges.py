@@ -8,14 +8,14 @@ import pytest
 import nndriver
 from nndriver import limits
 from nndriver.client.requests import Role
-from nndriver.runtime.local import LocalDevice
+from nndriver.engine.device import LocalDevice
 from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
+from tests.formats.tflite import stateful
 from tests.support import graphs
 from tests.support.models import I32, Builder, negation, noise, refused
 from tests.support.nets import INT32, built
 from tests.support.service import Watched, eventually
-from tests.tflite import stateful
 
 X, YES = np.float32([1, 2, 3, 4]), np.array([True])
 CHAINS = pytest.mark.parametrize("chain", [graphs.listed_chain, graphs.tflite_chain])

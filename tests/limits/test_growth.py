@@ -10,8 +10,8 @@ import pytest
 
 import nndriver
 from benchmarks.graph_shapes import SHAPES, as_operation_list
-from nndriver.runtime.local import LocalDevice
-from nndriver.service.pooled_execution import _Argument, _check_overlaps
+from nndriver.engine.device import LocalDevice
+from nndriver.server.calls.pooled_execution import _Argument, _check_overlaps
 from nndriver_opencl.hardware import Hardware
 from nndriver_opencl.memory import Block, aligned, plan_arena
 from nndriver_opencl.plan import plan_of

@@ -14,16 +14,16 @@ import pytest
 import nndriver
 from nndriver import budget, limits
 from nndriver.client.requests import Role as RemoteRole
+from nndriver.engine.buffers import Buffer, Role
 from nndriver.formats.tflite.writer import TfliteWriter
-from nndriver.runtime.buffers import Buffer, Role
 from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
+from tests.formats.tflite import stateful
 from tests.fuzz.seeds import sparse_weights
 from tests.support.graphs import from_net
 from tests.support.models import I32, Builder, negation, noise, refused
 from tests.support.nets import FLOAT, INT32, built
 from tests.support.service import eventually
-from tests.tflite import stateful
 
 MIB = 2**20
 

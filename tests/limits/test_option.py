@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import nndriver
 from nndriver.cli import app
-from nndriver.cli.limit_option import parse_limits
+from nndriver.cli.serve.limit_option import parse_limits
 from nndriver.limits import Limits
 from tests.support.models import negation, refused
 from tests.support.service import running_service

@@ -10,7 +10,7 @@ import pytest
 
 import nndriver
 from nndriver import budget, limits
-from nndriver.runtime.terms import current
+from nndriver.backend.context import current
 from nndriver_litert import sandbox
 from tests.fuzz import seeds
 from tests.support.graphs import from_net

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import nndriver
-from nndriver.runtime.local import LocalDevice
-from tests.opencl.test_oclgrind import pytestmark
-from tests.opencl.under_oclgrind import Exposed
+from nndriver.engine.device import LocalDevice
+from tests.backends.opencl.test_oclgrind import pytestmark
+from tests.backends.opencl.under_oclgrind import Exposed
 from tests.operators.single import Given, single
 from tests.operators.test_quantized_lstm import EVERYTHING, warmed
 from tests.operators.test_regions import CHAINS, ILLEGAL, chained

@@ -4,9 +4,9 @@ from itertools import groupby
 
 import pytest
 
-from nndriver.conformance.cases import covering_sample, load_cases
-from nndriver.conformance.runs import Outcome, check_case
 from nndriver.model.operation_types import HAL_OPERATION_CODES
+from nndriver.tools.conformance.cases import covering_sample, load_cases
+from nndriver.tools.conformance.runs import Outcome, check_case
 from tests.shared.data import DATA
 
 OPENCL_MAY_DECLINE = {

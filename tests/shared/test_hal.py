@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from nndriver import hal
-from nndriver.conformance.cases import covering_sample
-from nndriver.conformance.example import Example
-from nndriver.conformance.rule import departure
 from nndriver.formats.operation_list import parse_json_form
 from nndriver.hal import ndk
 from nndriver.model.operation_types import HAL_OPERATION_CODES
+from nndriver.tools.conformance.cases import covering_sample
+from nndriver.tools.conformance.example import Example
+from nndriver.tools.conformance.rule import departure
 from tests.hal import mutations
 from tests.hal.cases import bytes_at, data_of, hal_model, memory_of, ndk_model, request_of
 from tests.hal.driving import (

@@ -17,10 +17,10 @@ from benchmarks.suite import (
 )
 from nndriver.formats.tflite.reader import TfliteFile
 from nndriver.formats.tflite.writer import TfliteWriter
+from tests.formats.tflite.test_decoding import assert_decoded_alike
 from tests.shared.data import DATA
 from tests.support.litert import litert_stream, run_litert
 from tests.support.models import assert_agree, refused
-from tests.test_decoding import assert_decoded_alike
 
 MODELS = DATA / "models"
 MANIFEST = read_manifest(MODELS)

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 import nndriver
+from tests.formats.tflite import stateful
 from tests.support.models import I32, NONE, RELU, SAME, Builder
 from tests.support.nets import Net, built
-from tests.tflite import stateful
 
 _WIDTHS = (64, 32, 16)
 _IMAGE = (1, 32, 32, 8)  # Large enough to go by shared memory.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.supervision.conftest import Service
+from tests.server.supervision.conftest import Service
 from tests.support.service import NNDRIVER
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import nndriver
 from nndriver import limits
-from nndriver.service.server import Server
-from nndriver.service.settings import Settings
+from nndriver.server.server import Server
+from nndriver.server.settings import Settings
 from nndriver.transport.address import Address
 
 

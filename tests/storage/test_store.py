@@ -9,10 +9,9 @@ from contextlib import ExitStack, contextmanager
 import grpc
 import pytest
 
-from nndriver import limits
-from nndriver.runtime import storage
-from nndriver.service.server import Server
-from nndriver.service.settings import Settings
+from nndriver import limits, storage
+from nndriver.server.server import Server
+from nndriver.server.settings import Settings
 from nndriver.transport.address import Address
 from tests.storage import mortal_service
 from tests.storage.keys import MODEL_BYTES, child, keys_at

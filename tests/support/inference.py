@@ -9,8 +9,8 @@ import tritonclient.grpc as triton
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from nndriver.service.server import Server
-from nndriver.service.settings import Settings
+from nndriver.server.server import Server
+from nndriver.server.settings import Settings
 from nndriver.transport.address import Address
 from tests.support.models import Builder
 

@@ -6,12 +6,12 @@ from contextlib import ExitStack, suppress
 import numpy as np
 
 import nndriver
-from nndriver.runtime.local import LocalDevice
-from nndriver.service.server import Server
+from nndriver.engine.device import LocalDevice
+from nndriver.server.server import Server
 from nndriver.transport.address import Address
+from tests.formats.tflite.stateful import accumulator
 from tests.support.nets import built
 from tests.support.service import Watched
-from tests.tflite.stateful import accumulator
 
 ONE = np.float32([1, 1])
 

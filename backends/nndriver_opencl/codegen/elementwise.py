@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from nndriver.backend.contract import DIVISION_BY_ZERO
 from nndriver.graph.int16_tables import squashing_table
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import Addition, Multiplier, SquaredDifference, stored_bounds
 from nndriver.model.types import Array, Shape
 from nndriver.operators.attributes import Cast, Clamp, Coefficient
-from nndriver.runtime.backend import DIVISION_BY_ZERO
 from nndriver_opencl.codegen.arithmetic import (
     requantized,
     rescaled,

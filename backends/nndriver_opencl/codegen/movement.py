@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from nndriver.backend.contract import INDEX_OUT_OF_RANGE
 from nndriver.graph.ir import Node
 from nndriver.graph.quantized import CONCATENATION_GUARD_BITS
 from nndriver.operators.attributes import Axis, Blocks, Gather, Pad, Slice, Transpose
-from nndriver.runtime.backend import INDEX_OUT_OF_RANGE
 from nndriver_opencl.codegen.arithmetic import requantized
 from nndriver_opencl.codegen.syntax import (
     coordinates,

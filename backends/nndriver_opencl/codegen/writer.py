@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from nndriver.backend.contract import illegal_value
 from nndriver.errors import DriverError
 from nndriver.graph.ir import Node, Tensor
 from nndriver.model.types import Array
-from nndriver.runtime.backend import illegal_value
 from nndriver_opencl.codegen import syntax
 from nndriver_opencl.codegen.rendering import render
 from nndriver_opencl.codegen.syntax import from_raw, raw_type, storage_type, to_raw, value_type

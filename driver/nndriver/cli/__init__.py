@@ -15,7 +15,7 @@ from nndriver.cli.demo import demo
 from nndriver.cli.devices import devices
 from nndriver.cli.inspect import inspect
 from nndriver.cli.run import run
-from nndriver.cli.serve import serve
+from nndriver.cli.serve.command import serve
 from nndriver.cli.tune import tune
 from nndriver.cli.verify import verify
 from nndriver.errors import DriverError

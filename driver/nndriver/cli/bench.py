@@ -8,12 +8,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from nndriver.backend.contract import KernelTime
 from nndriver.cli import common, files
 from nndriver.cli.trace import write_trace
 from nndriver.formats.model import Model
+from nndriver.interface import PreparedModel
 from nndriver.model.types import Array
-from nndriver.runtime.backend import KernelTime
-from nndriver.runtime.interface import PreparedModel
 
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _WARM_UP_RUNS = 3

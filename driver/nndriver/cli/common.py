@@ -15,12 +15,12 @@ from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from nndriver.client.device import connect
+from nndriver.engine.device import open_device
 from nndriver.errors import located, require
 from nndriver.errors import printable as printable
 from nndriver.formats.model import Model
 from nndriver.graph.batching import with_batch
-from nndriver.runtime.interface import Device, PreparedModel
-from nndriver.runtime.local import open_device
+from nndriver.interface import Device, PreparedModel
 
 ModelPath = Annotated[Path, typer.Argument(help="A .tflite file or a JSON operation list.")]
 Compute = Annotated[

@@ -10,13 +10,13 @@ from typing import Annotated
 import typer
 
 from nndriver.cli import common
-from nndriver.conformance.cases import Case, covering_sample, load_cases
-from nndriver.conformance.report import Report
-from nndriver.conformance.runs import Outcome, Run, runs_of
-from nndriver.conformance.workers import Workers
 from nndriver.errors import invalid, require
 from nndriver.model.operation_types import HAL_OPERATION_CODES
 from nndriver.operators import OPERATORS
+from nndriver.tools.conformance.cases import Case, covering_sample, load_cases
+from nndriver.tools.conformance.report import Report
+from nndriver.tools.conformance.runs import Outcome, Run, runs_of
+from nndriver.tools.conformance.workers import Workers
 
 _LISTED_FAILURES = 50
 _LISTED_REFUSALS = 10

@@ -7,15 +7,15 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from nndriver.backend.discovery import Backends, start_backends, survey
 from nndriver.cli import common
 from nndriver.client.device import connect
 from nndriver.demo.digits import SIDE, draw_digit
+from nndriver.engine.device import LocalDevice
 from nndriver.formats.model import Model
+from nndriver.interface import Device, PreparedModel
 from nndriver.model.types import Array
-from nndriver.runtime.discovery import Backends, start_backends, survey
-from nndriver.runtime.interface import Device, PreparedModel
-from nndriver.runtime.local import LocalDevice
-from nndriver.service.server import Server
+from nndriver.server.server import Server
 from nndriver.transport.address import Address
 
 _DIGITS_IN_A_ROW = 4

@@ -1,7 +1,7 @@
 """`nndriver devices`."""
 
+from nndriver.backend.discovery import survey
 from nndriver.cli import common
-from nndriver.runtime.discovery import survey
 
 
 def devices(as_json: common.AsJson = False) -> None:

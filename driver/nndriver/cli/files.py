@@ -8,8 +8,8 @@ import typer
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from nndriver.errors import invalid, located, require
+from nndriver.interface import TensorInfo
 from nndriver.model.types import UNKNOWN, Array, shape_text
-from nndriver.runtime.interface import TensorInfo
 
 InputPaths = Annotated[
     list[Path] | None,

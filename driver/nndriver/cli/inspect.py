@@ -3,10 +3,10 @@
 from typing import Any
 
 from nndriver.cli import common
+from nndriver.engine.device import describe_model
 from nndriver.graph.validation import validate
+from nndriver.interface import TensorInfo
 from nndriver.model.types import shape_text
-from nndriver.runtime.interface import TensorInfo
-from nndriver.runtime.local import describe_model
 
 
 def inspect(

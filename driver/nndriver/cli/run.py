@@ -9,8 +9,8 @@ import typer
 from nndriver.cli import common, files
 from nndriver.cli.labels import Labels, class_count, embedded_labels, read_labels
 from nndriver.errors import require
+from nndriver.interface import TensorInfo
 from nndriver.model.types import Array, shape_text
-from nndriver.runtime.interface import TensorInfo
 
 
 def run(

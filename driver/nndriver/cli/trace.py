@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nndriver.backend.contract import KernelTime
 from nndriver.errors import invalid
 from nndriver.formats.model import Model
-from nndriver.runtime.backend import KernelTime
 
 
 def write_trace(path: Path, kernels: Sequence[KernelTime], model: Model) -> None:

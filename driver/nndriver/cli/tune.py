@@ -7,11 +7,11 @@ from typing import Annotated
 
 import typer
 
+from nndriver.backend.contract import TuningLevel
+from nndriver.backend.discovery import start_backends
 from nndriver.cli import common
 from nndriver.errors import located
-from nndriver.runtime.backend import TuningLevel
-from nndriver.runtime.discovery import start_backends
-from nndriver.runtime.tuning import tune_model
+from nndriver.tools.tuning import tune_model
 
 
 class _Level(StrEnum):

@@ -5,12 +5,12 @@ from dataclasses import asdict
 
 import typer
 
+from nndriver.backend.discovery import start_backends
 from nndriver.cli import common, files
+from nndriver.engine.device import describe_model
 from nndriver.errors import require
 from nndriver.formats.model import Model
-from nndriver.runtime.discovery import start_backends
-from nndriver.runtime.local import describe_model
-from nndriver.runtime.verify import Check, Verifier
+from nndriver.tools.verify import Check, Verifier
 
 
 def verify(

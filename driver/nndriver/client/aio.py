@@ -7,14 +7,14 @@ from nndriver.client.connection import RECONNECT_SECONDS
 from nndriver.client.credentials import FilePath
 from nndriver.client.device import connect
 from nndriver.formats.model import Model
-from nndriver.model.types import Array
-from nndriver.runtime.interface import (
+from nndriver.interface import (
     Capabilities,
     Device,
     Inputs,
     PreparedModel,
     Priority,
 )
+from nndriver.model.types import Array
 from nndriver.transport.address import DEFAULT_ADDRESS
 
 

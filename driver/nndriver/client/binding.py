@@ -8,7 +8,7 @@ from nndriver.client.lanes import Lanes
 from nndriver.client.session import Handle, Session
 from nndriver.errors import UnknownName
 from nndriver.formats.model import Model
-from nndriver.runtime.interface import Priority
+from nndriver.interface import Priority
 from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 

@@ -19,8 +19,8 @@ from nndriver.client.requests import DEFAULT_OPTIONS, Options, Request, Result
 from nndriver.client.run import Run
 from nndriver.client.sharing import Sharing, Tray
 from nndriver.errors import DriverError, UnknownName, invalid
+from nndriver.interface import Burst, Inputs
 from nndriver.model.types import Array
-from nndriver.runtime.interface import Burst, Inputs
 from nndriver.transport import wire
 from nndriver.transport.channel import CLIENT, Channel
 from nndriver.v1 import driver_pb2 as pb

@@ -14,12 +14,12 @@ from typing import Any, TypeVar, cast
 import grpc
 from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_random_exponential
 
+from nndriver.backend.context import missed_deadline
 from nndriver.client.cleanup import deferrer
 from nndriver.client.credentials import Credentials
 from nndriver.client.losses import CutOff, Lost, error_of
 from nndriver.client.session import Session
 from nndriver.errors import DriverError, ErrorStatus, require
-from nndriver.runtime.terms import missed_deadline
 from nndriver.transport import wire
 from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2 as pb

@@ -17,8 +17,7 @@ from nndriver.client.session import Handle, Session
 from nndriver.client.sharing import LEAST_IN_PLACE_BYTES
 from nndriver.errors import invalid, require
 from nndriver.formats.model import Model
-from nndriver.model.types import Array
-from nndriver.runtime.interface import (
+from nndriver.interface import (
     Capabilities,
     Device,
     OperationSupport,
@@ -26,6 +25,7 @@ from nndriver.runtime.interface import (
     Priority,
     level_of,
 )
+from nndriver.model.types import Array
 from nndriver.transport import cache as caching
 from nndriver.transport import wire
 from nndriver.transport.address import DEFAULT_ADDRESS, Address

@@ -6,11 +6,11 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
+from nndriver.backend.context import missed_deadline
 from nndriver.client.connection import Connection
 from nndriver.client.losses import CutOff
 from nndriver.client.requests import BoundRequest, Result, optional_ns, time_left_ns
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
-from nndriver.runtime.terms import missed_deadline
 from nndriver.v1 import driver_pb2 as pb
 
 _Result = TypeVar("_Result")

@@ -9,8 +9,8 @@ from nndriver.client.burst import SharedBurst, open_shared_burst
 from nndriver.client.session import Session
 from nndriver.client.sharing import MOST_IDLE_TRAY_BYTES
 from nndriver.errors import DriverError
+from nndriver.interface import Inputs
 from nndriver.model.types import Array
-from nndriver.runtime.interface import Inputs
 
 if TYPE_CHECKING:
     from nndriver.client.model import RemotePreparedModel

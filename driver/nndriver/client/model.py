@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nndriver.backend.context import Terms
 from nndriver.client.binding import Binding, Recipe, session_for_models
 from nndriver.client.burst import RemoteBurst, open_burst
 from nndriver.client.connection import Connection
@@ -29,12 +30,11 @@ from nndriver.client.run import AsyncRun, Run, Uploads, nanoseconds
 from nndriver.client.session import Handle, Session
 from nndriver.client.sharing import LEAST_SHARED_BYTES, Sharing, Tray, load_inline
 from nndriver.client.stream import RemoteStream
+from nndriver.engine.inputs import as_array, at_input, check_count
+from nndriver.engine.outputs import ShortOutputError, check_byte_counts
 from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
+from nndriver.interface import FallbackWarning, Inputs, PreparedModel, Stream, Timing
 from nndriver.model.types import Array, is_known
-from nndriver.runtime.inputs import as_array, at_input, check_count
-from nndriver.runtime.interface import FallbackWarning, Inputs, PreparedModel, Stream, Timing
-from nndriver.runtime.outputs import ShortOutputError, check_byte_counts
-from nndriver.runtime.terms import Terms
 from nndriver.transport import wire
 from nndriver.transport.memory import aligned
 from nndriver.v1 import driver_pb2 as pb

@@ -10,8 +10,8 @@ import numpy as np
 
 from nndriver.client.sharing import Sharing
 from nndriver.errors import invalid, require
+from nndriver.interface import Timing
 from nndriver.model.types import Array, Shape
-from nndriver.runtime.interface import Timing
 from nndriver.transport import wire
 from nndriver.transport.cache import CacheFiles as CacheFiles
 from nndriver.transport.memory import SharedMemory

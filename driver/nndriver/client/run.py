@@ -6,12 +6,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from nndriver.backend.context import missed_deadline
 from nndriver.client.losses import Lost
 from nndriver.client.sharing import Tray, load_inline
 from nndriver.errors import DriverError, ErrorStatus, UnknownName, as_driver_error
+from nndriver.interface import Inputs
 from nndriver.model.types import Array
-from nndriver.runtime.interface import Inputs
-from nndriver.runtime.terms import missed_deadline
 from nndriver.transport.threads import Threads
 from nndriver.v1 import driver_pb2 as pb
 

@@ -8,9 +8,9 @@ from nndriver.client.connection import Connection
 from nndriver.client.losses import Lost
 from nndriver.client.session import Handle, OutOfReach
 from nndriver.errors import DriverError, ErrorStatus, invalid
+from nndriver.interface import Inputs, Stream
 from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX
 from nndriver.model.types import Array
-from nndriver.runtime.interface import Inputs, Stream
 from nndriver.v1 import driver_pb2 as pb
 
 if TYPE_CHECKING:

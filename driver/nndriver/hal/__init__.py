@@ -1,5 +1,6 @@
 """Android's NNAPI HAL, as proxies of a running service. See docs/hal.md."""
 
+from nndriver.backend.contract import DeviceType
 from nndriver.errors import ErrorStatus
 from nndriver.hal.device import (
     DeviceBuffer,
@@ -47,7 +48,6 @@ from nndriver.hal.types import (
     Timing,
     TokenValuePair,
 )
-from nndriver.runtime.backend import DeviceType
 
 __all__ = [
     "BufferDesc",

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 
+from nndriver import interface
 from nndriver.client import requests
 from nndriver.errors import invalid, require
 from nndriver.formats.model import Model as DriverModel
@@ -23,7 +24,6 @@ from nndriver.hal.types import (
     Timing,
     TokenValuePair,
 )
-from nndriver.runtime import interface
 from nndriver.v1 import model_pb2
 
 

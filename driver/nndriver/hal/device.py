@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol, Self
 
+from nndriver.backend.contract import DeviceType
 from nndriver.client import requests
 from nndriver.client.device import RemoteBuffer, RemoteDevice, RemotePreparedModel, connect
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
@@ -27,7 +28,6 @@ from nndriver.hal.types import (
     PerformanceInfo,
     PrepareModelConfig,
 )
-from nndriver.runtime.backend import DeviceType
 
 _log = logging.getLogger(__name__)
 

@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nndriver.client.device import connect
+from nndriver.engine.device import open_device
 from nndriver.formats.model import Model, read_model_file
 from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
+from nndriver.interface import Device, PreparedModel, Stream
 from nndriver.interpreter.errors import (
     DriverRuntimeError,
     DriverValueError,
@@ -21,8 +23,6 @@ from nndriver.interpreter.errors import (
 )
 from nndriver.interpreter.tensors import Tensors
 from nndriver.model.types import Array, Shape, is_known
-from nndriver.runtime.interface import Device, PreparedModel, Stream
-from nndriver.runtime.local import open_device
 
 Details = dict[str, Any]
 

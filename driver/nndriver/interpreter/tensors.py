@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nndriver.engine.inputs import as_array
 from nndriver.errors import DriverError
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, plain_type, text
 from nndriver.interpreter.errors import runtime_error, value_error
 from nndriver.model.types import UNKNOWN, Array, Shape, fits, shape_text
-from nndriver.runtime.inputs import as_array
 
 
 class Tensors:

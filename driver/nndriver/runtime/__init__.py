@@ -1,1 +1,1 @@
-"""Places operations on backends, specialises plans and runs them."""
+"""The public path of the backend contract."""

@@ -7,14 +7,11 @@ from typing import Any
 import grpc
 import numpy as np
 
+from nndriver.backend.contract import DeviceType, KernelTime
 from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid, require
 from nndriver.formats.model import Model, TfliteSource
 from nndriver.graph.batching import with_batch
-from nndriver.model.structure import check_size
-from nndriver.model.subgraph import array_from_bytes
-from nndriver.model.types import Array, OperandType
-from nndriver.runtime.backend import DeviceType, KernelTime
-from nndriver.runtime.interface import (
+from nndriver.interface import (
     BackendInfo,
     Capabilities,
     OperationSupport,
@@ -22,6 +19,9 @@ from nndriver.runtime.interface import (
     TensorInfo,
     Timing,
 )
+from nndriver.model.structure import check_size
+from nndriver.model.subgraph import array_from_bytes
+from nndriver.model.types import Array, OperandType
 from nndriver.transport.memory import check_region
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import model_pb2

@@ -3,6 +3,7 @@
 import time
 from functools import cache
 
+from nndriver.engine.device import open_device
 from nndriver.hal.conversion import driver_model
 from nndriver.hal.ndk.tensors import dtype_of
 from nndriver.hal.types import (
@@ -15,10 +16,9 @@ from nndriver.hal.types import (
     RequestArgument,
     Timing,
 )
+from nndriver.interface import Device
 from nndriver.model.subgraph import array_from_bytes
 from nndriver.model.types import Array
-from nndriver.runtime.interface import Device
-from nndriver.runtime.local import open_device
 
 
 def boot_clock() -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
+from nndriver.backend.contract import DeviceType
 from nndriver.errors import DriverError, require
 from nndriver.hal.conversion import driver_model
 from nndriver.hal.device import IDevice, PreparedModelCallback
@@ -24,7 +25,6 @@ from nndriver.hal.types import (
     PerformanceInfo,
     PrepareModelConfig,
 )
-from nndriver.runtime.backend import DeviceType
 
 Prepared = IPreparedModel | CpuModel
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from nndriver.engine.inputs import as_array
 from nndriver.errors import invalid, located, require
 from nndriver.graph.validation import ValidSubgraph, validate
 from nndriver.hal import types
@@ -14,7 +15,6 @@ from nndriver.hal.ndk.devices import Device, check_devices
 from nndriver.hal.ndk.results import require_state, with_result_code
 from nndriver.hal.ndk.tensors import Region, byte_size, bytes_of, dtype_of
 from nndriver.hal.types import DataLocation, Memory, Operand, OperandLifeTime, Operation
-from nndriver.runtime.inputs import as_array
 
 
 class Model:

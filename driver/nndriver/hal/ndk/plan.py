@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
+from nndriver.compiler.partition import partition
 from nndriver.errors import DriverError, ErrorStatus, invalid
 from nndriver.hal import types
 from nndriver.hal.ndk.cpu import CpuModel
 from nndriver.hal.ndk.devices import CPU, Device, Prepared
 from nndriver.hal.ndk.model import Model
 from nndriver.hal.types import ExecutionPreference, OperandLifeTime, OperandType, OperationType
-from nndriver.runtime.interface import FallbackWarning
-from nndriver.runtime.partition import partition
+from nndriver.interface import FallbackWarning
 
 _MISSED = (ErrorStatus.MISSED_DEADLINE_TRANSIENT, ErrorStatus.MISSED_DEADLINE_PERSISTENT)
 

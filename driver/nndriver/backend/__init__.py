@@ -1,0 +1,1 @@
+"""What a backend implements, and the helpers that backends share."""

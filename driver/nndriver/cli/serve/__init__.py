@@ -1,0 +1,1 @@
+"""`nndriver serve` and its options."""

@@ -1,0 +1,166 @@
+"""`nndriver serve`."""
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Annotated
+
+import typer
+
+from nndriver.cli import common
+from nndriver.cli.serve import access_options as guarding
+from nndriver.cli.serve import arm_options as arm
+from nndriver.cli.serve import service_options as operation
+from nndriver.cli.serve.limit_option import Limit, parse_limits
+from nndriver.cli.serve.model_options import ModelFolder, Models, model_files
+from nndriver.errors import DriverError
+from nndriver.hal.registry import Registration, own_socket
+from nndriver.server.monitoring import logs
+from nndriver.server.settings import Settings
+from nndriver.server.supervision.messages import Order
+from nndriver.server.supervision.process import SIGNAL_CHECK_SECONDS
+from nndriver.server.supervision.status import serving_status
+from nndriver.server.supervision.supervisor import Supervisor
+from nndriver.transport.address import DEFAULT_ADDRESS, Address
+
+_TUNING_LIMITS = ["prepare_seconds=86400"]
+
+_log = logging.getLogger(__name__)
+
+
+def serve(
+    context: typer.Context,
+    listen: Annotated[
+        str | None,
+        typer.Option(
+            help="unix:PATH or HOST:PORT. Port 0 takes any that is free.",
+            show_default=f"{DEFAULT_ADDRESS}, or with --service-name a socket of its own",
+        ),
+    ] = None,
+    compute: common.Compute = None,
+    tls_cert: guarding.TlsCert = None,
+    tls_key: guarding.TlsKey = None,
+    tls_client_ca: guarding.TlsClientCa = None,
+    token_file: guarding.TokenFile = None,
+    allow_insecure: guarding.AllowInsecure = False,
+    models: Models = None,
+    model_folder: ModelFolder = None,
+    workers: operation.Workers = None,
+    max_batch: operation.MaxBatch = None,
+    store: operation.StoreFolder = None,
+    metrics: operation.MetricsAddress = None,
+    log_format: operation.Format = logs.LogFormat.TEXT,
+    limit: Limit = None,
+    name: arm.ServiceName = None,
+    fp16_enabled: arm.Fp16Enabled = False,
+    unsupported: arm.UnsupportedOperations = None,
+    dump_folder: arm.DumpFolder = None,
+    profile: arm.Profiling = False,
+    tuning_file: arm.TuningFile = None,
+    tuning_mode: arm.TuningMode = None,
+    tuning_level: arm.Level = None,
+    cached_networks: arm.CachedNetworks = None,
+    save_networks: arm.SaveNetworks = False,
+    threads: arm.Threads = None,
+    verbose: arm.Verbose = False,
+    fast_math: arm.FastMath = False,
+    mlgo_file: arm.MlgoFile = None,
+    cpu_threads: arm.CpuThreads = 0,
+    async_execution: arm.AsyncExecution = False,
+    enable_import: arm.Import = False,
+    enable_export: arm.Export = False,
+    show_help: arm.Help = False,
+    show_version: arm.Version = False,
+) -> None:
+    """Run the gRPC service until SIGTERM or Ctrl-C."""
+    if listen is None:
+        listen = DEFAULT_ADDRESS if name is None else own_socket(name)
+    address = Address.parse(listen)
+    access = guarding.checked_access(
+        address, tls_cert, tls_key, tls_client_ca, token_file, allow_insecure
+    )
+    notes: list[str] = []  # They wait, because scripts read the address from the first line.
+    arm.note_idle_options(context, notes)
+    arm.set_tuning(tuning_file, tuning_mode, tuning_level, notes)
+    arm.set_cpu_threads(cpu_threads)
+    if profile and dump_folder is None:
+        notes.append("--gpu-profiling has no effect without a folder from -d")
+    is_tuning = bool(os.environ.get("NNDRIVER_TUNE"))
+    settings = Settings(
+        unsupported_operations=arm.positions(unsupported or (), notes),
+        dump_folder=dump_folder,
+        profile=profile and dump_folder is not None,
+        model_files=model_files(models),
+        model_folder=model_folder,
+        store_folder=operation.store_folder(store),
+        max_batch=max_batch,
+        access=access,
+        limits=parse_limits([*_TUNING_LIMITS * is_tuning, *(limit or ())]),
+    )
+    order = Order(
+        settings,
+        compute,
+        by_cost=compute is None,
+        fp16_enabled=fp16_enabled,
+        concurrent_runs=threads,
+        log_format=log_format,
+        verbose=verbose,
+        is_metered=metrics is not None,
+    )
+    with ExitStack() as held:
+        held.callback(os.umask, os.umask(0o077))  # For the files of libraries and drivers too.
+        registration = None
+        with _excusing_the_default(name, notes):
+            registration = held.enter_context(
+                Registration(arm.DEFAULT_NAME if name is None else name)
+            )
+        held.enter_context(arm.cached_networks(cached_networks, save_networks, notes))
+        stop = threading.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stop.set())
+        log = logs.configure(log_format, verbose, hold=True)
+        held.callback(log.release_records)
+        supervisor = Supervisor(order, address, workers)
+        if metrics is not None:  # Entered first, so that probes are answered during the drain.
+            port = held.enter_context(serving_status(Address.parse(metrics), supervisor.keepers))
+            _log.info("metrics and probes are on", extra={"port": port})
+        if not held.enter_context(supervisor).start(stop):
+            return
+        if registration:
+            held.callback(registration.withdraw)
+            with _excusing_the_default(name, notes):
+                registration.publish(supervisor.address)
+        _announce(supervisor, notes, log_format)
+        log.release_records()
+        supervisor.may_log.set()
+        # A signal that lands on another thread does not interrupt an endless wait.
+        while not stop.wait(SIGNAL_CHECK_SECONDS):
+            pass
+
+
+def _announce(supervisor: Supervisor, notes: list[str], form: logs.LogFormat) -> None:
+    listed = ", ".join(f"{name} ({device})" for name, device in supervisor.devices.items())
+    if len(supervisor.keepers) > 1:
+        listed += f", in {len(supervisor.keepers)} workers"
+    line = f"nndriver listens on {supervisor.address} with {listed}"
+    if form is logs.LogFormat.TEXT:
+        for each in (line, *(f"warning: {note}" for note in notes)):
+            common.note(each)
+        return
+    logs.write_now(_log, line, address=str(supervisor.address))
+    for note in notes:
+        _log.warning("%s", note)
+
+
+@contextmanager
+def _excusing_the_default(name: str | None, notes: list[str]) -> Iterator[None]:
+    """A service that asked for no name can do without the default one."""
+    try:
+        yield
+    except DriverError as error:
+        if name is not None:
+            raise
+        notes.append(f"{error}; nndriver.hal finds this one only with --service-name")

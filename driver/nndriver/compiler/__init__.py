@@ -1,0 +1,1 @@
+"""Turns a model into an executable: support, placement, partition and plans."""

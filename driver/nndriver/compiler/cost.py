@@ -1,0 +1,92 @@
+"""Estimates a run on a GPU from the model alone. Times are in microseconds."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from nndriver.backend.contract import Backend
+from nndriver.compiler.partition import partition
+from nndriver.compiler.support import first_refusal
+from nndriver.graph.ir import Node
+from nndriver.graph.lowering import Lowering
+from nndriver.graph.validation import ValidSubgraph
+from nndriver.operators.attributes import Reduce, Softmax
+
+# A GPU: each part of a model that it runs, each kernel, and what crosses the bus.
+GPU_PART_US = 40.0
+GPU_KERNEL_US = 3.2
+GPU_US_PER_KB = 0.11
+NODES_PER_KERNEL = 8  # Where there are no heavy nodes to fuse around.
+GPU_MARGIN = 1.25  # The figures above are rough, and the CPU's time is measured.
+
+# Rates that a CPU does not reach on models small enough for the choice to matter.
+CPU_ARITHMETIC_PER_US = 1e6
+CPU_BYTES_PER_US = 5e4
+
+_WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_FREE_ON_CPU = ("RESHAPE", "CLAMP")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    gpu_us: float
+    """Of the operations that the GPU takes."""
+    cpu_floor_us: float
+    """The least that a CPU needs for those."""
+    other_floor_us: float
+    """The least that a CPU needs for the rest."""
+
+    @property
+    def gpu_share(self) -> float:
+        return self.cpu_floor_us and self.cpu_floor_us / (self.cpu_floor_us + self.other_floor_us)
+
+
+def estimate(valid: ValidSubgraph, gpu: Backend) -> Estimate:
+    """For the likely shapes. Each branch and each loop body counts once."""
+    facts, resolutions = valid.likely()
+    lowering = Lowering(valid, facts)
+    nodes = [
+        lowering.nodes(position, resolved) if binding and position not in valid.callees else []
+        for position, (binding, resolved) in enumerate(
+            zip(valid.bindings, resolutions, strict=True)
+        )
+    ]
+    places = ["gpu" if _takes(gpu, each) else "cpu" for each in nodes]
+    inner = [estimate(callee, gpu) for pair in valid.callees.values() for callee in pair]
+    gpu_us = sum(each.gpu_us for each in inner)
+    floors = {
+        "gpu": sum(each.cpu_floor_us for each in inner),
+        "cpu": sum(each.other_floor_us for each in inner),
+    }
+    for part in partition(valid, places, range(len(places)), valid.constants().shapes):
+        members = [node for position in part.operations for node in nodes[position]]
+        floors[part.backend] += sum(map(_cpu_floor_us, members))
+        if part.backend == "gpu":
+            crossing = (lowering.tensors.get(index) for index in part.data + part.outputs)
+            kilobytes = sum(abs(tensor.nbytes) for tensor in crossing if tensor) / 1e3
+            gpu_us += GPU_PART_US + GPU_KERNEL_US * _kernels(members) + GPU_US_PER_KB * kilobytes
+    return Estimate(gpu_us, floors["gpu"], floors["cpu"])
+
+
+def _takes(gpu: Backend, nodes: list[Node]) -> bool:
+    return bool(nodes) and nodes[0].op != "OPAQUE" and not first_refusal(gpu, nodes)
+
+
+def _kernels(nodes: list[Node]) -> float:
+    counts = Counter(node.op for node in nodes)
+    convolutions = max(counts["CONV_2D"], counts["DEPTHWISE_CONV_2D"])  # A pair fuses.
+    sums = sum(isinstance(node.attributes, Reduce | Softmax) for node in nodes)
+    heavy = convolutions + counts["FULLY_CONNECTED"] + counts["MATMUL"] + sums
+    return max(heavy, (len(nodes) - counts["RESHAPE"]) / NODES_PER_KERNEL, 1)
+
+
+def _cpu_floor_us(node: Node) -> float:
+    if node.op in _FREE_ON_CPU:
+        return 0.0
+    tensors = node.inputs if node.late or node.op == "OPAQUE" else node.outputs
+    arithmetic = 0
+    if not node.late and node.op in (*_WEIGHTED, "MATMUL") and node.output.size:
+        first, second = node.inputs[:2]
+        depth = first.shape[-1] if node.op == "MATMUL" else second.size // node.output.shape[-1]
+        arithmetic = 2 * node.output.size * depth
+    moved = sum(abs(tensor.nbytes) for tensor in tensors)
+    return arithmetic / CPU_ARITHMETIC_PER_US + moved / CPU_BYTES_PER_US

@@ -1,0 +1,1 @@
+"""Runs compiled models: requests, the device's queue, batching and state."""

@@ -1,0 +1,1 @@
+"""The calls of `driver.proto`, whichever transport brought them."""

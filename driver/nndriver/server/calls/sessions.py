@@ -1,0 +1,167 @@
+"""Which client owns which models, streams, executions, buffers, pools and bursts."""
+
+import logging
+import resource
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from itertools import count
+from typing import Protocol, TypeVar
+
+from nndriver import limits
+from nndriver.engine.buffers import Buffer
+from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
+from nndriver.transport.memory import Pool
+
+MAX_SESSIONS = 1024
+MAX_SESSION_DESCRIPTORS = 256
+MAX_SESSION_POOL_BYTES = 2**36  # Or empty pools could use up the address space.
+_MAX_DESCRIPTORS = 2**14  # Each is also a mapping, of which Linux allows 65,530.
+
+_Owned = TypeVar("_Owned")
+
+_log = logging.getLogger(__name__)
+
+
+class HoldsDescriptors(Protocol):
+    descriptors: int
+
+
+class Session:
+    def __init__(self, number: int, client: Hashable) -> None:
+        self.name = secrets.token_hex(16)
+        self.number = number
+        """For logs, since the name is a secret."""
+        self.client = client
+        """Whose turn its work takes."""
+        self.is_open = True
+        self.owned: dict[str, object] = {}
+        self.models: set[str] = set()
+        self.buffers: dict[int, Buffer] = {}
+        """By token."""
+        self.on_close: set[Callable[[], None]] = set()
+        self.holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
+
+    def check_room(self, is_model: bool) -> None:
+        limits.check("handles", len(self.owned) + 1, "this client's handles", transient=True)
+        if is_model:
+            held = len(self.models) + 1
+            limits.check("prepared_models", held, "this client's models", transient=True)
+
+    def find(self, handle: str, kind: type[_Owned]) -> _Owned:
+        """Only among its own."""
+        owned = self.owned.get(handle)
+        if owned is None:
+            raise _unknown(handle)
+        if not isinstance(owned, kind):
+            raise invalid(f"the handle {handle!r} names something of another kind")
+        return owned
+
+
+class Sessions:
+    """Dropping the last reference frees a model, so runs that have begun always finish."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._sessions: dict[str, Session] = {}
+        self._owners: dict[str, Session] = {}
+        self._numbers = count(1)
+        self._holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
+        # The rest are left for connections.
+        open_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._most_descriptors = min(open_files // 2, _MAX_DESCRIPTORS)
+
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def open(self, client: Hashable = None) -> Session:
+        with self._lock:
+            if len(self._sessions) >= MAX_SESSIONS:
+                raise _exhausted(f"the service already has {MAX_SESSIONS} clients")
+            number = next(self._numbers)
+            session = Session(number, client or number)
+            self._sessions[session.name] = session
+        _log.debug("session %d opened", session.number)
+        return session
+
+    def close(self, session: Session) -> None:
+        with self._lock:
+            del self._sessions[session.name]
+            session.is_open = False
+            owned, session.owned = session.owned, {}
+            for handle in owned:
+                del self._owners[handle]
+        for callback in session.on_close.copy():
+            callback()
+        session.buffers.clear()
+        owned.clear()  # Outside the lock: freeing device memory can be slow.
+        _log.debug("session %d closed", session.number)
+
+    def named(self, name: str) -> Session:
+        session = self._sessions.get(name)
+        if session is None:
+            raise UnknownName(
+                ErrorStatus.INVALID_ARGUMENT,
+                "unknown session: it was never opened here, or its OpenSession call has ended",
+            )
+        return session
+
+    def add(self, session: Session, owned: object, *, is_model: bool = False) -> str:
+        with self._lock:
+            self.named(session.name).check_room(is_model)
+            handle = secrets.token_hex(16)
+            session.owned[handle], self._owners[handle] = owned, session
+            if is_model:
+                session.models.add(handle)
+            if isinstance(owned, Buffer):
+                session.buffers[owned.token] = owned
+            return handle
+
+    def admit(self, session: Session, holder: HoldsDescriptors) -> None:
+        """It counts for as long as it lives, since a request may keep a pool that was released."""
+        with self._lock:
+            for holders, most in (
+                (session.holders, MAX_SESSION_DESCRIPTORS),
+                (self._holders, self._most_descriptors),
+            ):
+                if sum(each.descriptors for each in (holder, *holders)) > most:
+                    raise _exhausted("there are too many pools and bursts")
+            pools = (each for each in (holder, *session.holders) if isinstance(each, Pool))
+            if sum(map(len, pools)) > MAX_SESSION_POOL_BYTES:
+                raise _exhausted(
+                    f"a session's pools may have {MAX_SESSION_POOL_BYTES} bytes in all"
+                )
+            session.holders.add(holder)
+            self._holders.add(holder)
+
+    def find(self, handle: str, kind: type[_Owned]) -> _Owned:
+        """In whichever session has it."""
+        return self._owner(handle).find(handle, kind)
+
+    def release(self, handle: str) -> None:
+        with self._lock:
+            session = self._owner(handle)
+            del self._owners[handle]
+            session.models.discard(handle)
+            kept_until_unlocked = session.owned.pop(handle)
+            if isinstance(kept_until_unlocked, Buffer):
+                session.buffers.pop(kept_until_unlocked.token, None)
+
+    def _owner(self, handle: str) -> Session:
+        session = self._owners.get(handle)
+        if session is None:
+            raise _unknown(handle)
+        return session
+
+
+def _unknown(handle: str) -> DriverError:
+    return UnknownName(
+        ErrorStatus.INVALID_ARGUMENT,
+        f"unknown handle {handle[:40]!r}: it was released, it is another session's, "
+        "its session has ended, or the service has restarted",
+    )
+
+
+def _exhausted(message: str) -> DriverError:
+    return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, message)

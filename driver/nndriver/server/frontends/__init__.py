@@ -1,0 +1,1 @@
+"""One package for each protocol. Each only translates calls, results and errors."""

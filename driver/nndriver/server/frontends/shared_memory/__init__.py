@@ -1,0 +1,1 @@
+"""The socket and the slots of `local.proto`, for clients on this host."""

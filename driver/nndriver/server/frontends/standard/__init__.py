@@ -1,0 +1,1 @@
+"""The gRPC services that stock clients expect: health and reflection."""

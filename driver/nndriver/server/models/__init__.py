@@ -1,0 +1,1 @@
+"""The models that a worker has: in memory, on disk and by name."""

@@ -1,0 +1,62 @@
+"""The first run of a named model, and what it shows of the model's outputs."""
+
+import logging
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from nndriver.backend.context import Terms
+from nndriver.errors import DriverError, ErrorStatus
+from nndriver.formats.model import Model, TfliteSource
+from nndriver.formats.tflite.reader import TfliteFile, integers
+from nndriver.interface import TensorInfo
+from nndriver.model.types import UNKNOWN, Shape, fits, is_known
+from nndriver.server.shared_model import SharedModel
+
+_NO_ROOM = (ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT)
+
+_log = logging.getLogger(__name__)
+
+
+def warm(name: str, shared: SharedModel) -> list[Shape] | None:
+    """The outputs' shapes, if it can run on zeros. A good model may well refuse those."""
+    prepared, inputs = shared.prepared, []
+    for operand in prepared.input_operands:
+        shape, dtype = operand.default_shape or operand.shape, operand.type.dtype
+        if shape and shape[0] == UNKNOWN:
+            shape = (1, *shape[1:])
+        if not is_known(shape):
+            return None
+        inputs.append(np.full(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype))
+    run = partial(prepared.run, inputs, None, None)
+    try:
+        return [each.shape for each in prepared.scheduler.run(Terms(guard=shared.guard), run)]
+    except DriverError as error:
+        if error.status in _NO_ROOM:
+            raise
+        _log.debug("the model %r does not run on zeros: %s", name, error, extra={"model": name})
+        return None
+
+
+def likely_outputs(
+    model: Model, outputs: list[TensorInfo], seen: list[Shape] | None
+) -> list[TensorInfo]:
+    """A shape that only a run decides is as the file states it, unless the first run disagreed."""
+    if all(each.shape is not None for each in outputs):
+        return outputs
+    stated, likely = _stated_shapes(model), []
+    for position, info in enumerate(outputs):
+        shape = stated.get(position)
+        if seen and (shape is None or not fits(seen[position], shape)):
+            shape = (UNKNOWN,) * len(seen[position])
+        likely.append(replace(info, shape=shape) if info.shape is None else info)
+    return likely
+
+
+def _stated_shapes(model: Model) -> dict[int, Shape | None]:
+    if not isinstance(model.source, TfliteSource):
+        return {}
+    graph = TfliteFile(model.source.content).subgraph(0)
+    tensors = (graph.tensors[index] for index in integers(graph.outputs))
+    return dict(enumerate(integers(t.shapeSignature) or integers(t.shape) or None for t in tensors))

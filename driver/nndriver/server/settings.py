@@ -1,0 +1,27 @@
+"""What the operator of a service chooses. It travels to each worker as JSON."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from nndriver.limits import Limits
+from nndriver.server.access.tokens import Access
+
+DRAIN_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    unsupported_operations: frozenset[int] = frozenset()
+    """Positions to report as unsupported. Prepare ignores them: it may be given only a part."""
+    dump_folder: Path | None = None
+    """Receives the inputs and outputs of each run."""
+    profile: bool = False
+    """Adds the time of each kernel to the dumps."""
+    store_folder: Path | None = None
+    max_batch: int | None = None
+    """By default only models that run wholly off the CPU are batched."""
+    model_files: dict[str, Path] = field(default_factory=dict)
+    """By name."""
+    model_folder: Path | None = None
+    access: Access = field(default_factory=Access)
+    limits: Limits = field(default_factory=Limits)

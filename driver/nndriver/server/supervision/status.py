@@ -1,0 +1,94 @@
+"""The HTTP port for Prometheus and for probes. It answers while workers come and go."""
+
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from http import HTTPStatus
+from socketserver import ThreadingMixIn
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from prometheus_client import CollectorRegistry, Metric, make_wsgi_app
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.registry import Collector
+
+from nndriver.errors import require
+from nndriver.server.access.binding import cannot_listen
+from nndriver.server.supervision.keeper import Keeper
+from nndriver.transport.address import Address
+
+_LONGEST_ABSENCE_SECONDS = 120
+
+
+class _Workers(Collector):
+    def __init__(self, keepers: Sequence[Keeper]) -> None:
+        self._keepers = keepers
+
+    def collect(self) -> Iterable[Metric]:
+        ready = GaugeMetricFamily("nndriver_worker_ready", "1 if it is warm.", labels=["worker"])
+        restarts = CounterMetricFamily(
+            "nndriver_worker_restarts", "Workers that ended unasked.", labels=["worker", "cause"]
+        )
+        families: dict[str, Metric] = {}
+        for keeper in self._keepers:
+            worker, process = str(keeper.number), keeper.process
+            ready.add_metric([worker], keeper.is_ready)
+            for cause, count in keeper.restarts.items():
+                restarts.add_metric([worker, cause], count)
+            text = process.scrape() if process and keeper.address else ""
+            for each in text_string_to_metric_families(text):
+                whole = Metric(each.name, each.documentation, each.type)
+                families.setdefault(each.name, whole).samples += (
+                    sample._replace(labels=sample.labels | {"worker": worker})
+                    for sample in each.samples
+                )
+        return ready, restarts, *families.values()
+
+
+class _Handler(WSGIRequestHandler):
+    timeout = 10
+
+    def log_message(self, *arguments: object) -> None:
+        pass
+
+
+def _is_alive(keepers: Sequence[Keeper]) -> bool:
+    longest_ago = time.monotonic() - _LONGEST_ABSENCE_SECONDS
+    return all(each.down_since is None or each.down_since > longest_ago for each in keepers)
+
+
+@contextmanager
+def serving_status(address: Address, keepers: Sequence[Keeper]) -> Iterator[int]:
+    """Gives the port."""
+    require(address.socket_path is None, "metrics need HOST:PORT")
+    registry = CollectorRegistry()
+    registry.register(_Workers(keepers))
+    metrics = make_wsgi_app(registry)
+
+    def answer(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
+        path, status = request["PATH_INFO"], HTTPStatus.NOT_FOUND
+        if path == "/metrics":
+            return metrics(request, respond)  # type: ignore[no-any-return]
+        if path in ("/livez", "/readyz"):
+            passes = _is_alive(keepers) if path == "/livez" else any(x.is_ready for x in keepers)
+            status = HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE
+        respond(f"{status.value} {status.phrase}", [("Content-Type", "text/plain")])
+        return [f"{status.phrase}\n".encode()]
+
+    class Server(ThreadingMixIn, WSGIServer):
+        address_family = address.family
+        daemon_threads = True
+
+        def handle_error(self, *arguments: object) -> None:
+            """A caller that went away or never spoke."""
+
+    try:
+        server = make_server(*address.endpoint, answer, Server, _Handler)
+    except OSError:
+        raise cannot_listen(address) from None
+    with server:
+        threading.Thread(None, server.serve_forever, "nndriver-status", daemon=True).start()
+        yield server.server_port
+        server.shutdown()

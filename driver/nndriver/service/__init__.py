@@ -1,1 +1,0 @@
-"""The gRPC server of one worker."""

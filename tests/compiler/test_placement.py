@@ -1,0 +1,96 @@
+"""Placement by cost, on a stand-in GPU and with a stand-in for the CPU's clock."""
+
+import pytest
+
+from nndriver.backend.contract import DeviceType, TuningLevel
+from nndriver.compiler import choice, cost
+from nndriver.engine.device import LocalDevice
+from nndriver.graph.validation import validate
+from nndriver.tools.tuning import tune_model
+from nndriver.transport.wire import decode_model, encode_model
+from tests.support.backends import Picky
+from tests.support.models import I32, NONE, SAME, Builder, negation, noise
+
+
+class Gpu(Picky):
+    device_type = DeviceType.GPU
+
+    def tune(self, graph, level, progress):
+        return "tuned"
+
+
+@pytest.fixture
+def cpu_times(monkeypatch):
+    """The microseconds that successive trials give."""
+    times = []
+    monkeypatch.setattr(choice, "trial_us", lambda model, prepared: times.pop(0))
+    return times
+
+
+def convolutions(side, depth, count, between=None):
+    b = Builder()
+    x = b.input([1, side, side, depth])
+    for _ in range(count):
+        filters = b.constant(noise((depth, 3, 3, depth))), b.constant(noise((depth,)))
+        x = b.op("CONV_2D", x, *filters, SAME, 1, 1, NONE)
+        x = b.op(between, x) if between else x
+    return b.model(x)
+
+
+def devices(gpu, cpu=None):
+    backends = {"gpu": gpu, "cpu": cpu or Picky()}
+    return LocalDevice(backends, by_cost=True), LocalDevice(backends)
+
+
+def test_a_small_model_stays_off_the_gpu_unless_the_list_is_strict(cpu_times):
+    cpu_times.append(10)
+    gpu, model = Gpu(refuses={"RSQRT"}), convolutions(4, 2, 1, "RSQRT")
+    by_cost, strict = devices(gpu)
+    first, second = by_cost.explain_support(model)
+    assert (first.backend, second.backend) == ("cpu", "cpu")
+    assert "too small" in first.refusals["gpu"]
+    assert second.refusals == {"gpu": "RSQRT is not to my taste"}
+    assert by_cost.prepare(model).placement == ["cpu", "cpu"]
+    assert not gpu.compiled
+    assert strict.prepare(model).placement == ["gpu", "cpu"]
+
+
+@pytest.mark.parametrize(("times", "backend"), [([10, 1e4], "cpu"), ([1e4, 10], "gpu")])
+def test_the_first_trial_decides_every_answer(cpu_times, times, backend):
+    cpu_times += times
+    (device, _), model = devices(Gpu()), negation()
+    assert [each.backend for each in device.explain_support(model)] == [backend]
+    assert device.prepare(decode_model(encode_model(model))).placement == [backend]
+
+
+def test_a_large_model_needs_no_trial(cpu_times):
+    cpu = Picky()
+    assert devices(Gpu(), cpu)[0].prepare(convolutions(64, 64, 2)).placement == ["gpu"] * 2
+    assert not cpu.compiled
+
+
+def test_each_crossing_counts_against_the_gpu(cpu_times):
+    model = convolutions(8, 8, 6, "RSQRT")
+    cpu_times += [3 * cost.estimate(validate(model), Gpu()).gpu_us] * 2
+    assert set(devices(Gpu())[0].prepare(model).placement) == {"gpu"}
+    assert set(devices(Gpu(refuses={"RSQRT"}))[0].prepare(model).placement) == {"cpu"}
+
+
+def test_the_gpu_keeps_what_the_cpu_cannot_run_and_what_has_no_size(cpu_times):
+    assert devices(Gpu(), Picky(refuses={"NEG"}))[0].prepare(negation()).placement == ["gpu"]
+    assert devices(Gpu())[0].prepare(negation([0])).placement == ["gpu"]
+
+
+def test_a_real_trial_and_one_that_zeros_make_impossible(reference):
+    assert choice.trial_us(negation(), reference.prepare(negation())) > 0
+    b = Builder(extended=True)
+    model = b.model(b.op("FLOOR_DIV", b.input([2], I32), b.input([2], I32)))
+    assert choice.trial_us(model, reference.prepare(model)) is None
+    assert devices(Gpu())[0].prepare(model).placement == ["cpu"]
+
+
+def test_a_model_that_stays_off_the_gpu_is_not_tuned(cpu_times):
+    cpu_times.append(10)
+    arguments = negation(), {"gpu": Gpu(), "cpu": Picky()}, False, TuningLevel.RAPID, print
+    assert tune_model(*arguments, by_cost=True) == []
+    assert tune_model(*arguments) == ["tuned"]
