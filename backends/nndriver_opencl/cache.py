@@ -49,8 +49,8 @@ class Cache:
         if self.folder is None or len(content) > self._most_bytes // 2:
             return
         with suppress(OSError):
-            name, checksum = key.hex() + _SUFFIX, digest(key, content)
-            self.folder.write(name, checksum, content, most_bytes=self._most_bytes)
+            parts = digest(key, content), content
+            self.folder.write(key.hex() + _SUFFIX, parts, sum(map(len, parts)), self._most_bytes)
 
 
 def _keep_pyopencl_off_the_disk() -> None:

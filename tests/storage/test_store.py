@@ -139,22 +139,20 @@ def test_writes_that_fail_cost_no_call_and_no_other_model(service, stored, files
 
 
 @pytest.mark.parametrize(
-    ("event", "written", "room", "has_it"),
+    ("event", "room", "has_it"),
     [
-        pytest.param("os.remove", MODEL_BYTES // 2, 4, False, id="half written"),
-        pytest.param("os.rename", MODEL_BYTES, 4, False, id="written and not yet named"),
-        pytest.param("os.remove", MODEL_BYTES, 3, True, id="about to make room"),
+        pytest.param("os.rename", 4, False, id="written and not yet named"),
+        pytest.param("os.remove", 3, True, id="about to make room"),
     ],
 )
-def test_sigkill_in_a_write(service, stored, files, tmp_path, event, written, room, has_it):
+def test_sigkill_in_a_write(service, stored, files, tmp_path, event, room, has_it):
     before = {*files()}
     with child(mortal_service, tmp_path, room * MODEL_BYTES, event) as (at, process):
-        limit_files(process, written)
         with keys_at(at) as keys, pytest.raises(grpc.RpcError):
             keys.upload(3)
         assert process.wait(60) == -signal.SIGKILL
     (left,) = {*files()} - before
-    assert written - 4096 < left.stat().st_size <= written
+    assert MODEL_BYTES - 4096 < left.stat().st_size <= MODEL_BYTES
     with service() as keys:
         assert keys.known(stored) == {0, 1, 2}
         assert keys.knows(stored[0][:-64] + left.name, 3) == has_it

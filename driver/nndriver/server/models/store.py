@@ -29,6 +29,6 @@ class Store:
         if self._folder.read(digest.hex(), len(content)) == content:
             return
         try:
-            self._folder.write(digest.hex(), content, most_bytes=limits.active.store_bytes)
+            self._folder.write(digest.hex(), [content], len(content), limits.active.store_bytes)
         except OSError as error:
             _log.warning("cannot keep a model in %s: %s", self._folder.path, error.strerror)
