@@ -4,7 +4,7 @@
     python benchmarks/fit_tiling.py fit timings.jsonl...
 
 A source is as `sources.py` describes.
-`fit` prints the coefficients for `nndriver_opencl/codegen/tiling_cost.py`.
+`fit` prints the coefficients for `nndriver_opencl/kernels/tiling/cost.py`.
 """
 
 import json
@@ -21,11 +21,11 @@ from sources import load_source
 
 from nndriver.backend.discovery import start_backends
 from nndriver.tools.tuning import planned_graphs
-from nndriver_opencl.codegen.tiling import Layout, Operands, Product, Tiling
-from nndriver_opencl.codegen.tiling_cost import coefficients, workload_terms
-from nndriver_opencl.hardware import Hardware
-from nndriver_opencl.schedule import schedule
-from nndriver_opencl.tuner import rivals, time_tilings
+from nndriver_opencl.kernels.tiling.cost import coefficients, workload_terms
+from nndriver_opencl.kernels.tiling.layouts import Layout, Operands, Product, Tiling
+from nndriver_opencl.planning.schedule import schedule
+from nndriver_opencl.targets.hardware import Hardware
+from nndriver_opencl.tuning.tuner import rivals, time_tilings
 
 app = typer.Typer(add_completion=False)
 

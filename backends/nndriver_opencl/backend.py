@@ -22,17 +22,17 @@ from nndriver.errors import DriverError, require
 from nndriver.graph import ir
 from nndriver.graph.ir import Graph, Node
 from nndriver.model.types import Array, Shape
-from nndriver_opencl.cache import Cache, digest
-from nndriver_opencl.codegen.registry import missing_kernel
-from nndriver_opencl.codegen.tiling import Product
-from nndriver_opencl.device import count_peers, driver_errors, find_device
-from nndriver_opencl.plan import Plan, plan_of
-from nndriver_opencl.schedule import schedule
-from nndriver_opencl.tensors import OpenCLTensor
-from nndriver_opencl.transfers import pinned_bytes
-from nndriver_opencl.tuner import tune
-from nndriver_opencl.tunings import TuningFile, Winner, tuned_tiling
-from nndriver_opencl.workload import OpenCLWorkload
+from nndriver_opencl.building.cache import Cache, digest
+from nndriver_opencl.kernels.registry import missing_kernel
+from nndriver_opencl.kernels.tiling.layouts import Product
+from nndriver_opencl.planning.plan import Plan, plan_of
+from nndriver_opencl.planning.schedule import schedule
+from nndriver_opencl.runtime.device import count_peers, driver_errors, find_device
+from nndriver_opencl.runtime.tensors import OpenCLTensor
+from nndriver_opencl.runtime.transfers import pinned_bytes
+from nndriver_opencl.runtime.workload import OpenCLWorkload
+from nndriver_opencl.tuning.file import TuningFile, Winner, tuned_tiling
+from nndriver_opencl.tuning.tuner import tune
 
 _MAX_ELEMENTS = 2**31 - 2**16  # Kernels index in 32 bits, and round sizes up to whole groups.
 _SOURCE_PER_LAYER = 6000

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nndriver_opencl.transfers import _is_pinned
+from nndriver_opencl.runtime.transfers import _is_pinned
 from tests.support.models import negation, noise, refused
 
 

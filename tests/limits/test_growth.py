@@ -12,10 +12,10 @@ import nndriver
 from benchmarks.graph_shapes import SHAPES, as_operation_list
 from nndriver.engine.device import LocalDevice
 from nndriver.server.calls.pooled_execution import _Argument, _check_overlaps
-from nndriver_opencl.hardware import Hardware
-from nndriver_opencl.memory import Block, aligned, plan_arena
-from nndriver_opencl.plan import plan_of
-from nndriver_opencl.schedule import schedule
+from nndriver_opencl.planning.arena import Block, aligned, plan_arena
+from nndriver_opencl.planning.plan import plan_of
+from nndriver_opencl.planning.schedule import schedule
+from nndriver_opencl.targets.hardware import Hardware
 from nndriver_reference import ReferenceBackend
 
 

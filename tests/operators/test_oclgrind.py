@@ -7,8 +7,8 @@ from pathlib import Path
 
 import nndriver
 from nndriver.engine.device import LocalDevice
-from tests.backends.opencl.test_oclgrind import pytestmark
-from tests.backends.opencl.under_oclgrind import Exposed
+from tests.backends.opencl.kernels.test_oclgrind import pytestmark
+from tests.backends.opencl.kernels.under_oclgrind import Exposed
 from tests.operators.single import Given, single
 from tests.operators.test_quantized_lstm import EVERYTHING, warmed
 from tests.operators.test_regions import CHAINS, ILLEGAL, chained

@@ -9,7 +9,7 @@ from nndriver.engine import prepared as preparing
 from nndriver.server.server import Server
 from nndriver.transport.address import Address
 from nndriver.transport.memory import SharedMemory
-from nndriver_opencl.tensors import OpenCLTensor
+from nndriver_opencl.runtime.tensors import OpenCLTensor
 from tests.formats.tflite import stateful
 from tests.formats.tflite.stateful import add_to, handle, initialise
 from tests.support.models import assert_agree, negation, refused

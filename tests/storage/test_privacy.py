@@ -12,7 +12,7 @@ import nndriver
 import nndriver_litert
 import nndriver_opencl
 import nndriver_reference
-from nndriver_opencl.cache import Cache
+from nndriver_opencl.building.cache import Cache
 from tests.storage.keys import check_a_product
 
 SPY = """

@@ -7,8 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from nndriver.cli import app
-from nndriver_opencl import schedule
-from nndriver_opencl.codegen import elementwise
+from nndriver_opencl.kernels.operators import elementwise
+from nndriver_opencl.planning import schedule
 from tests.formats.tflite.stateful import branch, sequence_lstm
 from tests.support.nets import FLOAT, INT8, built
 

@@ -1,0 +1,1 @@
+"""From source to programs, with a cache on disk and builds in parallel."""

@@ -1,0 +1,75 @@
+"""Builds programs, or finds them built."""
+
+import threading
+from collections.abc import Iterable
+
+import cachetools
+import pyopencl as cl
+
+from nndriver_opencl.building.cache import Cache, digest
+from nndriver_opencl.building.workers import Workers
+
+_PROGRAMS_IN_MEMORY = 1024
+
+
+class Compiler:
+    def __init__(self, context: cl.Context, cache: Cache) -> None:
+        self._context = context
+        self._cache = cache
+        (device,) = context.devices
+        self._options = ["-cl-std=CL1.2", "-w"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        names = (device.platform.version, device.name, device.driver_version, *self._options)
+        self._identity = repr(names).encode()
+        self._built = cachetools.LRUCache[str, cl.Program](_PROGRAMS_IN_MEMORY)
+        self._lock = threading.Lock()
+        self.workers = Workers(device, self._options)
+
+    def programs(self, sources: Iterable[str]) -> dict[str, cl.Program]:
+        with self._lock:
+            known = {source: self._built.get(source) for source in sources}
+        programs = {
+            source: program
+            for source, held in known.items()
+            if (program := held or self._load(self._cache.get(self._key(source))))
+        }
+        if missing := [source for source in known if source not in programs]:
+            programs |= self._build_all(missing)
+        with self._lock:
+            self._built.update(programs)
+        return programs
+
+    def _key(self, source: str) -> bytes:
+        return digest(self._identity, source.encode())
+
+    def _load(self, binary: bytes | memoryview | None) -> cl.Program | None:
+        if binary is None:
+            return None
+        try:
+            program = cl.Program(self._context, self._context.devices, [bytes(binary)])
+            program.build(self._options)
+        except cl.Error:
+            return None
+        return program
+
+    def _build(self, source: str) -> cl.Program:
+        program = cl.Program(self._context, source)
+        program.build(self._options)
+        if self._cache.folder is not None:
+            self._cache.put(self._key(source), program.binaries[0])
+        return program
+
+    def _build_all(self, sources: list[str]) -> dict[str, cl.Program]:
+        """This process builds too, so workers that start late or fail lose no time."""
+        self.workers.expect(len(sources), sum(map(len, sources)))
+        first, *rest = sorted(sources, key=len, reverse=True)
+        offers = {source: self.workers.offer(source) for source in rest}
+        built = {first: self._build(first)}
+        built |= {source: self._build(source) for source, offer in offers.items() if offer.cancel()}
+        for source, offer in offers.items():
+            if source not in built:
+                if binary := offer.result():
+                    self._cache.put(self._key(source), binary)
+                built[source] = self._load(binary) or self._build(source)
+        return built

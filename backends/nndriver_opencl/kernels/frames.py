@@ -1,0 +1,99 @@
+"""Whole programs: a frame round one kernel, or round many that run in one launch."""
+
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from itertools import accumulate, count
+
+from nndriver.graph.ir import Tensor
+from nndriver_opencl.kernels.rendering import render
+from nndriver_opencl.kernels.syntax import ceil_div
+from nndriver_opencl.kernels.writer import FAULT, Kernel
+from nndriver_opencl.targets.hardware import ALIGNMENT, Hardware
+
+PERSISTENT_NAME = "persistent_kernel"
+COUNTER_BYTES = 128
+"""A cache line for each step, so that those who await one do not slow those who finish another."""
+_SETTING = re.compile(r"SETTING\((-?\d+)\)")
+_MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
+
+
+def kind_of(kernel: Kernel) -> Hashable:
+    """Steps of one kind share a stage, which spares build time. Quantized layers seldom have the
+    same scales, so the settings in which they differ move to the table of steps.
+    """
+    return _SETTING.sub("", kernel.stage), kernel.groups
+
+
+def lone_source(kernel: Kernel) -> str:
+    """It takes the arena, the constants, and each argument's offset in units of ALIGNMENT."""
+    return render(
+        "lone_kernel", kernel=kernel, hardware=kernel.target.hardware, alignment=ALIGNMENT
+    )
+
+
+def persistent_source(
+    steps: Sequence[Kernel],
+    awaited: Sequence[Sequence[int]],
+    offsets: Mapping[Tensor, int],
+    hardware: Hardware,
+) -> str:
+    """`awaited` gives for each step the earlier ones that must be over before it starts."""
+    groups = hardware.resident_groups
+    kinds: dict[Hashable, list[Kernel]] = {}
+    for kernel in steps:
+        kinds.setdefault(kind_of(kernel), []).append(kernel)
+    varying = {kind: _varying_settings(alike) for kind, alike in kinds.items()}
+    # Each step starts at the first group that the last one left idle, and so is ready the soonest.
+    dealt = accumulate((kernel.groups for kernel in steps), initial=0)
+    table = []
+    for kernel, earlier, tiles_before in zip(steps, awaited, dealt, strict=False):
+        kind, settings = kind_of(kernel), _SETTING.findall(kernel.stage)
+        row = [list(kinds).index(kind), kernel.groups, -tiles_before % groups]
+        row += [len(earlier), *(n for i in earlier for n in (i, min(steps[i].groups, groups)))]
+        row += [offsets[tensor] // ALIGNMENT for tensor in kernel.arguments]
+        row += [int(settings[places[0]]) % 2**32 for places in varying[kind]]
+        table.append([len(row) + 1, *row])
+    return render(
+        "persistent_kernel",
+        name=PERSISTENT_NAME,
+        hardware=hardware,
+        stages=[_reading_settings(alike[0], varying[kind]) for kind, alike in kinds.items()],
+        table=table,
+        local_starts=_local_starts,
+        scratch_length=max(1, *(sum(_local_lengths(kernel)) for kernel in steps)),
+        alignment=ALIGNMENT,
+        counter_stride=COUNTER_BYTES // 4,
+        stalled_offset=offsets[FAULT] + 4,
+        most_tries=_MOST_TRIES,
+    )
+
+
+def _varying_settings(alike: list[Kernel]) -> list[list[int]]:
+    """The places of the settings that differ, together where they always have one value."""
+    places: dict[tuple[str, ...], list[int]] = {}
+    for place, values in enumerate(zip(*(_SETTING.findall(k.stage) for k in alike), strict=True)):
+        if len(set(values)) > 1:
+            places.setdefault(values, []).append(place)
+    return list(places.values())
+
+
+def _reading_settings(kernel: Kernel, varying: list[list[int]]) -> Kernel:
+    reads = {place: f"settings[{n}]" for n, places in enumerate(varying) for place in places}
+    places = count()
+    stage = _SETTING.sub(lambda found: reads.get(next(places), found[0]), kernel.stage)
+    return replace(kernel, stage=stage)
+
+
+def _local_lengths(kernel: Kernel) -> list[int]:
+    """In units of 32 bytes, which is the widest element."""
+    lengths = []
+    for kind, length in kernel.local_arrays.values():
+        width = int(re.sub(r"\D", "", kind) or 1)
+        lengths.append(ceil_div(length * width * (8 if "long" in kind else 4), 32))
+    return lengths
+
+
+def _local_starts(kernel: Kernel) -> list[tuple[str, int]]:
+    kinds = (kind for kind, _ in kernel.local_arrays.values())
+    return list(zip(kinds, accumulate(_local_lengths(kernel), initial=0), strict=False))

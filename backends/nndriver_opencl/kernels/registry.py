@@ -1,0 +1,66 @@
+"""Which function writes each operator."""
+
+from collections.abc import Callable
+
+from nndriver.graph.ir import Node
+from nndriver_opencl.kernels.operators import (
+    convolution,
+    depthwise,
+    detection,
+    elementwise,
+    fixed_point,
+    movement,
+    reduction,
+    regions,
+    resize,
+)
+from nndriver_opencl.kernels.operators.softmax import softmax_kernel
+from nndriver_opencl.kernels.operators.top import top_kernel
+from nndriver_opencl.kernels.syntax import widest
+from nndriver_opencl.kernels.writer import Emitter, Group, Kernel, KernelWriter, Target
+
+ELEMENTWISE = elementwise.EXPRESSIONS.keys() | fixed_point.EMITTERS.keys()
+
+EMITTERS: dict[str, Emitter] = {
+    **dict.fromkeys(elementwise.EXPRESSIONS, elementwise.emit),
+    **fixed_point.EMITTERS,
+    **movement.EMITTERS,
+    **regions.EMITTERS,
+    **dict.fromkeys(reduction.REDUCTIONS, reduction.emit),
+    "DEPTHWISE_CONV_2D": depthwise.emit,
+    "RESIZE_BILINEAR": resize.emit,
+}
+
+ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
+    **dict.fromkeys(reduction.REDUCTIONS, reduction.reduction_kernel),
+    **dict.fromkeys(convolution.PRODUCTS, convolution.convolution_kernel),
+    "TOP_INDEXES": top_kernel,
+    "DEPTHWISE_CONV_2D": depthwise.depthwise_kernel,
+    "SOFTMAX": softmax_kernel,
+    "SELECT_BOXES": detection.selection_kernel,
+}
+
+_LONGEST_INLINE_REDUCTION = 16
+
+
+def missing_kernel(node: Node) -> str | None:
+    """Why there is none for the node, or None."""
+    if node.op == detection.OPERATOR:
+        return detection.refusal(node)
+    known = node.op in EMITTERS or node.op in ANCHORS
+    return None if known else f"there is no OpenCL kernel for {node.op}"
+
+
+def is_anchor(node: Node) -> bool:
+    """Whether the node decides how a kernel's work is divided."""
+    if node.op in reduction.REDUCTIONS:
+        return reduction.term_count(node) > _LONGEST_INLINE_REDUCTION
+    return node.op in ANCHORS
+
+
+def write_kernel(group: Group, target: Target) -> Kernel:
+    writer = KernelWriter(group, target, EMITTERS)
+    if group.anchor is not None:
+        return ANCHORS[group.anchor.op](writer, group.anchor)
+    width = widest(group.output.size)
+    return writer.finish_items("map", group.output.size // width, width=width)

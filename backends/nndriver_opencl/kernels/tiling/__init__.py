@@ -1,0 +1,1 @@
+"""How a matrix product is divided among threads, and what each division costs."""

@@ -1,0 +1,106 @@
+"""Estimates the time of each tiling, and so picks the default."""
+
+import math
+import operator
+from functools import lru_cache
+
+from nndriver_opencl.kernels.syntax import ceil_div
+from nndriver_opencl.kernels.tiling.layouts import WARP, Layout, Product, Tiling, legal_layouts
+from nndriver_opencl.targets.hardware import Hardware
+
+
+def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
+    """The quantities that a GPU's time grows with."""
+    shape, tiling = layout.shape, layout.tiling
+    on_cores, sums = tiling.tensor_cores, tiling.sums_per_thread
+    steps = layout.chunks * layout.turns
+    products = steps * sums
+    outputs = tiling.pixels * tiling.channel_quads
+    finishes = ceil_div(outputs, layout.group_size) if layout.pixels_per_round else sums
+    gathers = layout.chunks * layout.gathers
+    gathered = tiling.pixels // layout.run * layout.chunks * layout.chunk_units / WARP
+    loads = shape.loads_per_quad * (1 + layout.run) / 2
+    warps = ceil_div(tiling.threads, WARP)
+    multiplying = [
+        products * (not on_cores and not shape.bytewise),
+        products * (not on_cores and shape.bytewise),
+        products * on_cores,
+        steps * tiling.pixels_per_thread / (2 if on_cores else 1),
+        steps * tiling.quads_per_thread * layout.weight_loads,
+        sums * bool(layout.pixels_per_round),
+        layout.chunks,
+        1,
+    ]
+    one_thread = [
+        *multiplying,
+        steps // layout.steps_ahead,
+        gathers,
+        gathers * loads,
+        finishes,
+        finishes * shape.bytewise,
+        finishes * tiling.slices,
+    ]
+    depth_bytes = steps * tiling.slices * layout.step_quads * shape.weight_quad_bytes
+    whole_group = [
+        *(warps * count for count in multiplying),
+        gathered,
+        gathered * loads,
+        gathered * loads * (not layout.rows_per_gather),
+        outputs / WARP,
+        outputs / WARP * shape.bytewise,
+        depth_bytes * tiling.channel_quads / 64,
+        depth_bytes * tiling.pixels / 256,
+        tiling.pixels / tiling.channel_threads,
+        1,
+    ]
+    groups = ceil_div(layout.groups, hardware.compute_units)
+    together = 1
+    if not shape.persistent:
+        by_registers = 65536 // (layout.registers * warps * WARP)
+        together = max(min(by_registers, 4 * hardware.local_bytes // layout.local_bytes, 24), 1)
+    waves = max(groups / together, 1)
+    return [*(waves * n for n in one_thread), *(groups * n for n in whole_group)]
+
+
+# Nanoseconds for each term, as benchmarks/fit_tiling.py finds them on an H100.
+# fmt: off
+LAUNCHED_NANOSECONDS = (
+    8.42, 0, 0, 0, 1.95, 44.5, 0, 0, 34.7, 17.4, 9.86, 30.2, 0, 19.4,
+    1.17, 0.425, 1.92, 0.431, 1.28, 0.837, 3.88, 0, 0, 1.88, 0.111, 0, 0, 0, 0.525, 0, 0,
+)
+PERSISTENT_NANOSECONDS = (
+    5.42, 0, 9.04, 2.52, 13.7, 6.87, 132, 0, 112, 35.1, 13.1, 29.5, 20, 4.96,
+    0.766, 0.584, 0.216, 0, 1.04, 6.82, 0, 0, 0, 1.13, 0, 3.47, 10.1, 0, 0.886, 0.603, 0,
+)
+# fmt: on
+
+
+def coefficients(shape: Product) -> tuple[float, ...]:
+    return PERSISTENT_NANOSECONDS if shape.persistent else LAUNCHED_NANOSECONDS
+
+
+def _gpu_time(layout: Layout, hardware: Hardware) -> float:
+    terms = workload_terms(layout, hardware)
+    return math.fsum(map(operator.mul, terms, coefficients(layout.shape)))
+
+
+def _cpu_time(layout: Layout, hardware: Hardware) -> float:
+    """A core runs a group's threads in turn, so only the total work counts."""
+    shape, tiling = layout.shape, layout.tiling
+    steps = layout.chunks * layout.turns
+    multiplying = tiling.threads * (steps * (2 + tiling.pixels_per_thread) + 4)
+    gathering = tiling.pixels * shape.depth_quads * shape.loads_per_quad
+    summing = 4 * tiling.threads * tiling.pixels_per_thread * (tiling.slices > 1)
+    groups = ceil_div(layout.groups, hardware.compute_units)
+    return groups * (multiplying + gathering + summing + 100)
+
+
+def estimated_time(layout: Layout, hardware: Hardware) -> float:
+    """It only ranks the layouts of one product."""
+    return (_gpu_time if hardware.is_gpu else _cpu_time)(layout, hardware)
+
+
+@lru_cache(4096)
+def default_tiling(shape: Product, hardware: Hardware) -> Tiling:
+    layouts = legal_layouts(shape, hardware)
+    return min(layouts, key=lambda each: estimated_time(each, hardware)).tiling

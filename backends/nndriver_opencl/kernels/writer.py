@@ -1,0 +1,271 @@
+"""Assembles one kernel: its arguments, a function for each fused node, and a template's body."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from nndriver.backend.contract import illegal_value
+from nndriver.errors import DriverError
+from nndriver.graph.ir import Node, Tensor
+from nndriver.model.types import Array
+from nndriver_opencl.kernels import syntax
+from nndriver_opencl.kernels.rendering import render
+from nndriver_opencl.kernels.syntax import from_raw, raw_type, storage_type, to_raw, value_type
+from nndriver_opencl.kernels.tiling.cost import default_tiling
+from nndriver_opencl.kernels.tiling.layouts import WARP, Layout, Product, Tiling
+from nndriver_opencl.targets.hardware import Hardware
+
+FAULT = Tensor(np.dtype(np.int32), (2,))
+"""0, or one more than the position of an operation that met an illegal value; then whether a
+persistent kernel stalled.
+"""
+
+TilingChooser = Callable[[Product, Hardware], Tiling]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What decides a kernel, apart from its nodes."""
+
+    hardware: Hardware
+    choose_tiling: TilingChooser = default_tiling
+    half: bool = False
+    """Products may round their float32 operands to float16."""
+    halves: Mapping[Tensor, Tensor] = field(default_factory=dict)
+    """The float16 tensor that each of these float32 ones is stored as."""
+
+    def as_stored(self, tensor: Tensor) -> Tensor:
+        return self.halves.get(tensor, tensor)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The nodes of one kernel."""
+
+    nodes: tuple[Node, ...]
+    output: Tensor
+    anchor: Node | None
+    epilogue: frozenset[Tensor]
+    """The tensors that follow from the anchor's result, element by element."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    type: str
+    buffer: str
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function of a group, a thread and pointers to its arguments, for a frame to call."""
+
+    name: str
+    stage: str = field(repr=False)
+    arguments: tuple[Tensor, ...]
+    parameters: tuple[Parameter, ...]
+    group: Group
+    target: Target
+    local_arrays: Mapping[str, tuple[str, int]]
+    """The element type and length of each array in local memory."""
+    groups: int
+    group_size: int
+    operations: tuple[int, ...]
+    faults: dict[int, DriverError]
+    """What each value that the kernel may leave in FAULT means."""
+    layout: Layout | None = None
+    """Of its matrix product."""
+
+    @property
+    def output(self) -> Tensor:
+        return self.target.as_stored(self.group.output)
+
+
+Emitter = Callable[["KernelWriter", Node, int], str | None]
+"""The body of a function that returns `width` elements of the node's output from the flat index
+`i`, a multiple of `width`. None declines a width above 1, which is then made of narrower reads.
+"""
+
+
+class KernelWriter:
+    def __init__(self, group: Group, target: Target, emitters: Mapping[str, Emitter]) -> None:
+        self.group = group
+        self.target = target
+        self.hardware = target.hardware
+        self._emitters = emitters
+        self._producers = {node.output: node for node in group.nodes}
+        self._arguments: dict[Tensor, str] = {}
+        self._faults: dict[int, DriverError] = {}
+        self._functions: list[str] = []
+        self._readers: dict[tuple[Tensor, int], str] = {}
+        self._constants: dict[tuple[Node, str], Tensor] = {}
+
+    def constant(self, node: Node, purpose: str, make: Callable[[], Array]) -> Tensor:
+        """Data worked out at prepare time, such as packed weights or a table."""
+        if (node, purpose) not in self._constants:
+            array = make()
+            self._constants[node, purpose] = Tensor(array.dtype, array.shape, data=array)
+        return self._constants[node, purpose]
+
+    def stored(self, tensor: Tensor) -> Tensor | None:
+        """The tensor as it lies in memory, or None if it is empty or this kernel computes it."""
+        if tensor.size == 0 or tensor in self._producers:
+            return None
+        return self.target.as_stored(tensor)
+
+    def pointer(self, tensor: Tensor) -> str:
+        tensor = self.target.as_stored(tensor)
+        return self._arguments.setdefault(tensor, f"t{len(self._arguments)}")
+
+    def fault(self, node: Node, cause: str) -> str:
+        """An expression that fails the run. The kernel goes on, and must stay within bounds."""
+        self._faults[node.origin + 1] = illegal_value(node, cause)
+        return f"(*{self.pointer(FAULT)} = {node.origin + 1})"
+
+    def function(
+        self, stem: str, returns: str, parameters: str, body: str, *, large: bool = False
+    ) -> str:
+        """Defines a function that can reach every tensor. Call it as name(TENSORS, ...)."""
+        name = f"OWN({stem.lower()}_{len(self._functions)})"
+        qualifier = "LARGE_FUNCTION" if large else "FUNCTION"
+        lines = "".join(f"    {line}\n" for line in body.strip().splitlines())
+        self._functions.append(
+            f"{qualifier} {returns} {name}(POINTERS, {parameters})\n{{\n{lines}}}\n"
+        )
+        return name
+
+    def read(self, tensor: Tensor, width: int, index: str) -> str:
+        """An expression for `width` elements from a flat index that is a multiple of `width`."""
+        if tensor.size == 0:
+            return f"({value_type(tensor, width)})0"
+        node = self._producers.get(tensor)
+        if node is None:
+            return self._load(tensor, width, index)
+        if node is self.group.anchor:
+            return "result"
+        if (tensor, width) not in self._readers:
+            self._readers[tensor, width] = self._define_reader(node, width)
+        anchored = ", result" if tensor in self.group.epilogue else ""
+        return f"{self._readers[tensor, width]}(TENSORS, {index}{anchored})"
+
+    def read_after(self, node: Node, tensor: Tensor, width: int, index: str) -> str:
+        """Like `read`, for a tensor that follows element by element from the node's `result`."""
+        chain, link = set(), node.output
+        while link is not tensor:
+            link = next(each.output for each in self.group.nodes if link in each.inputs)
+            chain.add(link)
+        inner = copy.copy(self)  # It adds to the same arguments and functions.
+        inner.group = replace(self.group, anchor=node, epilogue=frozenset(chain))
+        inner._readers = {}
+        return inner.read(tensor, width, index)
+
+    def read_strided(
+        self,
+        tensor: Tensor,
+        width: int,
+        shape: Sequence[int],
+        strides: Sequence[int],
+        start: int = 0,
+        start_from: Tensor | None = None,
+    ) -> str:
+        """Elements from `i` on, of a view of the tensor with that shape and those strides.
+
+        `start_from` is a constant that holds `start`, which then stays out of the source.
+        """
+        extents, steps = syntax.merged_axes(shape, strides)
+
+        def source(index: str) -> str:
+            position = syntax.coordinates(index, extents)
+            if start_from is None:
+                return syntax.weighted_sum(position, steps, start)
+            return syntax.weighted_sum([*position, self.read(start_from, 1, "0")], [*steps, 1])
+
+        if extents[-1] % width == 0:
+            if steps[-1] == 1 and all(each % width == 0 for each in (start, *steps[:-1])):
+                return self.read(tensor, width, source("i"))
+            if steps[-1] == 0:
+                return f"({value_type(tensor, width)})({self.read(tensor, 1, source('i'))})"
+        lanes = [self.read(tensor, 1, source(f"i + {each}")) for each in range(width)]
+        return syntax.vector(value_type(tensor), lanes)
+
+    def store(self, width: int, index: str, value: str | None = None) -> str:
+        """The statement that stores the output. Unless given, it follows from `result`."""
+        output = self.group.output
+        pointer, value = self.pointer(output), value or self.read(output, width, index)
+        stored = self.target.as_stored(output)
+        place = f"*(__global {raw_type(stored, width)}*)({pointer} + ({index}))"
+        return f"{place} = {to_raw(stored, width, value)};"
+
+    def unroll(self, count: int) -> str:
+        """Unrolling keeps a GPU's loads in flight. On a CPU it only slows the build."""
+        return f"#pragma unroll {count if self.hardware.is_gpu else 1}"
+
+    def render(self, template: str, **values: object) -> str:
+        return render(template, writer=self, **values)
+
+    def finish_items(self, template: str, items: int, **values: object) -> Kernel:
+        """For a template in which each thread works alone, on the item of that number."""
+        size = share = self.hardware.group_size
+        if self.hardware.persistent:  # Few items are spread thinly, so that no unit is idle.
+            share = min(size, WARP * syntax.ceil_div(items, WARP * self.hardware.resident_groups))
+        body = self.render(template, **values)
+        groups = syntax.ceil_div(items, share)
+        return self.finish("items", groups, size, items=items, share=share, work=body)
+
+    def finish(
+        self,
+        template: str,
+        groups: int,
+        group_size: int,
+        local_arrays: Mapping[str, tuple[str, int]] | None = None,
+        **values: object,
+    ) -> Kernel:
+        """A template may say WAIT_FOR_INPUTS, to do some work before it touches the arena."""
+        body = self.render(template, group_size=group_size, **values)
+        nodes = sorted(self.group.nodes, key=lambda node: node.origin)
+        output = self.target.as_stored(self.group.output)
+        parameters = tuple(
+            Parameter(
+                f"{'' if tensor in (output, FAULT) else 'const '}__global {storage_type(tensor)}*",
+                "arena" if tensor.data is None else "constants",
+            )
+            for tensor in self._arguments
+        )
+        stage = self.render(
+            "stage",
+            parameters=parameters,
+            functions=self._functions,
+            body=body,
+            local_arrays=local_arrays or {},
+        )
+        return Kernel(
+            "_".join(dict.fromkeys(node.op.lower() for node in nodes))[:80] + "_kernel",
+            stage,
+            tuple(self._arguments),
+            parameters,
+            self.group,
+            self.target,
+            local_arrays or {},
+            groups,
+            group_size,
+            tuple(dict.fromkeys(node.origin for node in nodes)),
+            self._faults,
+        )
+
+    def _load(self, tensor: Tensor, width: int, index: str) -> str:
+        stored = self.target.as_stored(tensor)
+        # A cast, because vloadn promises only scalar alignment and so compiles to scalar loads.
+        raw = f"(*(const __global {raw_type(stored, width)}*)({self.pointer(tensor)} + ({index})))"
+        return from_raw(stored, width, raw)
+
+    def _define_reader(self, node: Node, width: int) -> str:
+        output, kind = node.output, value_type(node.output, width)
+        body = self._emitters[node.op](self, node, width)
+        if body is None:
+            halves = (self.read(output, width // 2, index) for index in ("i", f"i + {width // 2}"))
+            body = f"return ({kind})({', '.join(halves)});"
+        parameters = "uint i"
+        if self.group.anchor is not None and output in self.group.epilogue:
+            parameters += f", {value_type(self.group.anchor.output, width)} result"
+        return self.function(node.op, kind, parameters, body)

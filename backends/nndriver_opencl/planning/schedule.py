@@ -1,0 +1,139 @@
+"""From a graph to kernels and the place of every tensor. This needs no device."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+import numpy as np
+
+from nndriver.graph.ir import Graph, Tensor
+from nndriver_opencl.kernels.operators.convolution import PRODUCTS
+from nndriver_opencl.kernels.registry import write_kernel
+from nndriver_opencl.kernels.tiling.cost import default_tiling
+from nndriver_opencl.kernels.writer import FAULT, Group, Kernel, Target, TilingChooser
+from nndriver_opencl.planning.arena import Block, aligned, plan_arena
+from nndriver_opencl.planning.fusion import fuse
+from nndriver_opencl.planning.work import is_short, outside_tensors
+from nndriver_opencl.targets.hardware import Hardware
+
+_WEIGHTED = (*PRODUCTS, "DEPTHWISE_CONV_2D")
+
+
+@dataclass(frozen=True)
+class Schedule:
+    kernels: tuple[Kernel, ...]
+    offsets: dict[Tensor, int]
+    """A constant's is in the buffer of constants, and any other tensor's in the arena."""
+    owners: dict[Tensor, Tensor]
+    """For each tensor that is only a view, the one whose bytes it shows."""
+    constants_size: int
+    arena_size: int
+    inputs: tuple[Tensor, ...]
+    """They lie side by side in the arena, so that one transfer moves them all."""
+    outputs: tuple[Tensor, ...]
+    """So do these."""
+
+
+def schedule(
+    graph: Graph, hardware: Hardware, choose_tiling: TilingChooser = default_tiling
+) -> Schedule:
+    storage: dict[Tensor, Tensor] = {}
+    groups, inputs, outputs = [], set(graph.inputs), set(graph.outputs)
+    for group in fuse(graph):
+        source = _reshaped_tensor(group)
+        owner = storage.get(source, source) if source else None
+        leaves_as_it_came = owner in inputs and group.output in outputs
+        if owner is not None and owner.data is None and not leaves_as_it_came:
+            storage[group.output] = owner
+        else:
+            groups.append(group)
+    halves = _halves(graph, groups, storage) if graph.allows_half else {}
+    storage = {halves.get(view, view): halves.get(owner, owner) for view, owner in storage.items()}
+
+    launched = Target(hardware, choose_tiling, graph.allows_half, halves)
+    persistent = replace(launched, hardware=hardware.within_persistent_kernel())
+    kernels = []
+    for short, run in groupby(groups, lambda group: is_short(group, launched)):
+        members = list(run)
+        share_a_launch = short and len(members) > 1 and hardware.resident_groups
+        kernels += [write_kernel(g, persistent if share_a_launch else launched) for g in members]
+    return lay_out(kernels, storage, graph.inputs, graph.outputs)
+
+
+def _halves(
+    graph: Graph, groups: list[Group], storage: dict[Tensor, Tensor]
+) -> dict[Tensor, Tensor]:
+    """A float16 twin for each float32 tensor that the caller never sees, and that a layer with
+    weights writes or reads. Others, such as a variance's squares, may need their range.
+    """
+    owners = {
+        storage.get(tensor, tensor)
+        for group in groups
+        if any(node.op in _WEIGHTED for node in group.nodes)
+        for tensor in (*outside_tensors(group), group.output)
+    } - {storage.get(tensor, tensor) for tensor in (*graph.inputs, *graph.outputs)}
+    return {
+        tensor: replace(tensor, dtype=np.dtype(np.float16))
+        for tensor in (*(group.output for group in groups), *storage)
+        if tensor.dtype == np.float32 and storage.get(tensor, tensor) in owners
+    }
+
+
+def _reshaped_tensor(group: Group) -> Tensor | None:
+    """The tensor whose bytes the group would only copy."""
+    only_reshapes = all(node.op == "RESHAPE" for node in group.nodes)
+    return group.nodes[-1].inputs[0] if only_reshapes else None
+
+
+def lay_out(
+    kernels: list[Kernel],
+    storage: dict[Tensor, Tensor],
+    inputs: tuple[Tensor, ...],
+    outputs: tuple[Tensor, ...],
+) -> Schedule:
+    """`storage` maps each tensor that is only a view to the tensor that owns its bytes."""
+    first_step: dict[Tensor, int] = {}
+    last_step: dict[Tensor, int] = {}
+    for step, kernel in enumerate(kernels):
+        for tensor in kernel.arguments:
+            first_step.setdefault(storage.get(tensor, tensor), step)
+            last_step[storage.get(tensor, tensor)] = step
+
+    if FAULT in first_step or any(kernel.target.hardware.persistent for kernel in kernels):
+        # It comes back with the outputs, and nothing else may touch it.
+        outputs, first_step[FAULT] = (*outputs, FAULT), 0
+
+    constants, constants_size = _side_by_side(t for t in first_step if t.data is not None)
+    in_offsets, in_size = _side_by_side(inputs)
+    out_offsets, out_size = _side_by_side(storage.get(tensor, tensor) for tensor in outputs)
+    inner = [t for t in first_step if not any(t in m for m in (constants, in_offsets, out_offsets))]
+    blocks = [
+        Block(in_size, 0, max((last_step.get(tensor, 0) for tensor in inputs), default=0)),
+        Block(out_size, min(first_step[tensor] for tensor in out_offsets), len(kernels)),
+        *(Block(tensor.nbytes, first_step[tensor], last_step[tensor]) for tensor in inner),
+    ]
+    starts = plan_arena(blocks)
+    offsets = {
+        **constants,
+        **{tensor: starts[0] + offset for tensor, offset in in_offsets.items()},
+        **{tensor: starts[1] + offset for tensor, offset in out_offsets.items()},
+        **dict(zip(inner, starts[2:], strict=True)),
+    }
+    offsets.update((view, offsets[owner]) for view, owner in storage.items())
+    return Schedule(
+        tuple(kernels),
+        offsets,
+        storage,
+        constants_size,
+        max(start + block.size for start, block in zip(starts, blocks, strict=True)),
+        inputs,
+        outputs,
+    )
+
+
+def _side_by_side(tensors: Iterable[Tensor]) -> tuple[dict[Tensor, int], int]:
+    offsets, size = {}, 0
+    for tensor in dict.fromkeys(tensors):
+        offsets[tensor] = size
+        size += aligned(tensor.nbytes)
+    return offsets, size

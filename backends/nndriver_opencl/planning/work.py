@@ -1,0 +1,49 @@
+"""How much a kernel has to do, known before it is written."""
+
+import math
+
+from nndriver.graph.ir import Node, Tensor
+from nndriver.operators.attributes import Window
+from nndriver_opencl.kernels.operators.convolution import PRODUCTS, depth_of
+from nndriver_opencl.kernels.operators.reduction import term_count
+from nndriver_opencl.kernels.registry import ELEMENTWISE
+from nndriver_opencl.kernels.writer import Group, Target
+
+# For each compute unit. With more than this, a kernel gains more from having many groups in
+# flight on a unit, which a persistent one has not, than it loses by a launch.
+_SHORT_ARITHMETIC = 10_000_000
+_SHORT_BYTES = 250_000
+_TENSOR_CORE_GAIN = 4
+
+
+def _arithmetic(node: Node) -> int:
+    if node.op in PRODUCTS:
+        each = 2 * depth_of(node)
+    elif node.op == "DEPTHWISE_CONV_2D":
+        each = 2 * math.prod(node.attributes_as(Window).size)
+    else:
+        each = term_count(node) or (node.op in ELEMENTWISE or node.op == "SOFTMAX")
+    return each * node.output.size
+
+
+def arithmetic(group: Group) -> int:
+    return sum(map(_arithmetic, group.nodes))
+
+
+def outside_tensors(group: Group) -> list[Tensor]:
+    """What the group reads from memory."""
+    inside = {node.output for node in group.nodes}
+    return list(dict.fromkeys(t for node in group.nodes for t in node.inputs if t not in inside))
+
+
+def bytes_moved(group: Group, target: Target) -> int:
+    return sum(target.as_stored(t).nbytes for t in (*outside_tensors(group), group.output))
+
+
+def is_short(group: Group, target: Target) -> bool:
+    """Whether it is quicker as a step of a persistent kernel."""
+    hardware = target.hardware
+    narrow = target.half or group.output.dtype.itemsize < 4
+    gain = _TENSOR_CORE_GAIN if narrow and hardware.has_tensor_cores else 1
+    units = arithmetic(group) / gain / _SHORT_ARITHMETIC
+    return units + bytes_moved(group, target) / _SHORT_BYTES < hardware.compute_units

@@ -1,0 +1,1 @@
+"""Runs plans on an OpenCL device: its memory, transfers and launches."""

@@ -1,0 +1,38 @@
+"""All that kernel generation knows of a device."""
+
+from dataclasses import dataclass, replace
+
+ALIGNMENT = 128
+"""Every tensor in device memory starts at a multiple of this many bytes."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    is_gpu: bool
+    compute_units: int
+    max_group_size: int
+    local_bytes: int
+    has_ptx: bool = False
+    """NVIDIA's inline assembly, with its integer dot products, ordered atomics and clock."""
+    has_tensor_cores: bool = False
+    resident_groups: int = 0
+    """How many groups a persistent kernel has. 0 where groups may not see each other's stores."""
+    persistent: bool = False
+    """The kernel being written is a stage of a persistent one, and so has its group size."""
+
+    def within_persistent_kernel(self) -> "Hardware":
+        return replace(self, persistent=True)
+
+    @property
+    def group_size(self) -> int:
+        """For kernels with no reason to choose another: a power of two."""
+        return min(512 if self.persistent else 128 if self.is_gpu else 64, self._largest_group)
+
+    @property
+    def reducing_group_size(self) -> int:
+        """For kernels whose work items combine their results: a power of two."""
+        return min(self.group_size * (1 if self.persistent else 2), self._largest_group)
+
+    @property
+    def _largest_group(self) -> int:
+        return 1 << self.max_group_size.bit_length() - 1

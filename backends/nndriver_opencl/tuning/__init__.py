@@ -1,0 +1,1 @@
+"""Measures tilings on the device, and keeps the fastest."""

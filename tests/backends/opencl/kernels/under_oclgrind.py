@@ -1,0 +1,112 @@
+"""Runs every kernel family with each tensor in a buffer of exactly its size.
+
+In the arena, a stray access lands in a neighbour, where Oclgrind could not see it.
+"""
+
+import re
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import product
+
+import numpy as np
+import pyopencl as cl
+
+import nndriver
+from nndriver.backend.contract import Workload
+from nndriver.engine.device import LocalDevice
+from nndriver_opencl import OpenCLBackend
+from nndriver_opencl.kernels.frames import lone_source
+from nndriver_opencl.kernels.operators import depthwise
+from nndriver_opencl.kernels.tiling.cost import default_tiling
+from nndriver_opencl.kernels.tiling.layouts import Tiling
+from nndriver_opencl.planning.schedule import schedule
+from tests.backends.opencl.kernels.test_detection import selection
+from tests.formats.tflite.cases import CASES
+from tests.formats.tflite.stateful import STATEFUL
+from tests.support.models import noise_for
+from tests.support.nets import FLOAT, INT8, INT32, built
+
+
+class SeparateBuffers(Workload):
+    def __init__(self, device, plan, short_by):
+        self.device, self.plan, self.short_by = device, plan, short_by
+
+    def run(self, inputs):
+        context, plan = self.device.context, self.plan
+        queue, buffers = cl.CommandQueue(context), {}
+        given = dict(zip(plan.inputs, inputs, strict=True))
+
+        def buffer(tensor):
+            tensor = plan.owners.get(tensor, tensor)
+            if tensor not in buffers:
+                value = given.get(tensor, 0 if tensor.data is None else tensor.data)
+                content = np.full(tensor.shape, value, tensor.dtype).tobytes()
+                content = content[: len(content) - self.short_by * (tensor in given)]
+                buffers[tensor] = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
+            return buffers[tensor]
+
+        for kernel in plan.kernels:
+            source = re.sub(
+                r"\((?:arena|constants) \+ \(size_t\)(t\d+) \* \d+\)", r"\1", lone_source(kernel)
+            )
+            source = re.sub(r", uint (t\d+)\b", r", __global uchar* \1", source).replace(
+                " restrict", ""
+            )
+            launch = cl.Kernel(self.device.compiler.programs([source])[source], kernel.name)
+            launch.set_args(None, None, *map(buffer, kernel.arguments))
+            sizes = (kernel.groups * kernel.group_size,), (kernel.group_size,)
+            cl.enqueue_nd_range_kernel(queue, launch, *sizes)
+        outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in plan.outputs]
+        for tensor, array in zip(plan.outputs, outputs, strict=True):
+            cl.enqueue_copy(queue, array, buffer(tensor))
+        return outputs[:-1] if any(kernel.faults for kernel in plan.kernels) else outputs
+
+
+class Exposed(OpenCLBackend):
+    short_by = 0
+    tiling = None
+
+    def compile(self, graph):
+        hardware = replace(self.opencl.hardware, is_gpu=True, compute_units=132)
+        plan = schedule(graph, hardware, lambda *product: self.tiling or default_tiling(*product))
+        return SeparateBuffers(self.opencl, plan, self.short_by)
+
+
+def separable_block(n, kind, depth):
+    x = n.input((2, 7, 7, depth), kind)
+    shortcut = n.op("PAD", n.pool("MAX_POOL_2D", x, (2, 2), 2), [[0, 0], [0, 0], [0, 0], [0, 4]])
+    fused = n.binary(
+        "ADD", n.conv(n.depthwise(x, (3, 3, depth), 2), (depth + 4, 1, 1, depth)), shortcut
+    )
+    return [fused, n.depthwise(x, (3, 3, depth)), n.conv(x, (7, 3, 3, depth))]
+
+
+def main(mode):
+    backend = Exposed()
+    assert "Oclgrind" in backend.device
+    device = LocalDevice({"opencl": backend})
+
+    def run(build):
+        content, inputs = built(build)
+        device.prepare(nndriver.Model.from_tflite(content)).execute(inputs)
+
+    if mode == "planted":
+        backend.short_by = 1
+        run(CASES["CONV_2D-int8"])
+        return
+    for build in (*CASES.values(), STATEFUL["sequence_lstm_with_everything"]):
+        run(build)
+    with suppress(nndriver.DriverError):
+        run(lambda n: n.op("GATHER", n.input((3, 4)), n.input((2,), INT32, [3, -1])))
+    boxes = device.prepare(selection(3, 0.0, 1))
+    boxes.execute(noise_for(boxes))
+    depthwise.default_columns = lambda *_: 4
+    for backend.tiling in (Tiling(4, 2, 2, 1, 2), Tiling(2, 4, 1, 2)):
+        for kind, depth in product((FLOAT, INT8), (6, 20)):
+            run(partial(separable_block, kind=kind, depth=depth))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,122 @@
+"""Many kernels in one launch: results, the order between steps, and what follows a stall."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from nndriver_opencl import backend
+from nndriver_opencl.kernels import frames
+from nndriver_opencl.planning import launches
+from tests.backends.opencl.layers import KINDS, conv, depthwise
+from tests.support.models import (
+    I32,
+    NONE,
+    QU8,
+    Builder,
+    assert_agree,
+    assert_matches_reference,
+    noise_for,
+    refused,
+)
+
+
+def branching(kind=KINDS["float"]):
+    """Steps 1 and 2 need only step 0, and step 3 needs both."""
+    b = Builder()
+    x = conv(b, b.input([1, 9, 7, 3], *kind), 3, 8, (3, 3))
+    left, right = conv(b, depthwise(b, x, 8), 8, 12), conv(b, x, 8, 5)
+    return b.model(b.op("MEAN", b.op("CONCATENATION", left, right, 3), [1, 2], 0))
+
+
+@pytest.fixture
+def persistent(opencl, opencl_backend, change_hardware):
+    """A simulator's one group takes every tile in turn, so it never waits."""
+    if not opencl_backend.opencl.hardware.resident_groups:
+        change_hardware(resident_groups=1, max_group_size=64)
+    return opencl
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    made, plan_of = [], backend.plan_of
+    monkeypatch.setattr(
+        backend, "plan_of", lambda *a, **k: made.append(plan_of(*a, **k)) or made[-1]
+    )
+    return made
+
+
+@pytest.mark.parametrize("kind", ["float", "uint8"])
+def test_branches_share_a_launch(persistent, reference, plans, workloads, kind):
+    model = branching(KINDS[kind])
+    prepared, judge = persistent.prepare(model), reference.prepare(model)
+    assert [launch.awaited for launch in plans[0].launches] == [[[], [0], [0], [2, 1]]]
+
+    def check(seed):
+        inputs = noise_for(prepared, seed)
+        assert_agree(prepared.execute(inputs), judge.execute(inputs))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(check, range(20)))
+    kernels = prepared.execute_timed(noise_for(prepared), kernels=True)[1].kernels
+    assert [kernel.operations for kernel in kernels] == [(0,), (1, 2), (3,), (4, 5)]
+    assert kernels[0].arithmetic == 2 * 27 * 9 * 7 * 8
+    assert kernels[2].bytes_moved == (63 * (8 + 5) + 40) * (4 if kind == "float" else 1) + 20
+    check(20)
+    assert not workloads[0].stepwise
+
+
+def test_a_stalled_run_is_redone_with_plain_launches(
+    opencl, opencl_backend, change_hardware, monkeypatch, workloads, caplog
+):
+    """No device runs this many groups at once, and the first ones await the last."""
+    groups = 64 * opencl_backend.opencl.hardware.compute_units
+    change_hardware(resident_groups=groups, compute_units=groups, max_group_size=32)
+    monkeypatch.setattr(frames, "_MOST_TRIES", 1024)
+    b = Builder()
+    x = b.op("NEG", b.input([groups, 128]))
+    model = b.model(x, b.op("TRANSPOSE", x, [1, 0]))
+    prepared = opencl.prepare(model)
+    assert workloads[0].stepwise
+    assert "stalled" in caplog.text
+    workloads[0].stepwise = False  # As if the stall had come only now, in a user's run.
+    for seed in range(2):
+        inputs = noise_for(prepared, seed)
+        assert_agree(prepared.execute(inputs), [-inputs[0], -inputs[0].T])
+        assert workloads[0].stepwise
+
+
+def test_a_fault_in_a_step_fails_only_that_run(persistent):
+    b = Builder()
+    picked = b.op("GATHER", b.input([3]), 0, b.input([2], I32))
+    prepared = persistent.prepare(b.model(picked, b.op("NEG", picked)))
+    values = np.array([1, 2, 3], np.float32)
+    with refused("operation 0 .* out of range"):
+        prepared.execute([values, np.array([0, 3], np.int32)])
+    assert prepared.execute([values, np.array([2, 0], np.int32)])[1].tolist() == [-3, -1]
+
+
+def test_repeated_steps_share_a_stage_and_reused_memory_is_awaited(
+    persistent, reference, plans, monkeypatch
+):
+    monkeypatch.setattr(launches, "_MOST_STEPS", 6)
+    b = Builder()
+    x = b.input([1, 3, 3, 4])
+    for _ in range(5):
+        x = conv(b, x, 4, 4)
+        x = b.op("SUB", conv(b, x, 4, 4), x, NONE)
+    model = b.model(x)
+    prepared = persistent.prepare(model)
+    assert [len(launch.awaited) for launch in plans[0].launches] == [6, 4]
+    assert plans[0].launches[0].source.count("case ") == 2
+    inputs = noise_for(prepared)
+    assert_agree(prepared.execute(inputs), reference.prepare(model).execute(inputs))
+
+
+def test_layers_that_differ_only_in_their_scales_share_a_stage(persistent, reference, plans):
+    b = Builder()
+    x = b.input([1, 4, 4, 8], *KINDS["uint8"])
+    for scale, zero in ((0.04, 90), (0.07, 140), (0.06, 3)):
+        x = b.op("ADD", conv(b, depthwise(b, x, 8), 8, 8), x, NONE, to=(QU8, scale, zero))
+    assert assert_matches_reference(persistent, reference, b.model(x)) == 3
+    assert plans[0].launches[0].source.count("case ") == 1
