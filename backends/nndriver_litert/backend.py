@@ -26,6 +26,7 @@ from nndriver.operators.attributes import Opaque
 from nndriver_litert import elementwise, layers, movement, reduction
 from nndriver_litert.exporter import Exporter, Unsupported
 from nndriver_litert.sandbox import Crash, SandboxedFile, try_in_sandbox
+from nndriver_litert.traits import LiteRTFile, traits_of
 from nndriver_litert.widening import widened
 from nndriver_litert.workload import LiteRTWorkload, Session, asked_threads, blank, one_line
 
@@ -45,13 +46,13 @@ class _FileWorkload(Workload):
 
     def __init__(self, graph: Graph) -> None:
         (self._node,), self._graph = graph.nodes, graph
-        node, file = self._node, self._node.attributes_as(Opaque)
+        node, working = self._node, self._node.attributes_as(Opaque).working_bytes
+        file = _file_of(node)
         self._file: Workload
-        if file.working_bytes is None:
-            loops = bool(TfliteFile(file.content).operator_names() & {"WHILE", "STABLEHLO_WHILE"})
-            self._file = SandboxedFile(file.content, node.inputs, node.outputs, loops=loops)
+        if working is None:
+            self._file = SandboxedFile(file, node.inputs, node.outputs)
         else:
-            self._file = _in_process(file.content, node.inputs, node.outputs, file.working_bytes)
+            self._file = _in_process(file, node.inputs, node.outputs, working)
         self._charge = Charge(len(file.content), "the file")
         self._passes_through = (graph.inputs, graph.outputs) == (
             self._node.inputs,
@@ -67,18 +68,22 @@ class _FileWorkload(Workload):
         return [results[tensor] for tensor in self._graph.outputs]
 
 
+def _file_of(node: Node) -> LiteRTFile:
+    content = node.attributes_as(Opaque).content
+    with reporting_damage():
+        return LiteRTFile(content, traits_of(TfliteFile(content).root))
+
+
 def _session_bytes(weights: int, inputs: Sequence[Tensor], working: int) -> int:
     """XNNPACK packs a copy of the weights."""
     return _SESSION_BYTES + weights + total_bytes(inputs) + working
 
 
 def _in_process(
-    content: bytes, inputs: Sequence[Tensor], outputs: Sequence[Tensor], working: int
+    file: LiteRTFile, inputs: Sequence[Tensor], outputs: Sequence[Tensor], working: int
 ) -> LiteRTWorkload:
-    size = _session_bytes(len(content), inputs, working)
-    return LiteRTWorkload(
-        content, inputs, outputs, asked_threads(), may_try=True, session_bytes=size
-    )
+    size = _session_bytes(len(file.content), inputs, working)
+    return LiteRTWorkload(file, inputs, outputs, asked_threads(), may_try=True, session_bytes=size)
 
 
 class LiteRTBackend(Backend):
@@ -112,20 +117,20 @@ class LiteRTBackend(Backend):
         try:
             if graph.nodes[0].op == "OPAQUE":
                 return _FileWorkload(graph)
-            content = _exported(graph)
+            file = _exported(graph)
             workload: Workload
             if all(map(_is_ordinary, graph.nodes)):
-                workload = _in_process(content, graph.inputs, graph.outputs, working_bytes(graph))
+                workload = _in_process(file, graph.inputs, graph.outputs, working_bytes(graph))
             else:
-                workload = SandboxedFile(content, graph.inputs, graph.outputs, loops=False)
+                workload = SandboxedFile(file, graph.inputs, graph.outputs)
         except (RuntimeError, ValueError) as error:
             message = f"LiteRT rejects it: {one_line(error)}"
             raise DriverError(ErrorStatus.GENERAL_FAILURE, message) from error
-        Charge(len(content), "the weights").tie_to(workload)
+        Charge(len(file.content), "the weights").tie_to(workload)
         return workload
 
 
-def _exported(graph: Graph) -> bytes:
+def _exported(graph: Graph) -> LiteRTFile:
     with Charge(3 * constant_bytes(graph), "the weights, while they are written for LiteRT"):
         return Exporter().write(graph, _TRANSLATORS)
 
@@ -135,11 +140,11 @@ def _skip_greeting() -> None:
     """XNNPACK announces itself on standard error when first used, and has no switch for that."""
     source = Tensor(np.dtype(np.float32), (1,))
     node = Node("NEG", (source,), (replace(source),))
-    content = Exporter().write(Graph(node.inputs, (node,), node.outputs), _TRANSLATORS)
+    file = Exporter().write(Graph(node.inputs, (node,), node.outputs), _TRANSLATORS)
     with Path(os.devnull).open("w") as nowhere, os.fdopen(os.dup(2), "w") as standard_error:
         os.dup2(nowhere.fileno(), 2)
         try:
-            Session(content, node.inputs)
+            Session(file, node.inputs)
         finally:
             os.dup2(standard_error.fileno(), 2)
 
@@ -160,14 +165,14 @@ def _try_node(node: Node) -> None:
     inputs: tuple[Tensor, ...] = tuple(dict.fromkeys(t for t in node.inputs if t.data is None))
     graph = simplify(Graph(inputs, (node,), node.outputs))
     with Charge(2 * total_bytes(inputs + node.outputs), "the tensors of a trial on LiteRT"):
-        content = _exported(graph)
+        file = _exported(graph)
         blanks = [blank(tensor, node.op in _DIVISIONS) for tensor in graph.inputs]
         if _is_ordinary(node):
-            Session(content, graph.inputs, xnnpack=False).run(blanks)
+            Session(file, graph.inputs, xnnpack=False).run(blanks)
         else:
-            try_in_sandbox(content, graph.inputs, blanks, xnnpack=False)
+            try_in_sandbox(file, graph.inputs, blanks, xnnpack=False)
             with suppress(RuntimeError):  # XNNPACK may decline it, but must not crash.
-                try_in_sandbox(content, graph.inputs, blanks)
+                try_in_sandbox(file, graph.inputs, blanks)
 
 
 def _trial_key(node: Node) -> Hashable:
@@ -186,10 +191,10 @@ def _try_file(node: Node) -> None:
         _session_bytes(len(file.content), node.inputs, file.working_bytes), "a trial on LiteRT"
     ):
         try:
-            Session(file.content, node.inputs)
+            Session(_file_of(node), node.inputs)
         except (RuntimeError, ValueError):
             if not node.late:  # Otherwise its shapes are placeholders, and may be the only fault.
-                Session(file.content, node.inputs, xnnpack=False)
+                Session(_file_of(node), node.inputs, xnnpack=False)
 
 
 def _try_unvouched(node: Node) -> None:
@@ -205,7 +210,7 @@ def _try_unvouched(node: Node) -> None:
         if name == "custom:edgetpu-custom-op":
             raise Unsupported("it was compiled for an Edge TPU; use the file from before that step")
     try:
-        try_in_sandbox(content, node.inputs)
+        try_in_sandbox(_file_of(node), node.inputs)
     except (RuntimeError, Crash) as error:
         if "unresolved custom op" in str(error):
             custom = ", ".join(sorted(n.removeprefix("custom:") for n in names if ":" in n))
@@ -213,4 +218,4 @@ def _try_unvouched(node: Node) -> None:
                 f"LiteRT has no kernel for a custom operator among: {custom}"
             ) from None
         if not node.late:
-            try_in_sandbox(content, node.inputs, xnnpack=False)
+            try_in_sandbox(_file_of(node), node.inputs, xnnpack=False)

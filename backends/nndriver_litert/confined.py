@@ -8,8 +8,10 @@ import resource
 import signal
 import socket
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +19,50 @@ from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver_litert import messages
 from nndriver_litert.messages import Header
+from nndriver_litert.traits import LiteRTFile, Traits
 from nndriver_litert.workload import LiteRTWorkload, Session, one_line
 
 _SPARE_BYTES = 2**28  # Threads' stacks count as data, and are hardly touched.
+
+
+class _ClearedSession(Session):
+    """Gives zeros wherever a kernel leaves part of its output unwritten.
+
+    Memory that is newly allocated in a sandbox is zero, so only reuse has to be undone: by an
+    earlier run, which may be another client's, and by another tensor of the same run.
+    """
+
+    def _open(self, file: LiteRTFile, **options: Any) -> Any:
+        self._rewritten, self._has_run = file.traits.rewritten, False
+        # Custom kernels are known to skip elements, so their tensors must not share memory.
+        is_unshared = file.traits.has_custom_operators
+        return super()._open(file, experimental_preserve_all_tensors=is_unshared, **options)
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        if self._has_run:
+            self._clear()
+        outputs = super().run(inputs)
+        if not self._has_run:
+            # Tensors inside XNNPACK never have a view. An empty one may have one after a later run.
+            details = self._interpreter.get_tensor_details()
+            filled = {each["index"] for each in details if 0 not in each["shape"]}
+            self._rewritten = [
+                i for i in self._rewritten if i not in filled or self._view(i) is not None
+            ]
+            self._has_run = True
+        return outputs
+
+    def _clear(self) -> None:
+        for view in map(self._view, self._rewritten):
+            if view is not None:
+                view.fill(0)
+
+    def _view(self, index: int) -> Array | None:
+        try:
+            view: Array = self._interpreter.tensor(index)()
+        except ValueError:
+            return None
+        return view
 
 
 class _Files:
@@ -31,19 +74,20 @@ class _Files:
             self._loaded.pop(number, None)
         if order["verb"] == "run":
             return {}, self._loaded[order["number"]].run(arrays)
-        content = arrays.pop().tobytes()
+        file = LiteRTFile(arrays.pop().tobytes(), Traits(**order["traits"]))
         inputs, outputs = (
             [Tensor(np.dtype(dtype), tuple(shape)) for dtype, shape in order[side]]
             for side in ("inputs", "outputs")
         )
         if order["verb"] == "try":
-            session = Session(content, inputs, xnnpack=order["xnnpack"])
+            session = Session(file, inputs, xnnpack=order["xnnpack"])
             if order["runs"]:
                 session.run(arrays)
             return {}, []
-        file = LiteRTWorkload(content, inputs, outputs, order["threads"], may_try=order["may_try"])
-        self._loaded[order["number"]] = file
-        return {"threads": file.threads}, []
+        workload = self._loaded[order["number"]] = LiteRTWorkload(
+            file, inputs, outputs, order["threads"], may_try=order["may_try"], kind=_ClearedSession
+        )
+        return {"threads": workload.threads}, []
 
 
 def _serve(peer: socket.socket, lifeline: int) -> None:

@@ -11,6 +11,7 @@ from nndriver.formats.tflite.writer import TfliteWriter
 from nndriver.graph.builder import constant
 from nndriver.graph.ir import OMITTED, Graph, Node, Quantization, Tensor
 from nndriver.model.types import Shape
+from nndriver_litert.traits import LiteRTFile, traits_of
 
 
 class Unsupported(Exception):
@@ -38,7 +39,7 @@ class Exporter:
         self._writer = TfliteWriter()
         self._indexes: dict[Tensor, int] = {OMITTED: -1}
 
-    def write(self, graph: Graph, translators: dict[str, Translator]) -> bytes:
+    def write(self, graph: Graph, translators: dict[str, Translator]) -> LiteRTFile:
         inputs = [self._index(tensor) for tensor in graph.inputs]
         for node in graph.nodes:
             made = translators[node.op](self, node)
@@ -54,7 +55,7 @@ class Exporter:
                     result = self.op("RESHAPE", [result, ints(output.shape)], output)
                 self._indexes[output] = self._index(result)
         self._writer.set_boundary(inputs, [self._index(tensor) for tensor in graph.outputs])
-        return self._writer.to_bytes()
+        return LiteRTFile(self._writer.to_bytes(), traits_of(self._writer.root))
 
     def op(
         self,

@@ -46,7 +46,7 @@ def receive(peer: socket.socket, waiting: Waiting, *, checked: bool) -> tuple[He
     for dtype, shape, strings in layouts:
         if checked:
             check_size(shape, np.dtype(dtype).itemsize)
-        arrays.append(array := np.empty(shape, dtype))
+        arrays.append(array := np.zeros(shape, dtype))
         if array.dtype.hasobject:
             array.reshape(-1)[:] = [each.encode("latin-1") for each in strings]
         else:

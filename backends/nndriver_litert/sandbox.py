@@ -29,10 +29,13 @@ from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver_litert import messages
 from nndriver_litert.messages import Header
+from nndriver_litert.traits import LiteRTFile
 from nndriver_litert.workload import MAX_SESSIONS, asked_threads
 
 _CHECK_SECONDS = 0.05
 _PROCESS_BYTES = 2**23
+# malloc fills each block with the complement of `perturb`, unless it comes from a thread's cache.
+_ZEROING_MALLOC = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
 _SUBJECT = "what LiteRT takes for it"
 
 
@@ -67,7 +70,11 @@ class _Forker:
     def _start(self) -> socket.socket:
         """It ends when the socket closes."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+        settings = {
+            "PYTHONPATH": os.pathsep.join(sys.path),
+            "OPENBLAS_NUM_THREADS": "1",
+            "GLIBC_TUNABLES": _ZEROING_MALLOC,
+        }
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "nndriver_litert.confined", str(theirs.fileno())],
@@ -143,13 +150,14 @@ class _Process:
             raise (invalid if order["verb"] == "run" else RuntimeError)(reply["error"])
         return reply, results
 
-    def load(self, order: Header, content: bytes, values: Sequence[Array] = ()) -> Header:
+    def load(self, order: Header, file: LiteRTFile, values: Sequence[Array] = ()) -> Header:
         most = limits.active.prepare_seconds
         late = OverLimit(
             ErrorStatus.MISSED_DEADLINE_PERSISTENT,
             f"LiteRT takes longer to load it than the limit prepare_seconds={most}",
         )
-        return self.call(order, [*values, np.frombuffer(content, np.uint8)], most, late)[0]
+        order = order | {"traits": vars(file.traits)}
+        return self.call(order, [*values, np.frombuffer(file.content, np.uint8)], most, late)[0]
 
 
 def _end(owner: int, peer: socket.socket, lifeline: int) -> None:
@@ -165,7 +173,7 @@ def _layouts(tensors: Sequence[Tensor]) -> list[object]:
 
 
 def try_in_sandbox(
-    content: bytes,
+    file: LiteRTFile,
     inputs: Sequence[Tensor],
     values: Sequence[Array] | None = None,
     xnnpack: bool = True,
@@ -174,7 +182,7 @@ def try_in_sandbox(
     order = {"verb": "try", "inputs": _layouts(inputs), "outputs": [], "xnnpack": xnnpack}
     process = _Process()
     try:
-        process.load(order | {"runs": values is not None}, content, values or ())
+        process.load(order | {"runs": values is not None}, file, values or ())
     finally:
         process.end()
 
@@ -187,9 +195,9 @@ class SandboxedFile(Workload):
     """The files of one prepared model share their processes, and no other model's do."""
 
     def __init__(
-        self, content: bytes, inputs: Sequence[Tensor], outputs: Sequence[Tensor], *, loops: bool
+        self, file: LiteRTFile, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        self._content, self._loops, self._number = content, loops, next(_numbers)
+        self._file, self._loops, self._number = file, file.traits.has_loops, next(_numbers)
         self._account = budget.current_account() or budget.Account()
         at_once = min(len(os.sched_getaffinity(0)), MAX_SESSIONS)
         self._processes = _pools.setdefault(self._account, Pool(at_once))
@@ -201,7 +209,7 @@ class SandboxedFile(Workload):
             "inputs": _layouts(inputs),
             "outputs": _layouts(outputs),
             "threads": asked_threads(),
-            "may_try": not loops,  # Blank inputs could keep a loop going for ever.
+            "may_try": not self._loops,  # Blank inputs could keep a loop going for ever.
         }
         self._use(None)
 
@@ -219,7 +227,7 @@ class SandboxedFile(Workload):
                 with budget.charging(self._account):
                     process = _Process()
             if self._number not in process.loaded:
-                threads = process.load(self._loading, self._content)["threads"]
+                threads = process.load(self._loading, self._file)["threads"]
                 self._loading |= {"threads": threads, "may_try": False}
                 process.loaded.add(self._number)
                 self._holders.add(process)

@@ -15,6 +15,7 @@ from nndriver.errors import OverLimit, invalid, require
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver_litert.exporter import file_dtype
+from nndriver_litert.traits import LiteRTFile
 
 _THREAD_COUNTS = (1, 2, 4, 8, 16)
 _WORTH_THREADS_SECONDS = 60e-6
@@ -41,13 +42,14 @@ class Session:
     charge: budget.Charge
 
     def __init__(
-        self, content: bytes, inputs: Sequence[Tensor], threads: int = 1, xnnpack: bool = True
+        self, file: LiteRTFile, inputs: Sequence[Tensor], threads: int = 1, xnnpack: bool = True
     ) -> None:
-        kernels = (
-            OpResolverType.AUTO if xnnpack else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
-        )
-        self._interpreter = Interpreter(
-            model_content=content, num_threads=threads, experimental_op_resolver_type=kernels
+        self._interpreter = self._open(
+            file,
+            num_threads=threads,
+            experimental_op_resolver_type=OpResolverType.AUTO
+            if xnnpack and file.traits.allows_xnnpack
+            else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         )
         details = self._interpreter.get_input_details()
         if len(details) != len(inputs):
@@ -80,6 +82,9 @@ class Session:
         except ValueError:
             return [*map(self._output, range(len(self._outputs)))]
 
+    def _open(self, file: LiteRTFile, **options: Any) -> Any:
+        return Interpreter(model_content=file.content, **options)
+
     def _output(self, position: int) -> Array:
         try:
             array: Array = self._interpreter.get_tensor(self._outputs[position])
@@ -87,7 +92,7 @@ class Session:
             detail = self._interpreter.get_output_details()[position]
             if 0 not in detail["shape"]:
                 raise
-            return np.empty(detail["shape"], detail["dtype"])
+            return np.zeros(detail["shape"], detail["dtype"])
         return array
 
 
@@ -112,17 +117,18 @@ def blank(tensor: Tensor, value: int = 0) -> Array:
 class LiteRTWorkload(Workload):
     def __init__(
         self,
-        content: bytes,
+        file: LiteRTFile,
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
         threads: int,
         *,
         may_try: bool,
         session_bytes: int = 0,
+        kind: type[Session] = Session,
     ) -> None:
         """With 0 `threads`, `may_try` allows runs on blank inputs, to find the best number."""
         self._session_bytes, self._account = session_bytes, budget.current_account()
-        self._content, self._inputs = content, inputs
+        self._file, self._inputs, self._kind = file, inputs, kind
         self._dtypes = [tensor.dtype for tensor in outputs]
         self._cores = len(os.sched_getaffinity(0))
         self.threads, self._xnnpack = threads or 1, True
@@ -133,7 +139,11 @@ class LiteRTWorkload(Workload):
             session = self._new_session()
         if len(session.output_dtypes) != len(outputs):
             raise ValueError(f"the file has {len(session.output_dtypes)} outputs")
-        session = self._fastest(session) if may_try and not threads else session
+        session = (
+            self._fastest(session)
+            if may_try and file.traits.is_reusable and not threads
+            else session
+        )
         at_once = max(self._cores // self.threads, 1)
         self._sessions: Pool[Session] = Pool(min(at_once, MAX_SESSIONS))
         self._sessions.take()
@@ -155,7 +165,7 @@ class LiteRTWorkload(Workload):
         except (RuntimeError, ValueError) as error:
             raise invalid(f"LiteRT stopped: {one_line(error)}") from None
         finally:
-            self._sessions.give_back(session if sound else None)
+            self._sessions.give_back(session if sound and self._file.traits.is_reusable else None)
         if session.output_dtypes == self._dtypes:
             return outputs
         return [*map(_in_type, outputs, self._dtypes)]
@@ -163,7 +173,7 @@ class LiteRTWorkload(Workload):
     def _new_session(self, threads: int = 0) -> Session:
         with budget.charging(self._account):
             charge = budget.Charge(self._session_bytes, "the weights and tensors of a run")
-        session = Session(self._content, self._inputs, threads or self.threads, self._xnnpack)
+        session = self._kind(self._file, self._inputs, threads or self.threads, self._xnnpack)
         session.charge = charge
         return session
 

@@ -47,7 +47,7 @@ def batch_to_space(node: Node, data: Array) -> Array:
     shape, blocks = node.output.shape, node.attributes_as(Blocks)
     spatial = len(blocks.size)
     grown = [extent * size for extent, size in zip(data.shape[1:], blocks.size, strict=False)]
-    whole = np.empty((shape[0], *grown, *shape[1 + spatial :]), data.dtype)
+    whole = np.zeros((shape[0], *grown, *shape[1 + spatial :]), data.dtype)
     by_offset = data.reshape(*blocks.size, shape[0], *data.shape[1:])
     for offset in np.ndindex(blocks.size):
         steps = (slice(start, None, size) for start, size in zip(offset, blocks.size, strict=True))
@@ -73,7 +73,7 @@ def _check_indexes(node: Node, indexes: Array, extents: int | tuple[int, ...]) -
 def gather(node: Node, data: Array, indexes: Array) -> Array:
     options = node.attributes_as(Gather)
     _check_indexes(node, indexes, data.shape[options.axis])
-    result = np.empty(node.output.shape, data.dtype)
+    result = np.zeros(node.output.shape, data.dtype)
     for batch in np.ndindex(data.shape[: options.batch_axes]):
         result[batch] = np.take(data[batch], indexes[batch], options.axis - options.batch_axes)
     return result

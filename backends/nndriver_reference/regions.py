@@ -150,7 +150,7 @@ def keypoints(node: Node, heatmaps: Array, boxes: Array) -> list[Array]:
     heatmaps, boxes = map(decode_real, node.inputs, (heatmaps, boxes))
     if node.attributes_as(Keypoints).channels_first:
         heatmaps = heatmaps.transpose(TO_NHWC)
-    scores, places = (np.empty(output.shape) for output in node.outputs)
+    scores, places = (np.zeros(output.shape) for output in node.outputs)
     for box, keypoint in np.ndindex(scores.shape):
         heatmap, start, end = heatmaps[box, :, :, keypoint], boxes[box, :2], boxes[box, 2:]
         y, x = divmod(int(heatmap.argmax()), len(heatmap))

@@ -60,7 +60,7 @@ class Tensor:
         return self.quantization.zero_point if self.quantization else 0
 
 
-OMITTED = Tensor(np.dtype(np.float32), (0,), data=np.empty(0, np.float32))
+OMITTED = Tensor(np.dtype(np.float32), (0,), data=np.zeros(0, np.float32))
 """Stands in a node's inputs for an optional one that is left out."""
 
 

@@ -128,7 +128,7 @@ def simplify(graph: Graph) -> Graph:
 def _constant_if_empty(tensor: Tensor) -> Tensor:
     if tensor.size or tensor.data is not None:
         return tensor
-    return replace(tensor, data=np.empty(tensor.shape, tensor.dtype))
+    return replace(tensor, data=np.zeros(tensor.shape, tensor.dtype))
 
 
 def _without_dead_nodes(graph: Graph) -> Graph:

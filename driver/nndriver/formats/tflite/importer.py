@@ -7,6 +7,7 @@ from functools import partial
 from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.converters import CONVERTERS
+from nndriver.formats.tflite.dataflow import check_order, has_folded_output
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.formats.tflite.scope import Scope, SourceOperator, options_of
@@ -34,6 +35,8 @@ class Imported:
 
 def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] | None) -> Imported:
     file.charge.add(called_extent(subgraph, partial(_describe, file)).nbytes, "the model")
+    for each in file.root.subgraphs:
+        check_order(each)
     names = file.operator_names()
     tensors = (tensor for each in file.root.subgraphs for tensor in each.tensors or ())
     is_stateful = "VAR_HANDLE" in names or any(tensor.isVariable for tensor in tensors)
@@ -43,6 +46,9 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
         imported = _Importer(file).main(subgraph, input_shapes)
         # Its box selection would show the results of an earlier run in the slots that stay empty.
         if not can_run_whole or names & {"WHILE", "custom:TFLite_Detection_PostProcess"}:
+            return imported
+        # XNNPACK and LiteRT's IF can leave such an output unwritten. Taken apart, it is a constant.
+        if any(map(has_folded_output, file.root.subgraphs)):
             return imported
         whole = _whole_file(file, input_shapes, "it is the whole file")
         return replace(imported, whole_file=_typed_like(imported.main, whole))

@@ -73,6 +73,16 @@ def text(value: bytes | None) -> str:
     return (value or b"").decode(errors="replace")
 
 
+def operator_name(root: Any, operator: Any) -> str:
+    """The schema's name for a builtin operator, or "custom:" and the name of a custom one."""
+    code = root.operatorCodes[operator.opcodeIndex]
+    # Old converters fill only the deprecated field, and new ones cap it at 127.
+    builtin = max(code.builtinCode, code.deprecatedBuiltinCode)
+    if builtin == schema.BuiltinOperator.CUSTOM:
+        return f"custom:{text(code.customCode)}"
+    return _OPERATOR_NAMES.get(builtin, f"BUILTIN_{builtin}")
+
+
 def type_name(tensor: Any) -> str:
     return _TYPE_NAMES.get(tensor.type, str(tensor.type))
 
@@ -111,12 +121,7 @@ class TfliteFile:
         return self.root.subgraphs[index]
 
     def operator_name(self, operator: Any) -> str:
-        code = self.root.operatorCodes[operator.opcodeIndex]
-        # Old converters fill only the deprecated field, and new ones cap it at 127.
-        builtin = max(code.builtinCode, code.deprecatedBuiltinCode)
-        if builtin == schema.BuiltinOperator.CUSTOM:
-            return f"custom:{text(code.customCode)}"
-        return _OPERATOR_NAMES.get(builtin, f"BUILTIN_{builtin}")
+        return operator_name(self.root, operator)
 
     def operator_names(self) -> set[str]:
         return {

@@ -117,7 +117,7 @@ class TfliteWriter:
             code.version = version
             if name.startswith("custom:"):
                 code.builtinCode = schema.BuiltinOperator.CUSTOM
-                code.customCode = name.removeprefix("custom:")
+                code.customCode = name.removeprefix("custom:").encode()
             else:
                 code.builtinCode = getattr(schema.BuiltinOperator, name)
             code.deprecatedBuiltinCode = min(code.builtinCode, _LAST_DEPRECATED_CODE)
