@@ -69,7 +69,7 @@ class _FileWorkload(Workload):
 
 
 def _file_of(node: Node) -> LiteRTFile:
-    content = node.attributes_as(Opaque).content
+    content = node.attributes_as(Opaque).shared_content
     with reporting_damage():
         return LiteRTFile(content, traits_of(TfliteFile(content).root))
 
@@ -176,7 +176,7 @@ def _try_node(node: Node) -> None:
 
 
 def _trial_key(node: Node) -> Hashable:
-    key = hashlib.sha256(node.attributes_as(Opaque).content)
+    key = hashlib.sha256(node.attributes_as(Opaque).shared_content)
     key.update(repr([node.late, *((each.dtype.str, each.shape) for each in node.inputs)]).encode())
     return key.digest()
 
@@ -188,7 +188,8 @@ def _try_file(node: Node) -> None:
         _try_unvouched(node)
         return
     with Charge(
-        _session_bytes(len(file.content), node.inputs, file.working_bytes), "a trial on LiteRT"
+        _session_bytes(len(file.shared_content), node.inputs, file.working_bytes),
+        "a trial on LiteRT",
     ):
         try:
             Session(_file_of(node), node.inputs)
@@ -198,7 +199,7 @@ def _try_file(node: Node) -> None:
 
 
 def _try_unvouched(node: Node) -> None:
-    content = node.attributes_as(Opaque).content
+    content = node.attributes_as(Opaque).shared_content
     with reporting_damage():
         names = TfliteFile(content).operator_names()
     for name in sorted(names):

@@ -55,7 +55,7 @@ class Exporter:
                     result = self.op("RESHAPE", [result, ints(output.shape)], output)
                 self._indexes[output] = self._index(result)
         self._writer.set_boundary(inputs, [self._index(tensor) for tensor in graph.outputs])
-        return LiteRTFile(self._writer.to_bytes(), traits_of(self._writer.root))
+        return LiteRTFile(self._writer.to_content(), traits_of(self._writer.root))
 
     def op(
         self,

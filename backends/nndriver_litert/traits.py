@@ -7,6 +7,7 @@ from typing import Any
 
 from nndriver.formats.tflite.dataflow import computed_from_inputs, has_folded_output
 from nndriver.formats.tflite.reader import integers, operator_name, type_name
+from nndriver.model.content import Content
 
 _LOOPS = ("WHILE", "STABLEHLO_WHILE")
 _NUMPY_TYPES = re.compile(r"BOOL|(U?INT|FLOAT|COMPLEX)(8|16|32|64|128)")
@@ -32,7 +33,7 @@ class Traits:
 class LiteRTFile:
     """A .tflite file that is to run on LiteRT."""
 
-    content: bytes = field(repr=False)
+    content: Content = field(repr=False)
     traits: Traits
 
 

@@ -13,6 +13,7 @@ from nndriver.backend.contract import Workload
 from nndriver.backend.pool import Pool
 from nndriver.errors import OverLimit, invalid, require
 from nndriver.graph.ir import Tensor
+from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
 from nndriver_litert.exporter import file_dtype
 from nndriver_litert.traits import LiteRTFile
@@ -83,6 +84,8 @@ class Session:
             return [*map(self._output, range(len(self._outputs)))]
 
     def _open(self, file: LiteRTFile, **options: Any) -> Any:
+        if isinstance(file.content, SealedBytes):
+            return Interpreter(model_path=f"/proc/self/fd/{file.content.descriptor}", **options)
         return Interpreter(model_content=file.content, **options)
 
     def _output(self, position: int) -> Array:

@@ -4,14 +4,15 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 from nndriver.budget import Charge
 from nndriver.errors import invalid, located, require
 from nndriver.formats import operation_list
+from nndriver.formats.files import read_model_file
 from nndriver.formats.tflite.importer import import_file
 from nndriver.formats.tflite.reader import TfliteFile, has_identifier, reporting_damage
+from nndriver.model.content import Content, charge_once, content_of
 from nndriver.model.subgraph import Subgraph, Variables
 from nndriver.model.types import Shape
 from nndriver.v1 import model_pb2
@@ -19,9 +20,23 @@ from nndriver.v1 import model_pb2
 
 @dataclass(frozen=True)
 class TfliteSource:
-    content: bytes
+    content: Any
+    """A `Content`. Only `bytes` can be sent to a service so far."""
     signature: str | None
     input_shapes: tuple[Shape, ...] | None
+
+
+@dataclass(frozen=True)
+class ModelCharge:
+    """What a model counts for under the limit `memory_bytes`."""
+
+    own: Charge = field(default_factory=Charge)
+    content: Charge = field(default_factory=Charge)
+    """For the file's bytes. All models that are read from one content share it."""
+
+    @property
+    def size(self) -> int:
+        return self.own.size + self.content.size
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,13 +56,13 @@ class Model:
     signatures: tuple[str, ...] = ()
     batch: int = 1
     """How many runs of `source` one run of this model is."""
-    charge: Charge = field(default_factory=Charge)
+    charge: ModelCharge = field(default_factory=ModelCharge)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, signature: str | None = None) -> Self:
         """Reads a .tflite file or a JSON operation list, whatever the file is called."""
         with located(os.fspath(path)):
-            content = read_model_file(path)
+            content = read_model_file(path)[:]
             if has_identifier(content):
                 return cls.from_tflite(content, signature=signature)
             try:
@@ -68,17 +83,17 @@ class Model:
     @classmethod
     def from_tflite(
         cls,
-        content: bytes,
+        content: Content | bytearray | memoryview,
         *,
         signature: str | None = None,
         input_shapes: Sequence[Sequence[int]] | None = None,
     ) -> Self:
         """Imports the first subgraph, or a signature's. `input_shapes` replaces the file's own."""
         shapes = None if input_shapes is None else tuple(tuple(map(int, s)) for s in input_shapes)
-        source = TfliteSource(bytes(content), signature, shapes)
+        held = content if isinstance(content, Content) else content_of(content)
+        source, content_charge = TfliteSource(held, signature, shapes), charge_once(held)
         with reporting_damage():
             file = TfliteFile(source.content)
-            file.charge.add(len(source.content), "the file")
             known = ", ".join(map(repr, file.signatures)) or "none"
             require(
                 signature in (None, *file.signatures), f"no signature {signature!r}; it has {known}"
@@ -95,14 +110,19 @@ class Model:
             variables=found.variables,
             whole_file=found.whole_file,
             signatures=tuple(file.signatures),
-            charge=file.charge,
+            charge=ModelCharge(file.charge, content_charge),
         )
 
     @classmethod
     def from_operation_list(cls, message: model_pb2.OperationList) -> Self:
         main, *referenced = operation_list.read_subgraphs(message, charge := Charge())
         return cls(
-            message, main, tuple(referenced), message.relaxed, message.extended, charge=charge
+            message,
+            main,
+            tuple(referenced),
+            message.relaxed,
+            message.extended,
+            charge=ModelCharge(charge),
         )
 
     @property
@@ -113,12 +133,3 @@ class Model:
     @property
     def outputs(self) -> tuple[int, ...]:
         return self.main.outputs[: len(self.main.outputs) - len(self.variables.written)]
-
-
-def read_model_file(path: str | os.PathLike[str]) -> bytes:
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise invalid(f"cannot read the model: {error.strerror}") from None
-    require(content, "the file is empty")
-    return content

@@ -10,6 +10,7 @@ from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.decompositions import decompose
 from nndriver.graph.ir import OMITTED, Node, Quantization, Tensor
 from nndriver.graph.validation import Facts, ValidSubgraph
+from nndriver.model.content import content_behind
 from nndriver.model.subgraph import Operand, Subgraph
 from nndriver.model.types import UNKNOWN, Array, Lifetime, Shape
 from nndriver.operators.attributes import Opaque
@@ -114,7 +115,7 @@ class Lowering:
         )
         outputs = tuple(tensor_for(operands[index], ()) for index in binding.outputs)
         op = binding.operator.node_name
-        file = Opaque(values[binding.parameters[0][1]].tobytes()) if op == "OPAQUE" else None
+        file = Opaque(content_behind(values[binding.parameters[0][1]])) if op == "OPAQUE" else None
         nodes = [Node(op, inputs, outputs, file, position, late=True)]
         for parameter, index in binding.parameters:
             implied = {"activation": "CLAMP", "nchw": "TRANSPOSE"}.get(parameter.name)

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from nndriver.client.device import connect
 from nndriver.engine.device import open_device
-from nndriver.formats.model import Model, read_model_file
+from nndriver.formats.files import read_model_file
+from nndriver.formats.model import Model
 from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
 from nndriver.interface import Device, PreparedModel, Stream
 from nndriver.interpreter.errors import (
@@ -22,6 +23,7 @@ from nndriver.interpreter.errors import (
     value_error,
 )
 from nndriver.interpreter.tensors import Tensors
+from nndriver.model.content import Content
 from nndriver.model.types import Array, Shape, is_known
 
 Details = dict[str, Any]
@@ -37,7 +39,7 @@ def _shared_device(compute: str | None, server: str | None) -> Device:
 class _Engine:
     """Runs the subgraphs of one file, which share their variables."""
 
-    def __init__(self, content: bytes, device: Device) -> None:
+    def __init__(self, content: Content, device: Device) -> None:
         with reporting_damage():
             self.file = TfliteFile(content)
             self.tensors = [Tensors(self.file, i) for i in range(len(self.file.root.subgraphs))]
@@ -146,7 +148,8 @@ class Interpreter:
             )
         with raised_as(DriverValueError):
             self._engine = _Engine(
-                read_model_file(model_path) if model_path else bytes(model_content or b""), device
+                read_model_file(model_path)[:] if model_path else bytes(model_content or b""),
+                device,
             )
         self._tensors = self._engine.tensors[0]
 

@@ -13,7 +13,11 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus, invalid, require
+from nndriver.model.types import Array
 
 LEAST_SEALED_BYTES = 2**20
 """Smaller content is plain `bytes`, since each mapping costs two descriptors."""
@@ -33,11 +37,13 @@ class SealedBytes(mmap.mmap):
 
 Content = bytes | SealedBytes
 
+_charges: weakref.WeakValueDictionary[int, Charge] = weakref.WeakValueDictionary()
+
 
 class ContentWriter:
-    """Collects content of a known size, piece by piece."""
+    """Collects content piece by piece. Given a size, it holds the pieces to exactly that."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int | None = None) -> None:
         self._left = size
         with _reporting_exhaustion():
             self._descriptor = os.memfd_create("model", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -45,8 +51,9 @@ class ContentWriter:
 
     def write(self, piece: bytes | memoryview) -> None:
         rest = memoryview(piece).cast("B")
-        require(len(rest) <= self._left, "the model has more bytes than its stated size")
-        self._left -= len(rest)
+        if self._left is not None:
+            require(len(rest) <= self._left, "the model has more bytes than its stated size")
+            self._left -= len(rest)
         with _reporting_exhaustion():
             while rest:
                 rest = rest[os.write(self._descriptor, rest) :]
@@ -70,6 +77,24 @@ def content_of(given: Content | bytearray | memoryview) -> Content:
         return given
     size = memoryview(given).nbytes
     return bytes(given) if size < LEAST_SEALED_BYTES else join_content([memoryview(given)], size)
+
+
+def content_behind(array: Array) -> Content:
+    """The content that the array is a view of, if it spans all of it. Otherwise a copy."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, Content) and len(owner) == array.nbytes and array.flags.c_contiguous:
+        return owner
+    return array.tobytes()
+
+
+def charge_once(content: Content) -> Charge:
+    """The one charge for this content, however many models share it. Keep both together."""
+    charge = _charges.get(id(content))
+    if charge is None:
+        charge = _charges[id(content)] = Charge(len(content), "the file")
+    return charge
 
 
 def chunks_of(content: Content) -> Iterator[bytes]:

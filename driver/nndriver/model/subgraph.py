@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from nndriver.model.content import Content
 from nndriver.model.types import Array, Lifetime, OperandType, Shape
 
 VARIABLE_TENSOR_PREFIX = "tensor:"
@@ -27,10 +29,15 @@ class Operand:
     scale: float = 0.0
     zero_point: int = 0
     channels: ChannelQuantization | None = None
-    data: bytes = field(default=b"", repr=False)
+    data: Content | memoryview = field(default=b"", repr=False)
+    """A constant's bytes. For a .tflite file they are mostly a view of its content."""
     name: str = ""
     default_shape: Shape | None = None
     """The shape to expect where `shape` leaves it open."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Views can be neither pickled nor deep-copied."""
+        return vars(self) | ({"data": bytes(self.data)} if type(self.data) is memoryview else {})
 
     def value(self) -> Array:
         """The read-only value of a valid constant."""
@@ -92,7 +99,12 @@ class Variables:
     initializer: Subgraph | None = None
 
 
-def array_from_bytes(data: bytes, dtype: np.dtype[np.generic]) -> Array:
+def bytes_of(array: Array) -> memoryview:
+    """A read-only view of the elements in row-major order. Only a strided array is copied."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data.toreadonly()
+
+
+def array_from_bytes(data: Content | memoryview, dtype: np.dtype[np.generic]) -> Array:
     if dtype == np.bool_:  # The HAL takes any non-zero byte as true; NumPy only takes 1.
         return np.asarray(np.frombuffer(data, np.uint8) != 0)
     return np.frombuffer(data, dtype)

@@ -1,7 +1,10 @@
 """The typed attributes of graph nodes. Pairs are (height, width); axes are never negative."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
+
+from nndriver.model.content import Content
 
 Pair = tuple[int, int]
 
@@ -245,6 +248,12 @@ class Detection:
 class Opaque:
     """A .tflite file whose inputs and outputs are the node's."""
 
-    content: bytes = field(repr=False)
+    shared_content: Content = field(repr=False)
+    """The file with no copy made: `bytes`, or a read-only mapping if it is large."""
     working_bytes: int | None = None
     """What its tensors take in a run, if the driver's own rules have checked all that is in it."""
+
+    @cached_property
+    def content(self) -> bytes:
+        """The file as `bytes`, which for a large one is a copy."""
+        return self.shared_content[:]

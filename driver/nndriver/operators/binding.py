@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nndriver.errors import invalid, located, require
+from nndriver.model.content import content_behind
 from nndriver.model.structure import check_size
 from nndriver.model.subgraph import Operand, Operation, Subgraph
 from nndriver.model.types import Array, Lifetime, OperandType, Shape, fits, shape_text
@@ -117,7 +118,7 @@ class Binding:
                 f"it needs rank {parameter.rank}, but has shape {shape_text(array.shape)}",
             )
             if array.dtype == np.uint8:  # A file, not a list of numbers.
-                return array.tobytes()
+                return content_behind(array)
             require(parameter.rank is not None or array.ndim <= 1, "it needs a rank of 0 or 1")
             value = array.tolist()
             if parameter.minimum is not None and value < parameter.minimum:

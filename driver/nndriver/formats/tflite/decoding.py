@@ -15,6 +15,7 @@ from flatbuffers.table import Table
 
 from nndriver import limits
 from nndriver.budget import OBJECT_BYTES, Charge
+from nndriver.model.content import Content
 from nndriver.model.extent import Extent
 
 _OFFSET, _VTABLE_DISTANCE, _VTABLE_SIZE = map(struct.Struct, ("<I", "<i", "<H"))
@@ -25,7 +26,7 @@ _MOST_GROWTH = 32
 class _File:
     """Offsets may name the same bytes many times over, so what is read of it is counted."""
 
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: Content) -> None:
         self.content = content
         self._left = _MOST_GROWTH * len(content) + 2**20
 
@@ -63,7 +64,7 @@ def _scalar(code: str) -> _Reader:
 
 def _vector(code: str) -> _Reader:
     dtype = np.dtype(code)
-    weight = 0 if code == "u1" else dtype.itemsize  # Bytes stay a view until they are charged for.
+    weight = 0 if code == "u1" else dtype.itemsize  # Buffers stay views, and cost nothing.
 
     def read(file: _File, position: int) -> Any:
         start, length = file.vector(position)
@@ -179,7 +180,7 @@ _MODEL = _table(
 )
 
 
-def decode(content: bytes, charge: Charge) -> Any:
+def decode(content: Content, charge: Charge) -> Any:
     """The schema's ModelT."""
     root = schema.Model.GetRootAs(content)
     _check_count(content, count := root.SubgraphsLength())
@@ -193,6 +194,6 @@ def decode(content: bytes, charge: Charge) -> Any:
     return _MODEL(_File(content), 0)
 
 
-def _check_count(content: bytes, tables: int) -> None:
+def _check_count(content: Content, tables: int) -> None:
     if 4 * tables > len(content):
         raise ValueError("it lists more tables than it has room for")

@@ -9,6 +9,7 @@ from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.reader import NotModelled, integers
 from nndriver.formats.tflite.scope import SourceOperator
 from nndriver.formats.tflite.writer import TfliteWriter
+from nndriver.model.content import Content
 from nndriver.model.operation_types import OPAQUE_PREFIX
 from nndriver.model.subgraph import Operand
 from nndriver.model.types import Lifetime, OperandType
@@ -18,7 +19,7 @@ def emit_file(
     builder: SubgraphBuilder,
     name: str,
     reason: str,
-    content: bytes,
+    content: Content,
     inputs: list[int],
     outputs: list[int],
 ) -> None:
@@ -41,7 +42,7 @@ def emit_opaque(source: SourceOperator, reason: str) -> None:
     constants = (scope.tensor(index) for index in set(given).difference(fed))
     size = sum(len(scope.file.stored_bytes(each)) for each in constants)
     size += len(custom := scope.file.custom_options(source.table))
-    scope.file.charge.add(2 * size, "a copy of its weights")
+    scope.file.charge.add(size, "a copy of its weights")
     copies = {-1: -1}
     for index in dict.fromkeys([*given, *source.output_tensors, *intermediates]):
         tensor = scope.tensor(index)
@@ -65,7 +66,7 @@ def emit_opaque(source: SourceOperator, reason: str) -> None:
 
     inputs = [scope.read(index) for index in fed]
     outputs = source.outputs() + [scope.next_value(index) for index in variables]
-    emit_file(scope.builder, source.name, reason, writer.to_bytes(), inputs, outputs)
+    emit_file(scope.builder, source.name, reason, writer.to_content(), inputs, outputs)
 
 
 def _calls_subgraphs(table: Any) -> bool:

@@ -14,8 +14,9 @@ from nndriver.budget import Charge
 from nndriver.errors import invalid, require
 from nndriver.formats.tflite.decoding import decode
 from nndriver.formats.tflite.sparse import densify
+from nndriver.model.content import Content
 from nndriver.model.structure import check_size
-from nndriver.model.subgraph import ChannelQuantization, Operand
+from nndriver.model.subgraph import ChannelQuantization, Operand, bytes_of
 from nndriver.model.types import Lifetime, OperandType
 
 _SCHEMA_VERSION = 3
@@ -60,7 +61,7 @@ def reporting_damage() -> Iterator[None]:
         raise invalid(f"the .tflite file is truncated or damaged ({error})") from error
 
 
-def has_identifier(content: bytes) -> bool:
+def has_identifier(content: Content) -> bool:
     return content[4:8] == b"TFL3"
 
 
@@ -96,14 +97,13 @@ def plain_type(tensor: Any) -> OperandType:
 
 
 class TfliteFile:
-    def __init__(self, content: bytes) -> None:
+    def __init__(self, content: Content) -> None:
         require(has_identifier(content), "not a .tflite file: it lacks the identifier TFL3")
         self.content = content
         self.charge = Charge()
-        """For all that is made of it."""
+        """For what is decoded or copied from the content, and not for the content itself."""
         self.root = decode(content, self.charge)
         self._constants: dict[int, Operand] = {}
-        self._copies: dict[int, bytes] = {}
         require(
             self.root.version == _SCHEMA_VERSION,
             f"the .tflite schema version is {self.root.version}, not {_SCHEMA_VERSION}",
@@ -142,16 +142,13 @@ class TfliteFile:
             return bytes(self._appended(offset, size))
         return b"" if operator.customOptions is None else bytes(operator.customOptions)
 
-    def stored_bytes(self, tensor: Any) -> bytes:
-        """Tensors that share a buffer get the same bytes."""
-        stored = self._stored(tensor)
-        if tensor.buffer not in self._copies:
-            self.charge.add(len(stored), "its weights")
-            self._copies[tensor.buffer] = bytes(stored)
-        return self._copies[tensor.buffer]
+    def stored_bytes(self, tensor: Any) -> memoryview:
+        """A read-only view of the file."""
+        require(not tensor.externalBuffer, "its weights are in another file")
+        return self._buffer(tensor.buffer)
 
     def has_value(self, tensor: Any) -> bool:
-        return bool(self._stored(tensor) or tensor.sparsity) or 0 in integers(tensor.shape)
+        return bool(self.stored_bytes(tensor) or tensor.sparsity) or 0 in integers(tensor.shape)
 
     def constant(self, tensor: Any) -> Operand:
         """For one of this file's own tensors. All who read it share its data."""
@@ -167,14 +164,18 @@ class TfliteFile:
         check_size(shape, kind.dtype.itemsize)
         require(min(shape, default=0) >= 0, f"shape {list(shape)} is negative")
         size = math.prod(shape) * kind.dtype.itemsize
-        if type_name(tensor) == "INT4" or tensor.sparsity is not None or len(data) > size:
+        if type_name(tensor) == "INT4" or tensor.sparsity is not None:
             self.charge.add(size, "its dense weights")
         if type_name(tensor) == "INT4":
             pairs = np.frombuffer(data[: (size + 1) // 2], np.int8)
-            data = np.stack([pairs << 4 >> 4, pairs >> 4], axis=1).tobytes()[:size]
+            data = bytes_of(np.stack([pairs << 4 >> 4, pairs >> 4], axis=1))[:size]
         if tensor.sparsity is not None:
-            data = densify(np.frombuffer(data, kind.dtype), shape, tensor.sparsity)
+            data = bytes_of(densify(np.frombuffer(data, kind.dtype), shape, tensor.sparsity))
         require(len(data) >= size, f"it needs {size} bytes of data, but has {len(data)}")
+        # Old converters do not align buffers, and kernels may assume that elements are aligned.
+        if not (elements := np.frombuffer(data[:size], kind.dtype)).flags.aligned:
+            self.charge.add(size, "an aligned copy of its weights")
+            data = bytes_of(elements.copy())
         lifetime, name = Lifetime.CONSTANT_COPY, text(tensor.name)
         return Operand(kind, shape, lifetime, scale, zero_point, channels, data[:size], name, shape)
 
@@ -186,10 +187,6 @@ class TfliteFile:
         stated, name = integers(tensor.shape), text(tensor.name)
         shape, lifetime = stated if channels else None, Lifetime.TEMPORARY_VARIABLE
         return Operand(kind, shape, lifetime, scale, zero_point, channels, b"", name, stated)
-
-    def _stored(self, tensor: Any) -> memoryview:
-        require(not tensor.externalBuffer, "its weights are in another file")
-        return self._buffer(tensor.buffer)
 
     def _buffer(self, index: int) -> memoryview:
         if index == 0 and not self.root.buffers:

@@ -12,7 +12,7 @@ from nndriver.errors import located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.model.structure import check_size
-from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX, Operand
+from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX, Operand, bytes_of
 from nndriver.model.types import Lifetime
 
 
@@ -89,8 +89,8 @@ class Scope:
             shape = operand.default_shape or ()
             check_size(shape, operand.type.dtype.itemsize)
             require(min(shape, default=0) >= 0, f"shape {list(shape)} is negative")
-            self.file.charge.add(2 * math.prod(shape) * operand.type.dtype.itemsize, "its state")
-            zeros = np.full(shape, operand.zero_point, operand.type.dtype).tobytes()
+            self.file.charge.add(math.prod(shape) * operand.type.dtype.itemsize, "its state")
+            zeros = bytes_of(np.full(shape, operand.zero_point, operand.type.dtype))
             initial = replace(operand, shape=shape, lifetime=Lifetime.CONSTANT_COPY, data=zeros)
             self.initializer.variables[name] = self.initializer.add(initial)
         current = self.builder.variable(name, operand)

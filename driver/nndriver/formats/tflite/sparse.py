@@ -11,7 +11,7 @@ from nndriver.errors import require
 from nndriver.model.types import Array, Shape
 
 
-def densify(values: Array, shape: Shape, sparsity: Any) -> bytes:
+def densify(values: Array, shape: Shape, sparsity: Any) -> Array:
     """The format is a tree with a level for each axis and each block axis, in traversal order."""
     order = [int(axis) for axis in sparsity.traversalOrder]
     blocked = [] if sparsity.blockMap is None else [int(axis) for axis in sparsity.blockMap]
@@ -46,4 +46,4 @@ def densify(values: Array, shape: Shape, sparsity: Any) -> bytes:
     check_room(math.prod(shape) * values.itemsize, "a copy of its dense weights")
     dense = np.zeros(math.prod(shape), values.dtype)
     dense[offsets] = values
-    return dense.tobytes()
+    return dense

@@ -1,5 +1,7 @@
 """Writes a .tflite file, through LiteRT's schema."""
 
+import copy
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +10,17 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import DTypeLike
 
+from nndriver.model.content import Content, join_content
+from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Array
 
+LARGE_FILE_BYTES = 2**24
+"""Sealed memory takes descriptors, and one model may need hundreds of smaller files."""
+
 _LAST_DEPRECATED_CODE = 127
+_LEAST_APPENDED_BYTES = 256
+_BUFFER_OFFSET_FIELD = 6
+_PADDING = memoryview(bytes(64))  # It aligns buffers, and XNNPACK may read a little past the last.
 
 
 class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
@@ -19,6 +29,12 @@ class _AlignedBuffer(schema.BufferT):  # type: ignore[misc]
         if self.data is not None:
             builder.Prep(16, self.data.size)
         return super().Pack(builder)
+
+
+def _flatbuffer(root: Any) -> bytearray:
+    builder = flatbuffers.Builder()
+    builder.Finish(root.Pack(builder), file_identifier=b"TFL3")
+    return bytearray(builder.Output())
 
 
 class TfliteWriter:
@@ -64,9 +80,10 @@ class TfliteWriter:
             tensor.quantization.zeroPoint = [zero_point] * len(scales)
             tensor.quantization.quantizedDimension = axis
         tensor.isVariable = variable
-        return self.adopt_tensor(tensor, b"" if data is None else np.asarray(data, dtype).tobytes())
+        return self.adopt_tensor(tensor, b"" if data is None else bytes_of(np.asarray(data, dtype)))
 
-    def adopt_tensor(self, tensor: Any, data: bytes) -> int:
+    def adopt_tensor(self, tensor: Any, data: bytes | memoryview) -> int:
+        """The data is not copied until the file is written."""
         tensor.buffer = 0
         if data:
             buffer = _AlignedBuffer()
@@ -107,9 +124,33 @@ class TfliteWriter:
         self.subgraph.inputs, self.subgraph.outputs = list(inputs), list(outputs)
 
     def to_bytes(self) -> bytes:
-        builder = flatbuffers.Builder()
-        builder.Finish(self.root.Pack(builder), file_identifier=b"TFL3")
-        return bytes(builder.Output())
+        """One flatbuffer, which cannot pass 2 GiB."""
+        return bytes(_flatbuffer(self.root))
+
+    def to_content(self) -> Content:
+        """A large file has its weights after the flatbuffer, copied once into sealed memory."""
+        appended = {
+            index: each.data
+            for index, each in enumerate(self.root.buffers)
+            if each.data is not None and len(each.data) >= _LEAST_APPENDED_BYTES
+        }
+        if sum(map(len, appended.values())) < LARGE_FILE_BYTES:
+            return self.to_bytes()
+        root = copy.copy(self.root)
+        root.buffers = [
+            schema.BufferT(offset=1, size=len(each.data)) if index in appended else each
+            for index, each in enumerate(root.buffers)
+        ]
+        head = _flatbuffer(root)
+        pieces, end, packed = [memoryview(head)], len(head), schema.Model.GetRootAs(head)
+        for index, data in appended.items():
+            pieces += [_PADDING[: -end % len(_PADDING)], memoryview(data)]
+            end += len(pieces[-2])
+            # Offsets depend on the flatbuffer's length, so they replace placeholders in it.
+            table = packed.Buffers(index)._tab
+            struct.pack_into("<Q", head, table.Pos + table.Offset(_BUFFER_OFFSET_FIELD), end)
+            end += len(data)
+        return join_content([*pieces, _PADDING], end + len(_PADDING))
 
     def _code(self, name: str, version: int) -> int:
         if (name, version) not in self._codes:

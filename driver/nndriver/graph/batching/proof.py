@@ -12,6 +12,7 @@ import numpy as np
 from nndriver.errors import invalid, require
 from nndriver.graph.batching.rules import MIXES_ROWS, Rows, outer_of_result
 from nndriver.graph.ir import Node, Tensor
+from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Array, Shape
 
 _DIFFERS = "what it computes depends on the batch"
@@ -92,4 +93,4 @@ def _form(node: Node) -> tuple[str, int, int]:
 
 
 def _same_bits(first: Array, second: Array) -> bool:
-    return first is second or first.tobytes() == second.tobytes()
+    return first is second or np.array_equal(bytes_of(first), bytes_of(second))

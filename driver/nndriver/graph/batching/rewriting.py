@@ -15,7 +15,7 @@ from nndriver.graph.lowering import Lowering, tensor_for
 from nndriver.graph.passes import drop_idle_movement
 from nndriver.graph.validation import ValidSubgraph
 from nndriver.model.structure import check_size
-from nndriver.model.subgraph import Operand, Operation, Subgraph
+from nndriver.model.subgraph import Operand, Operation, Subgraph, bytes_of
 from nndriver.model.types import Shape
 from nndriver.operators import OPERATORS
 from nndriver.operators.binding import Binding, bind
@@ -199,9 +199,9 @@ class Rewriter:
         value = operand.value()
         shape = tuple(n * self._batch if a == axis else n for a, n in enumerate(value.shape))
         check_size(shape, value.itemsize)
-        self._charge.add(2 * value.nbytes * self._batch, "a constant for each row")
+        self._charge.add(value.nbytes * self._batch, "a constant for each row")
         rows = value.reshape(*value.shape[:axis], 1, *value.shape[axis:])
-        data = rows.repeat(self._batch, axis).tobytes()
+        data = bytes_of(rows.repeat(self._batch, axis))
         return self._add(replace(operand, shape=shape, default_shape=None, data=data))
 
     def _add(self, constant: Operand) -> int:

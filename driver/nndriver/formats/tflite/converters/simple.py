@@ -8,6 +8,7 @@ from ai_edge_litert import schema_py_generated as schema
 from nndriver.formats.tflite.converters.registry import activation, converts, without_activation
 from nndriver.formats.tflite.reader import NotModelled, integers
 from nndriver.formats.tflite.scope import SourceOperator
+from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Lifetime, OperandType
 from nndriver.operators.elementwise import COMPARISONS
 from nndriver.operators.randomized import DENSE, SPARSE
@@ -237,7 +238,8 @@ def _dequantize(source: SourceOperator) -> None:
         source.builder.emit("DEQUANTIZE", [index], [target])
         return
     # Half-precision weights are a way of storing, not an operation of the model.
-    data = stored.value().astype(np.float32).tobytes()
+    source.scope.file.charge.add(2 * len(stored.data), "its weights in float32")
+    data = bytes_of(stored.value().astype(np.float32))
     source.builder.operands[target] = replace(
         result, shape=stored.shape, lifetime=Lifetime.CONSTANT_COPY, data=data
     )
