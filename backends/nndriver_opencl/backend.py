@@ -2,9 +2,7 @@
 
 import logging
 import os
-import pickle
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,33 +15,27 @@ from nndriver.backend.contract import (
     TuningLevel,
     Workload,
 )
-from nndriver.engine.capabilities import source_digest
 from nndriver.errors import DriverError, require
-from nndriver.graph import ir
 from nndriver.graph.ir import Graph, Node
 from nndriver.model.types import Array, Shape
-from nndriver_opencl.building.cache import Cache, digest
+from nndriver_opencl.building.cache import Cache
+from nndriver_opencl.kernels.packing import stored_constants
 from nndriver_opencl.kernels.registry import missing_kernel
 from nndriver_opencl.kernels.tiling.layouts import Product
 from nndriver_opencl.planning.plan import Plan, plan_of
 from nndriver_opencl.planning.schedule import schedule
 from nndriver_opencl.runtime.device import count_peers, driver_errors, find_device
+from nndriver_opencl.runtime.memory import pinned_bytes
 from nndriver_opencl.runtime.tensors import OpenCLTensor
-from nndriver_opencl.runtime.transfers import pinned_bytes
 from nndriver_opencl.runtime.workload import OpenCLWorkload
 from nndriver_opencl.tuning.file import TuningFile, Winner, tuned_tiling
+from nndriver_opencl.tuning.plan_cache import PlanCache
 from nndriver_opencl.tuning.tuner import tune
 
 _MAX_ELEMENTS = 2**31 - 2**16  # Kernels index in 32 bits, and round sizes up to whole groups.
 _SOURCE_PER_LAYER = 6000
 
 _log = logging.getLogger(__name__)
-
-
-@cache
-def _code_digest() -> bytes:
-    """Of all that turns a graph into a plan."""
-    return source_digest((Path(__file__).parent, Path(ir.__file__).parent))
 
 
 def _level_from_environment() -> TuningLevel | None:
@@ -58,8 +50,9 @@ class OpenCLBackend(Backend):
     exact_integers = True
 
     def __init__(self) -> None:
-        self._cache = Cache.from_environment()
-        self.opencl = find_device(self._cache)
+        cache = Cache.from_environment()
+        self.opencl = find_device(cache)
+        self._plans = PlanCache(cache)
         self._tuning_file = TuningFile(self.opencl.name)
         self._tunes_at = _level_from_environment()
         self.device = self.opencl.name
@@ -81,7 +74,7 @@ class OpenCLBackend(Backend):
                     tune(self.opencl, self._tuning_file, graph, self._tunes_at, lambda *_: None)
                 except DriverError as error:  # A damaged file or a full disk costs only speed.
                     _log.warning("not tuned: %s", error.message)
-            return OpenCLWorkload(self.opencl, self._plan(graph))
+            return OpenCLWorkload(self.opencl, self._plan(graph), stored_constants(graph))
 
     def tune(self, graph: Graph, level: TuningLevel, progress: Progress) -> str:
         with driver_errors():
@@ -94,7 +87,7 @@ class OpenCLBackend(Backend):
 
     def pinned_bytes(self, size: int) -> Array:
         with driver_errors():
-            return pinned_bytes(self.opencl.queue, size)[:size]
+            return pinned_bytes(self.opencl.queue, size, "a host array")[:size]
 
     def device_tensor(self, dtype: np.dtype[Any], shape: Shape) -> DeviceTensor:
         return OpenCLTensor(self.opencl.queue, dtype, shape)
@@ -105,20 +98,14 @@ class OpenCLBackend(Backend):
         except DriverError as error:
             _log.warning("running untuned: %s", error.message)
             winners = {}
-        if self._cache.folder is None:
-            return self._new_plan(graph, winners)
-        # Pickled only to be hashed. Nothing is ever loaded that way.
-        key = digest(_code_digest(), pickle.dumps((graph, self.opencl.hardware, winners)))
-        if content := self._cache.get(key):
-            return Plan.from_bytes(content)
-        plan = self._new_plan(graph, winners)
-        self._cache.put(key, plan.to_bytes())
-        return plan
+        make = partial(self._new_plan, graph, winners)
+        return self._plans.get(graph, self.opencl.hardware, winners, make)
 
-    def _new_plan(self, graph: Graph, winners: dict[Product, Winner]) -> Plan:
-        # They take longer to start than the plan takes to make.
+    def _new_plan(self, graph: Graph, winners: dict[Product, Winner]) -> tuple[Plan, list[Product]]:
+        # Build workers take longer to start than the plan takes to make.
         layers = sum(node.op == "CONV_2D" for node in graph.nodes)
         self.opencl.compiler.workers.expect(min(layers // 8, 3), layers * _SOURCE_PER_LAYER)
         ordered = schedule(graph, self.opencl.hardware, partial(tuned_tiling, winners))
         shapes = {kernel.layout.shape for kernel in ordered.kernels if kernel.layout}
-        return plan_of(ordered, fewest_launches=bool(shapes) and shapes <= winners.keys())
+        is_tuned = bool(shapes) and shapes <= winners.keys()
+        return plan_of(ordered, fewest_launches=is_tuned), list(shapes)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from nndriver_opencl.runtime.transfers import _is_pinned
+from nndriver_opencl.runtime.memory import is_pinned
 from tests.support.models import negation, noise, refused
 
 
@@ -17,8 +17,8 @@ def test_it_is_an_input_like_any_other(device):
 
 def test_opencl_uploads_straight_from_it(opencl):
     array = opencl.host_array((4, 6), "uint8")
-    assert _is_pinned(array)
-    assert _is_pinned(array[1:3])
+    assert is_pinned(array)
+    assert is_pinned(array[1:3])
 
 
 @pytest.mark.parametrize(("shape", "dtype"), [((), "int32"), ((0, 2), "float32"), (3, object)])

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, count
 
 from nndriver.graph.ir import Tensor
+from nndriver_opencl.kernels.packing import Weight
 from nndriver_opencl.kernels.rendering import render
 from nndriver_opencl.kernels.syntax import ceil_div
 from nndriver_opencl.kernels.writer import FAULT, Kernel
@@ -14,6 +15,8 @@ from nndriver_opencl.targets.hardware import ALIGNMENT, Hardware
 PERSISTENT_NAME = "persistent_kernel"
 COUNTER_BYTES = 128
 """A cache line for each step, so that those who await one do not slow those who finish another."""
+PLACE_BYTES = 8
+"""For each weight of a persistent kernel: its block's number, and its offset / ALIGNMENT."""
 _SETTING = re.compile(r"SETTING\((-?\d+)\)")
 _MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
 
@@ -22,11 +25,18 @@ def kind_of(kernel: Kernel) -> Hashable:
     """Steps of one kind share a stage, which spares build time. Quantized layers seldom have the
     same scales, so the settings in which they differ move to the table of steps.
     """
-    return _SETTING.sub("", kernel.stage), kernel.groups
+    return _SETTING.sub("", kernel.stage), kernel.groups, kernel.parameters
+
+
+def weights_of(steps: Sequence[Kernel]) -> list[Weight]:
+    """The distinct weights of one launch, in the order of their numbers in it."""
+    return list(dict.fromkeys(weight for kernel in steps for weight in kernel.weights.values()))
 
 
 def lone_source(kernel: Kernel) -> str:
-    """It takes the arena, the constants, and each argument's offset in units of ALIGNMENT."""
+    """It takes the arena, the constants, each weight's buffer, and then each argument's offset in
+    units of ALIGNMENT.
+    """
     return render(
         "lone_kernel", kernel=kernel, hardware=kernel.target.hardware, alignment=ALIGNMENT
     )
@@ -36,10 +46,16 @@ def persistent_source(
     steps: Sequence[Kernel],
     awaited: Sequence[Sequence[int]],
     offsets: Mapping[Tensor, int],
+    places_offset: int,
     hardware: Hardware,
 ) -> str:
-    """`awaited` gives for each step the earlier ones that must be over before it starts."""
+    """`awaited` gives for each step the earlier ones that must be over before it starts.
+
+    Where the weights lie stays out of the source, since it depends on what else is in the store.
+    The kernel reads that from the constants, at `places_offset`.
+    """
     groups = hardware.resident_groups
+    numbers = {weight: number for number, weight in enumerate(weights_of(steps))}
     kinds: dict[Hashable, list[Kernel]] = {}
     for kernel in steps:
         kinds.setdefault(kind_of(kernel), []).append(kernel)
@@ -51,7 +67,10 @@ def persistent_source(
         kind, settings = kind_of(kernel), _SETTING.findall(kernel.stage)
         row = [list(kinds).index(kind), kernel.groups, -tiles_before % groups]
         row += [len(earlier), *(n for i in earlier for n in (i, min(steps[i].groups, groups)))]
-        row += [offsets[tensor] // ALIGNMENT for tensor in kernel.arguments]
+        row += [
+            numbers[kernel.weights[each]] if each in kernel.weights else offsets[each] // ALIGNMENT
+            for each in kernel.arguments
+        ]
         row += [int(settings[places[0]]) % 2**32 for places in varying[kind]]
         table.append([len(row) + 1, *row])
     return render(
@@ -60,6 +79,8 @@ def persistent_source(
         hardware=hardware,
         stages=[_reading_settings(alike[0], varying[kind]) for kind, alike in kinds.items()],
         table=table,
+        weight_count=len(numbers),
+        places_offset=places_offset,
         local_starts=_local_starts,
         scratch_length=max(1, *(sum(_local_lengths(kernel)) for kernel in steps)),
         alignment=ALIGNMENT,

@@ -1,17 +1,45 @@
-"""Reorders a product's constants into the order in which its threads read them."""
+"""Reorders weights into the order in which a kernel's threads read them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from nndriver.graph.ir import OMITTED, Tensor
+from nndriver.backend.weights import PIECE_BYTES, Packing, Verbatim
+from nndriver.graph.ir import OMITTED, Graph, Tensor
 from nndriver.model.types import Array
 from nndriver_opencl.kernels.tiling.layouts import Layout, Operands
 
-_STORED_AS = {
+_LEAST_STORED_BYTES = 4096
+"""A smaller constant is not worth a place in the weight store, and lies with its plan's tables."""
+
+PANEL_QUADS = 8
+"""Quads of channels whose loads fill one cache line."""
+# Weights of this size take the common layout if their tiling reads whole panels, and so loses
+# nothing by it. Those of the second size always do, since a copy for each batch size costs more.
+_COMMON_FROM_BYTES, _ALWAYS_COMMON_FROM_BYTES = 2**18, 2**21
+
+_STORED_AS: dict[str, type[np.generic]] = {
     Operands.FLOAT: np.float32,
     Operands.HALF: np.float16,
     Operands.BYTE: np.int8,
     Operands.WIDE: np.int32,
 }
+
+
+class Weight(NamedTuple):
+    """How to make a weight for the store, with none of its data."""
+
+    number: int
+    """Its position among the `stored_constants` of the graph."""
+    packing: Packing
+
+
+def stored_constants(graph: Graph) -> list[Tensor]:
+    """The graph's constants that belong in the weight store."""
+    read = dict.fromkeys(tensor for node in graph.nodes for tensor in node.inputs)
+    return [each for each in read if each.data is not None and each.nbytes >= _LEAST_STORED_BYTES]
 
 
 def sign_offset(tensor: Tensor) -> int:
@@ -23,28 +51,120 @@ def signed_zero(tensor: Tensor) -> int:
     return tensor.zero_point - sign_offset(tensor)
 
 
-def packed_weights(weights: Tensor, layout: Layout) -> Array:
-    """[block, step, quad, load, thread, 16 bytes], padded with zeros to whole tiles."""
-    assert weights.data is not None
-    shape, tiling = layout.shape, layout.tiling
-    matrix = weights.data.reshape(weights.shape[0], -1)
-    steps = layout.chunks * layout.chunk_steps
-    padded = np.zeros(
-        (4 * layout.channel_blocks * tiling.channel_quads, 4 * steps * layout.step_quads),
-        _STORED_AS[shape.operands],
-    )
-    with np.errstate(over="ignore"):
-        padded[: len(matrix), : matrix.shape[1]] = matrix ^ 128 if sign_offset(weights) else matrix
-    outer = (layout.channel_blocks, tiling.quads_per_thread, tiling.channel_threads)
-    if tiling.tensor_cores:
-        # A load is the fragment of one `mma`: two words of depth, for two channels of the quad.
-        words = padded.view(np.uint32).reshape(*outer, 2, 2, steps, 4, 2, 2)
-        return np.ascontiguousarray(words.transpose(0, 5, 1, 3, 7, 2, 6, 8, 4))
-    terms = padded.reshape(*outer, 4, steps, layout.weight_loads, -1)
-    # Bytes keep a channel's terms together, for dot products. Others keep a term's channels.
-    return np.ascontiguousarray(
-        terms.transpose(0, 4, 1, 5, 2, *((3, 6) if shape.bytewise else (6, 3)))
-    )
+@dataclass(frozen=True)
+class MatrixPacking:
+    """A product's weights as [block, step, quad, load, thread, 16 bytes], padded with zeros.
+
+    A block is the channels of one work group, so each tiling has its own layout. In the common
+    layout, which every tiling can read, a block is a panel, and one step of zeros ends the whole.
+    """
+
+    operands: str
+    channels: int
+    quads_per_thread: int
+    channel_threads: int
+    steps: int
+    step_quads: int
+    tensor_cores: bool
+    is_common: bool
+
+    @classmethod
+    def of(cls, weights: Tensor, layout: Layout) -> "MatrixPacking":
+        tiling, channels = layout.tiling, weights.shape[0]
+        whole_panels = tiling.channel_threads % PANEL_QUADS == 0
+        is_large = weights.nbytes >= (
+            _COMMON_FROM_BYTES if whole_panels else _ALWAYS_COMMON_FROM_BYTES
+        )
+        is_common = is_large and -channels % (4 * PANEL_QUADS) <= channels // 4  # Little padding.
+        fewest_steps = -(-layout.shape.depth_quads // layout.step_quads)
+        return cls(
+            layout.shape.operands,
+            channels,
+            1 if is_common else tiling.quads_per_thread,
+            PANEL_QUADS if is_common else tiling.channel_threads,
+            fewest_steps if is_common else layout.chunks * layout.chunk_steps,
+            layout.step_quads,
+            tiling.tensor_cores,
+            is_common,
+        )
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.channels // self._block_channels)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(_STORED_AS[self.operands])
+
+    @property
+    def nbytes(self) -> int:
+        return (self.blocks * self.steps + self.is_common) * self._step_bytes
+
+    def pack(self, data: Array) -> Iterator[Array]:
+        """Several blocks at a time, or some steps of one block if that is large."""
+        matrix, step_terms = data.reshape(self.channels, -1), 4 * self.step_quads
+        most_steps = max(PIECE_BYTES // self._step_bytes, 1)
+        channels = self._block_channels * max(most_steps // self.steps, 1)
+        for channel in range(0, self.channels, channels):
+            for step in range(0, self.steps, most_steps):
+                steps = min(most_steps, self.steps - step)
+                terms = slice(step * step_terms, (step + steps) * step_terms)
+                yield self._pack_part(matrix[channel : channel + channels, terms], steps)
+        if self.is_common:
+            yield np.zeros(self._step_bytes, np.uint8)
+
+    @property
+    def _block_channels(self) -> int:
+        return 4 * self.quads_per_thread * self.channel_threads
+
+    @property
+    def _step_bytes(self) -> int:
+        return self._block_channels * 4 * self.step_quads * self.dtype.itemsize
+
+    def _pack_part(self, part: Array, steps: int) -> Array:
+        blocks = -(-len(part) // self._block_channels)
+        whole = (blocks * self._block_channels, 4 * steps * self.step_quads)
+        padded = part ^ 128 if part.dtype == np.uint8 else part
+        if (padded.shape, padded.dtype) != (whole, self.dtype) or not padded.flags.c_contiguous:
+            given, padded = padded, np.zeros(whole, self.dtype)
+            with np.errstate(over="ignore"):
+                padded[: len(part), : part.shape[1]] = given
+        outer = (blocks, self.quads_per_thread, self.channel_threads)
+        if self.tensor_cores:
+            # A load is the fragment of one `mma`: two words of depth, for two channels of the quad.
+            words = padded.view(np.uint32).reshape(*outer, 2, 2, steps, 4, 2, 2)
+            return np.ascontiguousarray(words.transpose(0, 5, 1, 3, 7, 2, 6, 8, 4))
+        if self.operands == Operands.BYTE:  # A word of one channel's terms makes a dot product.
+            padded = padded.view(np.uint32)
+        terms = padded.reshape(*outer, 4, steps, self.dtype.itemsize, -1)
+        return np.ascontiguousarray(terms.transpose(0, 4, 1, 5, 2, 6, 3))
+
+
+@dataclass(frozen=True)
+class DepthwisePacking:
+    """Each byte of a depthwise filter, less its zero point, in one half of a 32-bit word.
+
+    Even channels take the low half and odd ones the high half.
+    """
+
+    channels: int
+    nbytes: int
+    zero_point: int
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.int32)
+
+    def pack(self, data: Array) -> Iterator[Array]:
+        shifts = np.arange(self.channels, dtype=np.uint32) % 2 * 16
+        taps, most_taps = data.reshape(-1, self.channels), max(PIECE_BYTES // shifts.nbytes, 1)
+        for first in range(0, len(taps), most_taps):
+            halves = taps[first : first + most_taps].astype(np.int16) - self.zero_point
+            yield np.ascontiguousarray(halves.view(np.uint16).astype(np.uint32) << shifts)
+
+
+PACKINGS = {kind.__name__: kind for kind in (Verbatim, MatrixPacking, DepthwisePacking)}
+"""By the names under which cached plans record them."""
 
 
 def bias_with_input_zero(bias: Tensor, input_zero: int, weights: Tensor, axis: int) -> Array:

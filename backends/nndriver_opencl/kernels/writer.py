@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from nndriver.backend.contract import illegal_value
+from nndriver.backend.weights import Verbatim
 from nndriver.errors import DriverError
 from nndriver.graph.ir import Node, Tensor
 from nndriver.model.types import Array
 from nndriver_opencl.kernels import syntax
+from nndriver_opencl.kernels.packing import DepthwisePacking, MatrixPacking, Weight
 from nndriver_opencl.kernels.rendering import render
 from nndriver_opencl.kernels.syntax import from_raw, raw_type, storage_type, to_raw, value_type
 from nndriver_opencl.kernels.tiling.cost import default_tiling
@@ -35,6 +37,8 @@ class Target:
     """Products may round their float32 operands to float16."""
     halves: Mapping[Tensor, Tensor] = field(default_factory=dict)
     """The float16 tensor that each of these float32 ones is stored as."""
+    weights: Mapping[Tensor, int] = field(default_factory=dict)
+    """The constants that belong in the weight store, each with its number."""
 
     def as_stored(self, tensor: Tensor) -> Tensor:
         return self.halves.get(tensor, tensor)
@@ -55,6 +59,7 @@ class Group:
 class Parameter:
     type: str
     buffer: str
+    """Where the tensor lies: "arena", the plan's own "constants", or the store's "weights"."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,8 @@ class Kernel:
     stage: str = field(repr=False)
     arguments: tuple[Tensor, ...]
     parameters: tuple[Parameter, ...]
+    weights: Mapping[Tensor, Weight]
+    """Those of its arguments that lie in the weight store."""
     group: Group
     target: Target
     local_arrays: Mapping[str, tuple[str, int]]
@@ -100,13 +107,28 @@ class KernelWriter:
         self._functions: list[str] = []
         self._readers: dict[tuple[Tensor, int], str] = {}
         self._constants: dict[tuple[Node, str], Tensor] = {}
+        self._weights: dict[Tensor, Weight] = {}
 
     def constant(self, node: Node, purpose: str, make: Callable[[], Array]) -> Tensor:
-        """Data worked out at prepare time, such as packed weights or a table."""
+        """Data worked out at prepare time, such as a table. The plan holds it."""
         if (node, purpose) not in self._constants:
             array = make()
             self._constants[node, purpose] = Tensor(array.dtype, array.shape, data=array)
         return self._constants[node, purpose]
+
+    def packed(self, node: Node, packing: MatrixPacking | DepthwisePacking) -> Tensor:
+        """The node's weights in that layout. Large ones are packed only if the store lacks them."""
+        weights, dtype = node.inputs[1], packing.dtype
+        if (node, "weights") not in self._constants:
+            packed = Tensor(dtype, (packing.nbytes // dtype.itemsize,))
+            if weights in self.target.weights:
+                self._weights[packed] = Weight(self.target.weights[weights], packing)
+            else:
+                assert weights.data is not None
+                content = b"".join(piece.tobytes() for piece in packing.pack(weights.data))
+                packed = replace(packed, data=np.frombuffer(content, dtype))
+            self._constants[node, "weights"] = packed
+        return self._constants[node, "weights"]
 
     def stored(self, tensor: Tensor) -> Tensor | None:
         """The tensor as it lies in memory, or None if it is empty or this kernel computes it."""
@@ -116,6 +138,8 @@ class KernelWriter:
 
     def pointer(self, tensor: Tensor) -> str:
         tensor = self.target.as_stored(tensor)
+        if tensor in self.target.weights:
+            self._weights[tensor] = Weight(self.target.weights[tensor], Verbatim(tensor.nbytes))
         return self._arguments.setdefault(tensor, f"t{len(self._arguments)}")
 
     def fault(self, node: Node, cause: str) -> str:
@@ -228,7 +252,7 @@ class KernelWriter:
         parameters = tuple(
             Parameter(
                 f"{'' if tensor in (output, FAULT) else 'const '}__global {storage_type(tensor)}*",
-                "arena" if tensor.data is None else "constants",
+                self._buffer_of(tensor),
             )
             for tensor in self._arguments
         )
@@ -244,6 +268,7 @@ class KernelWriter:
             stage,
             tuple(self._arguments),
             parameters,
+            {each: self._weights[each] for each in self._arguments if each in self._weights},
             self.group,
             self.target,
             local_arrays or {},
@@ -252,6 +277,11 @@ class KernelWriter:
             tuple(dict.fromkeys(node.origin for node in nodes)),
             self._faults,
         )
+
+    def _buffer_of(self, tensor: Tensor) -> str:
+        if tensor in self._weights:
+            return "weights"
+        return "arena" if tensor.data is None else "constants"
 
     def _load(self, tensor: Tensor, width: int, index: str) -> str:
         stored = self.target.as_stored(tensor)

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from nndriver.graph.ir import Tensor
-from nndriver_opencl.kernels.frames import kind_of
+from nndriver_opencl.kernels.frames import kind_of, weights_of
 from nndriver_opencl.kernels.syntax import ceil_div
 from nndriver_opencl.kernels.writer import FAULT, Kernel
 
 _MOST_STEPS = 80  # Their table must fit 64 KiB of constant memory.
+_MOST_WEIGHTS = 112  # Each may need a pointer among OpenCL's 1024 bytes of arguments.
 # Long programs save launches, and short ones can be built side by side.
 _PROGRAMS, _FEWEST_STAGES, _MOST_STAGES = 3, 8, 16
 
@@ -29,7 +30,11 @@ def _split(run: list[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
     most = ceil_div(distinct, 1 if fewest else max(programs, ceil_div(distinct, _MOST_STAGES)))
     start = 0
     for end in range(1, len(run)):
-        if end - start == _MOST_STEPS or len(set(kinds[start : end + 1])) > most:
+        if (
+            end - start == _MOST_STEPS
+            or len(set(kinds[start : end + 1])) > most
+            or len(weights_of(run[start : end + 1])) > _MOST_WEIGHTS
+        ):
             yield run[start:end]
             start = end
     yield run[start:]
@@ -44,8 +49,8 @@ def awaited_steps(steps: Sequence[Kernel], offsets: Mapping[Tensor, int]) -> lis
         start, size = offsets[writer.output], writer.output.nbytes
         return any(
             offsets[each] < start + size and start < offsets[each] + each.nbytes
-            for each in other.arguments
-            if each.data is None and each is not FAULT
+            for each, parameter in zip(other.arguments, other.parameters, strict=True)
+            if parameter.buffer == "arena" and each is not FAULT
         )
 
     awaited: list[list[int]] = []

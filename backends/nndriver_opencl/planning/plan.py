@@ -1,6 +1,7 @@
-"""All that a run needs, as plain data that a cache can hold."""
+"""All that a run needs but the weights, as plain data that a cache can hold."""
 
 import json
+import math
 from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
@@ -9,7 +10,14 @@ import numpy as np
 from nndriver.backend.contract import KernelTime
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array, Shape
-from nndriver_opencl.kernels.frames import PERSISTENT_NAME, lone_source, persistent_source
+from nndriver_opencl.kernels.frames import (
+    PERSISTENT_NAME,
+    PLACE_BYTES,
+    lone_source,
+    persistent_source,
+    weights_of,
+)
+from nndriver_opencl.kernels.packing import PACKINGS, Weight
 from nndriver_opencl.kernels.writer import FAULT, Kernel
 from nndriver_opencl.planning import work
 from nndriver_opencl.planning.launches import awaited_steps, share_launches
@@ -22,8 +30,12 @@ class Launch(NamedTuple):
     source: str
     groups: int
     group_size: int
-    arguments: list[int]
-    """Of a lone kernel."""
+    weights: list[int]
+    """Positions among the plan's weights."""
+    arguments: list[int | None]
+    """Of a lone kernel: each one's offset in units of ALIGNMENT, or None for its next weight."""
+    places_offset: int
+    """Of a persistent kernel: where in the constants it expects the places of its weights."""
     awaited: list[list[int]]
     """For each step of a persistent kernel. Empty for a lone one."""
 
@@ -34,6 +46,10 @@ class Slot(NamedTuple):
     dtype: str
     shape: Shape
     offset: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 @dataclass(frozen=True)
@@ -47,11 +63,18 @@ class Plan:
     """The last output is then FAULT."""
     faults: dict[str, str]
     arena_size: int
+    weights: list[Weight]
     constants: Array
+    """The bytes of the small ones, such as biases and tables."""
 
     def to_bytes(self) -> bytes:
-        kernels = [astuple(kernel) for kernel in self.kernels]
-        header = json.dumps({**vars(self), "kernels": kernels, "constants": None}).encode()
+        fields = {
+            **vars(self),
+            "kernels": [astuple(kernel) for kernel in self.kernels],
+            "weights": [(n, type(each).__name__, vars(each)) for n, each in self.weights],
+            "constants": None,
+        }
+        header = json.dumps(fields).encode()
         return b"".join((len(header).to_bytes(8), header, self.constants.data))
 
     @classmethod
@@ -62,6 +85,7 @@ class Plan:
         fields["kernels"] = [
             KernelTime(n, tuple(ops), *rest) for n, ops, *rest in fields["kernels"]
         ]
+        fields["weights"] = [Weight(n, PACKINGS[kind](**its)) for n, kind, its in fields["weights"]]
         for side in ("inputs", "outputs"):
             fields[side] = [Slot(dtype, tuple(shape), at) for dtype, shape, at in fields[side]]
         fields["constants"] = np.frombuffer(content[end:], np.uint8)
@@ -70,7 +94,15 @@ class Plan:
 
 def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
     kernels, offsets = schedule.kernels, schedule.offsets
-    constants = np.zeros(max(schedule.constants_size, 1), np.uint8)
+    weights = {weight: position for position, weight in enumerate(weights_of(kernels))}
+    launches, constants_size = [], schedule.constants_size
+    for steps in share_launches(kernels, fewest_launches):
+        if steps[0].target.hardware.persistent:
+            launches.append(_persistent_launch(steps, schedule, weights, constants_size))
+            constants_size += PLACE_BYTES * len(launches[-1].weights)
+        else:
+            launches.append(_lone_launch(steps[0], schedule, weights))
+    constants = np.zeros(max(constants_size, 1), np.uint8)
     for tensor, offset in offsets.items():
         if tensor.data is not None:
             np.ndarray(tensor.shape, tensor.dtype, constants, offset)[...] = tensor.data
@@ -79,7 +111,7 @@ def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
         return [Slot(each.dtype.name, each.shape, offsets[each]) for each in tensors]
 
     return Plan(
-        [_launch(steps, schedule) for steps in share_launches(kernels, fewest_launches)],
+        launches,
         [
             KernelTime(
                 kernel.name,
@@ -95,17 +127,38 @@ def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
         FAULT in offsets,
         {str(code): error.message for kernel in kernels for code, error in kernel.faults.items()},
         schedule.arena_size,
+        list(weights),
         constants,
     )
 
 
-def _launch(steps: list[Kernel], schedule: Schedule) -> Launch:
-    kernel, hardware = steps[0], steps[0].target.hardware
-    if hardware.persistent:
-        awaited = awaited_steps(steps, schedule.offsets)
-        source = persistent_source(steps, awaited, schedule.offsets, hardware)
-        return Launch(
-            PERSISTENT_NAME, source, hardware.resident_groups, hardware.group_size, [], awaited
-        )
-    arguments = [schedule.offsets[tensor] // ALIGNMENT for tensor in kernel.arguments]
-    return Launch(kernel.name, lone_source(kernel), kernel.groups, kernel.group_size, arguments, [])
+def _lone_launch(kernel: Kernel, schedule: Schedule, weights: dict[Weight, int]) -> Launch:
+    return Launch(
+        kernel.name,
+        lone_source(kernel),
+        kernel.groups,
+        kernel.group_size,
+        [weights[each] for each in kernel.weights.values()],
+        arguments=[
+            None if each in kernel.weights else schedule.offsets[each] // ALIGNMENT
+            for each in kernel.arguments
+        ],
+        places_offset=0,
+        awaited=[],
+    )
+
+
+def _persistent_launch(
+    steps: list[Kernel], schedule: Schedule, weights: dict[Weight, int], places_offset: int
+) -> Launch:
+    hardware, awaited = steps[0].target.hardware, awaited_steps(steps, schedule.offsets)
+    return Launch(
+        PERSISTENT_NAME,
+        persistent_source(steps, awaited, schedule.offsets, places_offset, hardware),
+        hardware.resident_groups,
+        hardware.group_size,
+        [weights[each] for each in weights_of(steps)],
+        arguments=[],
+        places_offset=places_offset,
+        awaited=awaited,
+    )

@@ -8,6 +8,7 @@ import numpy as np
 
 from nndriver.graph.ir import Graph, Tensor
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS
+from nndriver_opencl.kernels.packing import stored_constants
 from nndriver_opencl.kernels.registry import write_kernel
 from nndriver_opencl.kernels.tiling.cost import default_tiling
 from nndriver_opencl.kernels.writer import FAULT, Group, Kernel, Target, TilingChooser
@@ -23,7 +24,9 @@ _WEIGHTED = (*PRODUCTS, "DEPTHWISE_CONV_2D")
 class Schedule:
     kernels: tuple[Kernel, ...]
     offsets: dict[Tensor, int]
-    """A constant's is in the buffer of constants, and any other tensor's in the arena."""
+    """A small constant's is in the plan's buffer of constants, and a computed tensor's in the
+    arena. Weights have none: the store places them.
+    """
     owners: dict[Tensor, Tensor]
     """For each tensor that is only a view, the one whose bytes it shows."""
     constants_size: int
@@ -50,7 +53,8 @@ def schedule(
     halves = _halves(graph, groups, storage) if graph.allows_half else {}
     storage = {halves.get(view, view): halves.get(owner, owner) for view, owner in storage.items()}
 
-    launched = Target(hardware, choose_tiling, graph.allows_half, halves)
+    weights = {tensor: number for number, tensor in enumerate(stored_constants(graph))}
+    launched = Target(hardware, choose_tiling, graph.allows_half, halves, weights)
     persistent = replace(launched, hardware=hardware.within_persistent_kernel())
     kernels = []
     for short, run in groupby(groups, lambda group: is_short(group, launched)):
@@ -95,7 +99,7 @@ def lay_out(
     first_step: dict[Tensor, int] = {}
     last_step: dict[Tensor, int] = {}
     for step, kernel in enumerate(kernels):
-        for tensor in kernel.arguments:
+        for tensor in (each for each in kernel.arguments if each not in kernel.weights):
             first_step.setdefault(storage.get(tensor, tensor), step)
             last_step[storage.get(tensor, tensor)] = step
 

@@ -5,16 +5,20 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import pyopencl as cl
 
 from nndriver.backend.contract import DEVICE_VARIABLE, DeviceType
+from nndriver.backend.weights import WeightStore
 from nndriver.errors import DriverError, ErrorStatus, require
 from nndriver_opencl.building.cache import NO_CACHE, Cache
 from nndriver_opencl.building.compiler import Compiler
 from nndriver_opencl.kernels.tiling.layouts import WARP
-from nndriver_opencl.targets.hardware import Hardware
+from nndriver_opencl.runtime import forking
+from nndriver_opencl.runtime.memory import upload
+from nndriver_opencl.targets.hardware import ALIGNMENT, Hardware
 
 _HOW_TO_INSTALL = (
     "Install your GPU vendor's OpenCL driver (on Debian: nvidia-opencl-icd, intel-opencl-icd or "
@@ -53,6 +57,8 @@ def as_driver_error(error: cl.Error) -> DriverError:
 
 @contextmanager
 def driver_errors() -> Iterator[None]:
+    """Surrounds any use of OpenCL, so that every failure is a DriverError."""
+    forking.refuse_if_inherited()
     try:
         yield
     except cl.Error as error:
@@ -60,13 +66,21 @@ def driver_errors() -> Iterator[None]:
 
 
 class OpenCLDevice:
+    """A context on one device, with its compiler and its weight store."""
+
     def __init__(self, device: cl.Device, cache: Cache) -> None:
+        forking.keep_in_children(self)
         self.name = device.name.strip()
         self.type = _type_of(device)
         self.context = cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
         """For short jobs outside any run."""
         self.compiler = Compiler(self.context, cache)
+        self.weights = WeightStore[cl.Buffer](
+            partial(cl.Buffer, self.context, cl.mem_flags.READ_ONLY),
+            partial(upload, self.queue),
+            ALIGNMENT,
+        )
         self.whole_device = threading.Lock()
         """Two persistent kernels at once could each hold half of it, and wait for the rest."""
         if not self._computes(_PLAIN_PROBE):
@@ -84,6 +98,8 @@ class OpenCLDevice:
         )
 
     def is_lost(self) -> bool:
+        if forking.is_inherited():
+            return True
         try:
             buffer = cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 8)
             cl.enqueue_copy(self.queue, buffer, np.zeros(1))
@@ -112,10 +128,12 @@ def _type_of(device: cl.Device) -> DeviceType:
 
 
 def _listed_devices() -> list[cl.Device]:
+    forking.refuse_if_inherited()
     try:
         platforms = cl.get_platforms()
     except cl.Error:  # What the loader answers when no driver is installed.
         return []
+    forking.note_drivers_loaded()
     devices = []
     for platform in platforms:
         try:

@@ -1,29 +1,58 @@
-"""A plan's launches, with their arguments set for one arena."""
+"""A plan's launches, with their arguments set for one arena and its weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import pyopencl as cl
 
+from nndriver.backend.weights import Block, StoredWeight
+from nndriver.model.types import Array
 from nndriver_opencl.kernels.frames import COUNTER_BYTES
 from nndriver_opencl.planning.plan import Launch
+from nndriver_opencl.targets.hardware import ALIGNMENT
 
 Interval = tuple[int, int]
 """A start and an end, in nanoseconds."""
 
-_RUN, _COUNTERS, _TIMES, _FIRST, _LAST = range(2, 7)
+Weights = Sequence[StoredWeight[cl.Buffer]]
+
+_RUN, _COUNTERS, _TIMES, _FIRST, _LAST, _WEIGHTS = range(2, 8)
 
 
 def _zeros(context: cl.Context, size: int) -> cl.Buffer:
     return cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(size, np.uint8))
 
 
+def _blocks_of(weights: Weights) -> list[Block[cl.Buffer]]:
+    return list(dict.fromkeys(each.block for each in weights))
+
+
+def with_places(constants: Array, launches: list[Launch], weights: Weights) -> Array:
+    """A plan's constants, with the tables that tell its persistent kernels where weights lie."""
+    filled = constants.copy()
+    for launch in launches:
+        if launch.awaited and launch.weights:
+            own = [weights[each] for each in launch.weights]
+            blocks = _blocks_of(own)
+            table = np.ndarray((len(own), 2), np.uint32, filled, launch.places_offset)
+            table[...] = [(blocks.index(each.block), each.offset // ALIGNMENT) for each in own]
+    return filled
+
+
 class LoneLaunch:
-    def __init__(self, launch: Launch, kernel: cl.Kernel) -> None:
+    """A kernel that is launched by itself."""
+
+    def __init__(self, launch: Launch, kernel: cl.Kernel, weights: Weights) -> None:
         self._kernel = kernel
         self._sizes = (launch.groups * launch.group_size,), (launch.group_size,)
-        for position, offset in enumerate(launch.arguments, start=2):
-            kernel.set_arg(position, np.uint32(offset))
+        self._bind(launch, weights)
+
+    def _bind(self, launch: Launch, weights: Weights) -> None:
+        for position, weight in enumerate(weights, start=2):
+            self._kernel.set_arg(position, weight.block.buffer)
+        stored = (each.offset // ALIGNMENT for each in weights)
+        for position, offset in enumerate(launch.arguments, start=2 + len(weights)):
+            self._kernel.set_arg(position, np.uint32(next(stored) if offset is None else offset))
 
     def enqueue(self, queue: cl.CommandQueue, stepwise: bool) -> list[cl.Event]:
         return [cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes)]
@@ -35,14 +64,21 @@ class LoneLaunch:
 
 
 class PersistentLaunch(LoneLaunch):
-    def __init__(self, launch: Launch, kernel: cl.Kernel) -> None:
-        super().__init__(launch, kernel)
-        self._launch = launch
+    """Many steps in one kernel."""
+
+    def _bind(self, launch: Launch, weights: Weights) -> None:
+        kernel, self._launch = self._kernel, launch
         self._run = np.zeros(1, np.uint32)
         self._counters = _zeros(kernel.context, len(launch.awaited) * COUNTER_BYTES)
         kernel.set_arg(_COUNTERS, self._counters)
         kernel.set_arg(_TIMES, None)
         self._select(0, len(launch.awaited))
+        if weights:
+            # A driver tracks every buffer of every launch, so each argument not in use is null.
+            buffers = [each.buffer for each in _blocks_of(weights)]
+            given = [buffers[0], *(buffers if len(buffers) > 1 else [])]
+            for number in range(1 + len(weights)):
+                kernel.set_arg(_WEIGHTS + number, given[number] if number < len(given) else None)
 
     def enqueue(self, queue: cl.CommandQueue, stepwise: bool) -> list[cl.Event]:
         """`stepwise` launches each step alone, so that no group waits for another."""
@@ -85,9 +121,11 @@ def bind(
     programs: Mapping[str, cl.Program],
     arena: cl.Buffer,
     constants: cl.Buffer,
+    weights: Weights,
 ) -> Iterator[LoneLaunch]:
     for launch in launches:
         kernel = cl.Kernel(programs[launch.source], launch.name)
         kernel.set_arg(0, arena)
         kernel.set_arg(1, constants)
-        yield (PersistentLaunch if launch.awaited else LoneLaunch)(launch, kernel)
+        kind = PersistentLaunch if launch.awaited else LoneLaunch
+        yield kind(launch, kernel, [weights[each] for each in launch.weights])

@@ -8,19 +8,21 @@ import pyopencl as cl
 
 from nndriver.backend.contract import DeviceTensor
 from nndriver.model.types import Array, Shape
+from nndriver_opencl.runtime import forking
 from nndriver_opencl.runtime.device import driver_errors
+from nndriver_opencl.runtime.memory import zeroed_buffer
 
 
 class OpenCLTensor(DeviceTensor):
+    """A buffer of its own. The engine, which asks for it, charges its memory."""
+
     def __init__(self, queue: cl.CommandQueue, dtype: np.dtype[Any], shape: Shape) -> None:
         self.dtype, self.shape = dtype, shape
         self.nbytes = math.prod(shape) * dtype.itemsize
         self._queue = queue
         with driver_errors():
-            self.buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, max(self.nbytes, 1))
-            # So that a lack of memory shows now, and no earlier owner's bytes ever do.
-            zero = np.zeros(1, np.uint8)
-            cl.enqueue_fill_buffer(queue, self.buffer, zero, 0, self.buffer.size).wait()
+            self.buffer = zeroed_buffer(queue, self.nbytes)
+        forking.keep_in_children(self)
 
     def read(self) -> Array:
         array = np.empty(self.shape, self.dtype)

@@ -1,17 +1,17 @@
 """Moves a run's inputs and outputs, through pinned memory, which a GPU reads many times faster."""
 
-import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import pairwise
-from typing import TypeVar, cast
+from typing import TypeVar
 
 import numpy as np
 import pyopencl as cl
 
 from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
+from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 
 _Result = TypeVar("_Result")
@@ -20,18 +20,6 @@ _Result = TypeVar("_Result")
 _MOST_THREADS = min(len(os.sched_getaffinity(0)), 6)
 _BYTES_PER_THREAD = 2**20
 _COPIERS = ThreadPoolExecutor(_MOST_THREADS, "nndriver-copy")
-
-
-def pinned_bytes(queue: cl.CommandQueue, size: int) -> Array:
-    buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, max(size, 1))
-    flags = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
-    mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, 0, (buffer.size,), np.dtype(np.uint8))
-    return np.asarray(mapped)
-
-
-def _is_pinned(array: Array) -> bool:
-    owner = getattr(array.base, "base", array.base)
-    return isinstance(owner, cl.MemoryMap) and array.flags.c_contiguous
 
 
 def _in_parts(array: Array, work: Callable[[int, int], _Result]) -> list[_Result]:
@@ -55,8 +43,8 @@ class Staging:
         self._queue, self._arena = queue, arena
         self._offsets = [slot.offset for slot in slots]
         self._start = min(self._offsets, default=0)
-        ends = (s.offset + np.dtype(s.dtype).itemsize * math.prod(s.shape) for s in slots)
-        self._bytes = pinned_bytes(queue, max(ends, default=0) - self._start)
+        end = max((slot.offset + slot.nbytes for slot in slots), default=0)
+        self._bytes = pinned_bytes(queue, end - self._start, "the inputs and outputs of a run")
         self._is_small = self._bytes.nbytes < 2 * _BYTES_PER_THREAD
         self.views: list[Array] = [
             np.ndarray(slot.shape, slot.dtype, self._bytes, slot.offset - self._start)
@@ -66,7 +54,7 @@ class Staging:
     def send(self, inputs: Sequence[Array | OpenCLTensor]) -> object:
         if self._is_small and inputs:
             for view, array in zip(self.views, inputs, strict=True):
-                if isinstance(array, OpenCLTensor) or _is_pinned(array):
+                if isinstance(array, OpenCLTensor) or is_pinned(array):
                     break
                 view[...] = array
             else:
@@ -109,7 +97,7 @@ class Staging:
             return cl.enqueue_copy(
                 self._queue, self._arena, given.buffer, dst_offset=offset, byte_count=given.nbytes
             )
-        if _is_pinned(given):
+        if is_pinned(given):
             return self._write(given, offset)
         if view.nbytes < 2 * _BYTES_PER_THREAD or not given.flags.c_contiguous:
             view[...] = given

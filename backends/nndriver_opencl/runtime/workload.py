@@ -1,90 +1,59 @@
-"""Replays a plan: the inputs in, the launches with their arguments already set, one copy out."""
+"""A plan on a device, ready to run for many threads."""
 
 import logging
-import math
+import threading
 from collections.abc import Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 
-from nndriver.backend.contract import DeviceTensor, DeviceType, KernelTime, Workload
-from nndriver.backend.pool import Pool
+from nndriver.backend.contract import DeviceTensor, KernelTime, Workload
 from nndriver.budget import Charge
-from nndriver.errors import invalid
+from nndriver.errors import OverLimit, invalid
+from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
-from nndriver_opencl.kernels.frames import COUNTER_BYTES
-from nndriver_opencl.planning.plan import Plan, Slot
+from nndriver_opencl.planning.plan import Plan
+from nndriver_opencl.runtime import forking
 from nndriver_opencl.runtime.device import OpenCLDevice, as_driver_error
-from nndriver_opencl.runtime.replay import Interval, bind
+from nndriver_opencl.runtime.execution import ExecutionContext, LoadedPlan
+from nndriver_opencl.runtime.memory import upload
+from nndriver_opencl.runtime.replay import with_places
 from nndriver_opencl.runtime.tensors import OpenCLTensor
-from nndriver_opencl.runtime.transfers import Staging
-
-# A second lane lets one request's copies overlap another's kernels.
-_MAX_LANES = 2
 
 _log = logging.getLogger(__name__)
 
 
-def _bytes_of(slots: Iterable[Slot]) -> int:
-    return sum(math.prod(slot.shape) * np.dtype(slot.dtype).itemsize for slot in slots)
+class _ContextSlot:
+    """An execution context, made on demand. Ctrl-C cannot leak a lock that `with` holds."""
 
-
-class _Lane:
-    """All that one run in flight needs for itself."""
-
-    def __init__(
-        self,
-        device: OpenCLDevice,
-        plan: Plan,
-        programs: dict[str, cl.Program],
-        constants: cl.Buffer,
-    ) -> None:
-        context, on_host = device.context, device.type is DeviceType.CPU
-        size = _bytes_of(plan.inputs + plan.outputs) + plan.arena_size * on_host
-        self._charge = Charge(size, "the tensors of a run")
-        self.queue = cl.CommandQueue(context)
-        self._plan = plan
-        self._arena = cl.Buffer(context, cl.mem_flags.READ_WRITE, plan.arena_size)
-        self.inputs = Staging(self.queue, self._arena, plan.inputs)
-        self.outputs = Staging(self.queue, self._arena, plan.outputs)
-        self.launches = list(bind(plan.launches, programs, self._arena, constants))
-        if plan.reports_faults:
-            self._clear_faults()
-
-    def take_faults(self) -> tuple[int, int]:
-        """What the last run left in FAULT."""
-        if not self._plan.reports_faults:
-            return 0, 0
-        code, stalled = self.outputs.views[-1].tolist()
-        if code or stalled:
-            self._clear_faults()
-        return code, stalled
-
-    def _clear_faults(self) -> None:
-        dtype, shape, offset = self._plan.outputs[-1]
-        cl.enqueue_copy(self.queue, self._arena, np.zeros(shape, dtype), dst_offset=offset)
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.context: ExecutionContext | None = None
 
 
 class OpenCLWorkload(Workload):
-    def __init__(self, device: OpenCLDevice, plan: Plan) -> None:
+    def __init__(self, device: OpenCLDevice, plan: Plan, stored: Sequence[Tensor]) -> None:
+        """`stored` is the graph's `stored_constants`, from which the plan's weights are packed."""
+        forking.keep_in_children(self)
         self._device = device
-        self._charge = Charge(
-            plan.constants.nbytes * (device.type is DeviceType.CPU), "the weights"
-        )
-        self._programs = device.compiler.programs(launch.source for launch in plan.launches)
-        flags = cl.mem_flags.READ_ONLY | cl.mem_flags.COPY_HOST_PTR
-        self._constants = cl.Buffer(device.context, flags, hostbuf=plan.constants)
+        self._charge = Charge(plan.constants.nbytes, "the biases and tables")
+        data = [each.data for each in stored if each.data is not None]
+        weights = device.weights.load([(data[number], packing) for number, packing in plan.weights])
+        programs = device.compiler.programs(launch.source for launch in plan.launches)
+        constants = cl.Buffer(device.context, cl.mem_flags.READ_ONLY, plan.constants.nbytes)
+        upload(device.queue, constants, 0, with_places(plan.constants, plan.launches, weights))
         self._plan = replace(plan, constants=plan.constants[:0].copy())
-        steps = sum(len(launch.awaited) for launch in plan.launches)
-        self.device_bytes = plan.constants.nbytes + plan.arena_size + steps * COUNTER_BYTES
-        """With one run in flight."""
-        self._turn = device.whole_device if steps else nullcontext()
+        self._loaded = LoadedPlan(self._plan, programs, constants, weights)
         self.stepwise = False
         """A persistent kernel has stalled, and from then on each of its steps is a launch."""
-        self._lanes: Pool[_Lane] = Pool(_MAX_LANES)
-        # Drivers allocate and finish compiling at the first launch: a failure belongs here.
+        # A second context lets one request's copies overlap another's kernels.
+        self._first, self._second = _ContextSlot(), _ContextSlot()
+        self._first.context = ExecutionContext(device, self._loaded)
+        weight_bytes = sum(each.packing.nbytes for each in plan.weights)
+        self.device_bytes = weight_bytes + constants.size + self._first.context.device_bytes
+        """With one run in flight. Other workloads may share the weights."""
+        # Drivers finish compiling at the first launch: a failure belongs here.
         self.attempt(
             [np.broadcast_to(np.zeros((), slot.dtype), slot.shape) for slot in plan.inputs]
         )
@@ -95,6 +64,7 @@ class OpenCLWorkload(Workload):
     def run_on_device(
         self, inputs: Sequence[Array | DeviceTensor], targets: Sequence[DeviceTensor | None]
     ) -> list[Array | DeviceTensor]:
+        forking.refuse_if_inherited()
         own = [self._own(each) for each in targets]
         sources = [self._own(x) or x.read() if isinstance(x, DeviceTensor) else x for x in inputs]
         arrays = iter(self._checked(*self.attempt(sources, targets=own)))
@@ -115,25 +85,43 @@ class OpenCLWorkload(Workload):
         targets: Sequence[OpenCLTensor | None] = (),
     ) -> tuple[list[Array], int]:
         """The outputs that have no target, and the code of a fault or 0. It fills `times`."""
-        lane, sound = self._lanes.take(), False
+        forking.refuse_if_inherited()
         try:
-            lane = lane or _Lane(self._device, self._plan, self._programs, self._constants)
-            fault, stalled = self._replay(lane, inputs, times, targets)
-            if stalled:
-                self.stepwise = True
-                _log.warning("a persistent kernel stalled: this model now uses plain launches")
-                fault, _ = self._replay(lane, inputs, times, targets)
-            wanted: Iterable[int] = range(len(self._plan.outputs) - self._plan.reports_faults)
-            if targets:  # Only now, since a target may also be an input of a run that is redone.
-                lane.outputs.deliver(targets)
-                wanted = (number for number in wanted if targets[number] is None)
-            outputs = [*map(lane.outputs.copy_of, wanted)]
-            sound = True
+            if self._first.lock.locked():
+                try:
+                    return self._attempt_in(self._second, inputs, times, targets)
+                except OverLimit:  # With no room for a second context, runs take turns.
+                    pass
+            return self._attempt_in(self._first, inputs, times, targets)
         except cl.Error as error:
             raise as_driver_error(error) from error
-        finally:
-            self._lanes.give_back(lane if sound else None)  # A failure may leave work in its queue.
-        return outputs, fault
+
+    def _attempt_in(
+        self,
+        slot: _ContextSlot,
+        inputs: Sequence[Array | OpenCLTensor],
+        times: list[KernelTime] | None,
+        targets: Sequence[OpenCLTensor | None],
+    ) -> tuple[list[Array], int]:
+        with slot.lock:
+            try:
+                context = slot.context or ExecutionContext(self._device, self._loaded)
+                slot.context = context
+                fault, stalled = context.run(inputs, targets, times, self.stepwise)
+                if stalled:
+                    self.stepwise = True
+                    _log.warning("a persistent kernel stalled: this model now uses plain launches")
+                    fault, _ = context.run(inputs, targets, times, stepwise=True)
+                wanted: Iterable[int] = range(len(self._plan.outputs) - self._plan.reports_faults)
+                if targets:
+                    # Only now: a target may be an input of a run that is redone, and a run that
+                    # has a fault must leave its targets as they were.
+                    context.outputs.deliver(() if fault else targets)
+                    wanted = (number for number in wanted if targets[number] is None)
+                return [*map(context.outputs.copy_of, wanted)], fault
+            except BaseException:
+                slot.context = None  # Its queue may hold work, and its counters may be wrong.
+                raise
 
     def _own(self, tensor: DeviceTensor | None) -> OpenCLTensor | None:
         if isinstance(tensor, OpenCLTensor) and tensor.buffer.context == self._device.context:
@@ -144,36 +132,3 @@ class OpenCLWorkload(Workload):
         if fault:
             raise invalid(self._plan.faults[str(fault)])
         return outputs
-
-    def _replay(
-        self,
-        lane: _Lane,
-        inputs: Sequence[Array | OpenCLTensor],
-        times: list[KernelTime] | None,
-        targets: Sequence[OpenCLTensor | None],
-    ) -> tuple[int, int]:
-        _uploads = lane.inputs.send(inputs)
-        with self._turn:
-            if times is None:
-                for launch in lane.launches:
-                    launch.enqueue(lane.queue, self.stepwise)
-            else:
-                lane.queue.finish()
-                times[:] = self._measure(lane)
-            lane.outputs.receive(targets)
-        return lane.take_faults()
-
-    def _measure(self, lane: _Lane) -> list[KernelTime]:
-        """One launch at a time, and with the pauses between them left out."""
-        profiling = cl.command_queue_properties.PROFILING_ENABLE
-        queue = cl.CommandQueue(self._device.context, None, profiling)
-        stepwise = self.stepwise or not self._device.hardware.has_ptx  # Others have no clock.
-        intervals: list[Interval] = []
-        for launch in lane.launches:
-            measured = launch.measure(queue, stepwise)
-            shift = max((end for _, end in intervals), default=0) - measured[0][0]
-            intervals += [(start + shift, end + shift) for start, end in measured]
-        return [
-            replace(kernel, start_ns=start, duration_ns=end - start)
-            for kernel, (start, end) in zip(self._plan.kernels, intervals, strict=True)
-        ]

@@ -85,11 +85,20 @@ def _distance(first: Product, second: Product) -> float:
     return sum(abs(math.log2(ratio)) for ratio in ratios) + 0.1 * (first != second)
 
 
+def nearest_tuned(winners: Mapping[Product, Winner], shape: Product) -> Product | None:
+    """The product whose winner this one uses: itself, or else a near one, or none."""
+    if shape in winners:
+        return shape
+    most = 2**_FURTHEST_NEIGHBOUR  # A cheap test first, since every warm start asks.
+    near = (each for each in winners if shape.pixels / most <= each.pixels <= shape.pixels * most)
+    nearest = min(near, key=lambda other: _distance(shape, other), default=None)
+    return nearest if nearest and _distance(shape, nearest) <= _FURTHEST_NEIGHBOUR else None
+
+
 def tuned_tiling(winners: Mapping[Product, Winner], shape: Product, hardware: Hardware) -> Tiling:
     """The product's own winner, or else the nearest one's, fitted to its pixels, or the default."""
-    default = default_tiling(shape, hardware)
-    nearest = min(winners, key=lambda other: _distance(shape, other), default=None)
-    if nearest is None or _distance(shape, nearest) > _FURTHEST_NEIGHBOUR:
+    default, nearest = default_tiling(shape, hardware), nearest_tuned(winners, shape)
+    if nearest is None:
         return default
     wanted = winners[nearest].tiling
     layouts = {layout.tiling: layout for layout in legal_layouts(shape, hardware)}

@@ -13,6 +13,7 @@ import numpy as np
 from nndriver.backend.contract import KernelTime, Progress, TuningLevel
 from nndriver.graph.ir import Graph, Tensor
 from nndriver.model.types import Array
+from nndriver_opencl.kernels.packing import stored_constants
 from nndriver_opencl.kernels.registry import write_kernel
 from nndriver_opencl.kernels.syntax import ceil_div
 from nndriver_opencl.kernels.tiling.cost import (
@@ -61,10 +62,12 @@ def tune(
     fastest = {shape: min(times, key=times.__getitem__) for shape, times in timings.items()}
     pairs = {shape: _check_plans(layers[shape], tiling) for shape, tiling in fastest.items()}
     _build(device, [plan for _, *plans in pairs.values() for plan in plans])
-    winners = {}
+    winners, constants = {}, stored_constants(graph)
     for shape, (inputs, *plans) in pairs.items():
         arrays = [_noise(tensor) for tensor in inputs]
-        ours, plain = (OpenCLWorkload(device, plan).attempt(arrays)[0][0] for plan in plans)
+        ours, plain = (
+            OpenCLWorkload(device, plan, constants).attempt(arrays)[0][0] for plan in plans
+        )
         if _agree(ours, plain, graph.allows_half):
             winners[shape] = Winner(fastest[shape], level)
         else:
@@ -111,7 +114,7 @@ def time_tilings(
         _build(device, plans)
         for tried, plan in zip(schedules, plans, strict=True):
             totals: dict[tuple[Product, Tiling], list[float]] = defaultdict(list)
-            times = _median_times(OpenCLWorkload(device, plan), inputs)
+            times = _median_times(OpenCLWorkload(device, plan, stored_constants(graph)), inputs)
             for kernel, time in zip(tried.kernels, times, strict=True):
                 if kernel.layout and kernel.layout.shape in candidates:
                     totals[kernel.layout.shape, kernel.layout.tiling].append(time)

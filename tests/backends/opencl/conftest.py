@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from nndriver_opencl import backend
+from nndriver_opencl.kernels import packing
 
 
 @pytest.fixture
@@ -24,6 +25,15 @@ def like_a_gpu(opencl, change_hardware):
 @pytest.fixture
 def force_tiling(monkeypatch):
     return lambda tiling: monkeypatch.setattr(backend, "tuned_tiling", lambda *_: tiling)
+
+
+@pytest.fixture(params=["own layout", "common layout"])
+def either_layout(request, monkeypatch):
+    """Small weights are also packed as large ones are, unless they have too few channels."""
+    if request.param == "common layout":
+        monkeypatch.setattr(packing, "_COMMON_FROM_BYTES", 0)
+        monkeypatch.setattr(packing, "_ALWAYS_COMMON_FROM_BYTES", 0)
+    return request.param
 
 
 @pytest.fixture

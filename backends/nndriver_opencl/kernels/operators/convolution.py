@@ -14,8 +14,8 @@ from nndriver.operators.attributes import Window
 from nndriver_opencl.kernels.arithmetic import finisher, sum_type
 from nndriver_opencl.kernels.operators.depthwise import tile_function
 from nndriver_opencl.kernels.packing import (
+    MatrixPacking,
     bias_with_input_zero,
-    packed_weights,
     sign_offset,
     signed_zero,
 )
@@ -92,9 +92,8 @@ def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
     if shape.bytewise and shape.packed:
         folded = bias_with_input_zero(bias, input_zero, weights, axis=0)
         bias, input_zero = writer.constant(node, "bias", folded.copy), 0
-    if shape.packed:
-        packed = writer.constant(node, "weights", lambda: packed_weights(weights, layout))
-        weight_source = writer.pointer(packed)
+    if packing := MatrixPacking.of(weights, layout) if shape.packed else None:
+        weight_source = writer.pointer(writer.packed(node, packing))
     else:
         weight_source = _quad_function(writer, node, layout, weights, "channel", window=None)
 
@@ -115,6 +114,7 @@ def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
         flips_signs=bool(shape.stored_quads and sign_offset(source)),
         gather=(_depthwise_gatherer if shape.longest_run else _gatherer)(writer, node, layout),
         weight_source=weight_source,
+        packing=packing,
         output_type=value_type(writer.group.output, 4),
         **_finisher_and_storer(writer, node, bias),
     )

@@ -6,13 +6,10 @@ they lie in their word, by 16-bit weights, with the input's zero point folded in
 
 import math
 
-import numpy as np
-
-from nndriver.graph.ir import Node, Tensor
-from nndriver.model.types import Array
+from nndriver.graph.ir import Node
 from nndriver.operators.attributes import Window
 from nndriver_opencl.kernels.arithmetic import finisher, steps, sum_type
-from nndriver_opencl.kernels.packing import bias_with_input_zero
+from nndriver_opencl.kernels.packing import DepthwisePacking, bias_with_input_zero
 from nndriver_opencl.kernels.syntax import (
     ceil_div,
     coordinates,
@@ -37,13 +34,6 @@ def default_columns(node: Node, hardware: Hardware) -> int:
     return next(fitting, 1)
 
 
-def _weights_by_lane(weights: Tensor) -> Array:
-    assert weights.data is not None
-    halves = (weights.data.astype(np.int16) - weights.zero_point).view(np.uint16)
-    shifts = np.arange(weights.shape[3], dtype=np.uint32) % 2 * 16
-    return np.asarray(halves.astype(np.uint32) << shifts).view(np.int32)
-
-
 def tile_function(writer: KernelWriter, node: Node, width: int, columns: int) -> str:
     """A function of (image, row, column, channel, results) that fills `columns` results."""
     source, weights, bias = node.inputs
@@ -58,8 +48,8 @@ def tile_function(writer: KernelWriter, node: Node, width: int, columns: int) ->
     if bytewise:
         folded = bias_with_input_zero(bias, source.zero_point, weights, axis=3)
         bias = writer.constant(node, "bias", folded.copy)
-        given = weights
-        weights = writer.constant(node, "weights", lambda: _weights_by_lane(given))
+        packing = DepthwisePacking(weights.shape[3], 4 * weights.size, weights.zero_point)
+        weights = writer.packed(node, packing)
     if stored is not None:
         raw = "int" if bytewise else raw_type(stored, width)
         zero = repeated_byte(source.zero_point) if bytewise else str(source.zero_point)
@@ -88,7 +78,7 @@ def tile_function(writer: KernelWriter, node: Node, width: int, columns: int) ->
         window=window,
         source=source,
         bytewise=bytewise,
-        channels=weights.shape[3],
+        channels=node.output.shape[3],
         taps_by_offset=taps_by_offset,
         element=steps(source, element),
         weight=steps(weights, writer.read(weights, width, "tap_start + channel")),

@@ -12,6 +12,7 @@ from nndriver_opencl import backend
 from nndriver_opencl.building import workers
 from nndriver_opencl.building.cache import Cache
 from nndriver_opencl.building.compiler import Compiler
+from nndriver_opencl.tuning import plan_cache
 from tests.support.disks import DAMAGES
 from tests.support.models import I32, NONE, Builder, refused
 
@@ -55,7 +56,7 @@ def test_other_weights_get_another_plan_and_the_same_binary(made):
 
 
 def test_other_code_gets_another_plan(made, monkeypatch):
-    monkeypatch.setattr(backend, "_code_digest", lambda: b"a later release")
+    monkeypatch.setattr(plan_cache, "_code_digest", lambda: b"a later release")
     assert run(scaled_pick(2)) == [6, 2]
     assert made == ["plan"]
 

@@ -57,14 +57,22 @@ def with_tensor_cores(like_a_gpu, opencl_backend, change_hardware, monkeypatch):
 @pytest.mark.parametrize(
     ("kind", "tiling", "depth", "channels", "options"),
     [
-        ((F16,), Tiling(2, 8, 8, 2, 1, True), 72, 38, {"size": (3, 2), "stride": 2}),
-        ((F16,), Tiling(4, 4, 8, 1, 2, True), 3, 70, {"size": (3, 3)}),
-        (KINDS["int8"], Tiling(4, 4, 16, 1, 1, True), 48, 70, {"size": (1, 3), "dilation": 2}),
-        (KINDS["uint8"], Tiling(2, 8, 8, 2, 1, True), 44, 20, {"size": (2, 2)}),
+        ((F16,), Tiling(2, 8, 8, 2, 1, True), 72, 58, {"size": (3, 2), "stride": 2}),
+        ((F16,), Tiling(4, 4, 8, 1, 2, True), 3, 90, {"size": (3, 3)}),
+        (KINDS["int8"], Tiling(4, 4, 16, 1, 1, True), 48, 90, {"size": (1, 3), "dilation": 2}),
+        (KINDS["uint8"], Tiling(2, 8, 8, 2, 1, True), 44, 27, {"size": (2, 2)}),
     ],
 )
 def test_tilings(
-    with_tensor_cores, reference, force_tiling, kind, tiling, depth, channels, options
+    with_tensor_cores,
+    reference,
+    force_tiling,
+    either_layout,
+    kind,
+    tiling,
+    depth,
+    channels,
+    options,
 ):
     force_tiling(tiling)
     b = Builder()

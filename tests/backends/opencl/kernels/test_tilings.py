@@ -15,7 +15,7 @@ EVERY_KIND = [*KINDS.values(), (F16,)]
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NNDRIVER_TILINGS", 4))))
-def test_random_tilings(like_a_gpu, opencl_backend, reference, monkeypatch, seed):
+def test_random_tilings(like_a_gpu, opencl_backend, reference, monkeypatch, either_layout, seed):
     random, device = np.random.default_rng(seed), opencl_backend.opencl
     if seed % 8 >= 4:
         monkeypatch.setattr(device, "hardware", replace(device.hardware, resident_groups=0))
@@ -26,7 +26,8 @@ def test_random_tilings(like_a_gpu, opencl_backend, reference, monkeypatch, seed
         return random.choice(on_cores if on_cores and random.random() < 0.6 else layouts).tiling
 
     monkeypatch.setattr(backend, "tuned_tiling", any_tiling)
-    depth, channels = random.choice([3, 8, 13, 16, 24, 40, 68, 160, 200], 2).tolist()
+    sizes = [3, 8, 13, 16, 24, 40, 68] if either_layout == "own layout" else [27, 32, 58, 90]
+    depth, channels = random.choice([*sizes, 160, 200], 2).tolist()
     height, width = random.choice([1, 5, 8, 14, 23, 36], 2).tolist()
     b = Builder()
     x = b.input([int(random.integers(1, 4)), height, width, depth], *EVERY_KIND[seed % 4])

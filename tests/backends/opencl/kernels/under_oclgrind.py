@@ -17,8 +17,10 @@ import nndriver
 from nndriver.backend.contract import Workload
 from nndriver.engine.device import LocalDevice
 from nndriver_opencl import OpenCLBackend
+from nndriver_opencl.kernels import packing
 from nndriver_opencl.kernels.frames import lone_source
 from nndriver_opencl.kernels.operators import depthwise
+from nndriver_opencl.kernels.packing import stored_constants
 from nndriver_opencl.kernels.tiling.cost import default_tiling
 from nndriver_opencl.kernels.tiling.layouts import Tiling
 from nndriver_opencl.planning.schedule import schedule
@@ -30,8 +32,13 @@ from tests.support.nets import FLOAT, INT8, INT32, built
 
 
 class SeparateBuffers(Workload):
-    def __init__(self, device, plan, short_by):
+    def __init__(self, device, plan, short_by, stored):
         self.device, self.plan, self.short_by = device, plan, short_by
+        self.packed = {
+            tensor: b"".join(each.tobytes() for each in packing.pack(stored[number].data))
+            for kernel in plan.kernels
+            for tensor, (number, packing) in kernel.weights.items()
+        }
 
     def run(self, inputs):
         context, plan = self.device.context, self.plan
@@ -42,20 +49,24 @@ class SeparateBuffers(Workload):
             tensor = plan.owners.get(tensor, tensor)
             if tensor not in buffers:
                 value = given.get(tensor, 0 if tensor.data is None else tensor.data)
-                content = np.full(tensor.shape, value, tensor.dtype).tobytes()
+                content = (
+                    self.packed.get(tensor) or np.full(tensor.shape, value, tensor.dtype).tobytes()
+                )
                 content = content[: len(content) - self.short_by * (tensor in given)]
                 buffers[tensor] = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=content)
             return buffers[tensor]
 
         for kernel in plan.kernels:
             source = re.sub(
-                r"\((?:arena|constants) \+ \(size_t\)(t\d+) \* \d+\)", r"\1", lone_source(kernel)
+                r"\((?:arena|constants|weights\d+) \+ \(size_t\)(t\d+) \* \d+\)",
+                r"\1",
+                lone_source(kernel),
             )
             source = re.sub(r", uint (t\d+)\b", r", __global uchar* \1", source).replace(
                 " restrict", ""
             )
             launch = cl.Kernel(self.device.compiler.programs([source])[source], kernel.name)
-            launch.set_args(None, None, *map(buffer, kernel.arguments))
+            launch.set_args(*[None] * (2 + len(kernel.weights)), *map(buffer, kernel.arguments))
             sizes = (kernel.groups * kernel.group_size,), (kernel.group_size,)
             cl.enqueue_nd_range_kernel(queue, launch, *sizes)
         outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in plan.outputs]
@@ -71,7 +82,7 @@ class Exposed(OpenCLBackend):
     def compile(self, graph):
         hardware = replace(self.opencl.hardware, is_gpu=True, compute_units=132)
         plan = schedule(graph, hardware, lambda *product: self.tiling or default_tiling(*product))
-        return SeparateBuffers(self.opencl, plan, self.short_by)
+        return SeparateBuffers(self.opencl, plan, self.short_by, stored_constants(graph))
 
 
 def separable_block(n, kind, depth):
@@ -106,6 +117,10 @@ def main(mode):
     for backend.tiling in (Tiling(4, 2, 2, 1, 2), Tiling(2, 4, 1, 2)):
         for kind, depth in product((FLOAT, INT8), (6, 20)):
             run(partial(separable_block, kind=kind, depth=depth))
+    packing._ALWAYS_COMMON_FROM_BYTES = 0
+    backend.tiling = Tiling(2, 2, 3, 4, 2)  # It reaches past the last panel and the last step.
+    for kind in (FLOAT, INT8):
+        run(lambda n, kind=kind: n.conv(n.input((1, 2, 2, 20), kind), (30, 1, 1, 20)))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Many kernels in one launch: results, the order between steps, and what follows a stall."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -111,6 +113,25 @@ def test_repeated_steps_share_a_stage_and_reused_memory_is_awaited(
     assert plans[0].launches[0].source.count("case ") == 2
     inputs = noise_for(prepared)
     assert_agree(prepared.execute(inputs), reference.prepare(model).execute(inputs))
+
+
+def test_weights_in_several_blocks_need_no_other_source(persistent, reference, plans, monkeypatch):
+    def chain(*widths):
+        b = Builder()
+        x = b.input([1, 2, 2, widths[0]])
+        for depth, channels in pairwise(widths):
+            x = conv(b, x, depth, channels)
+        return b.model(x)
+
+    whole = chain(32, 36, 40, 44, 48)
+    assert_matches_reference(persistent, reference, whole)
+    gc.collect()
+    others = [persistent.prepare(chain(*widths)) for widths in ((36, 40, 8), (8, 44, 48))]
+    assert_matches_reference(persistent, reference, whole)
+    assert plans[0].launches == plans[len(others) + 1].launches
+    monkeypatch.setattr(launches, "_MOST_WEIGHTS", 3)
+    assert_matches_reference(persistent, reference, whole)
+    assert [launch.weights for launch in plans[-1].launches] == [[0, 1, 2], [3]]
 
 
 def test_layers_that_differ_only_in_their_scales_share_a_stage(persistent, reference, plans):

@@ -10,7 +10,7 @@ from nndriver.backend.contract import TuningLevel
 from nndriver.backend.discovery import start_backends
 from nndriver.tools.tuning import tune_model
 from nndriver_opencl import backend
-from nndriver_opencl.kernels.operators import convolution
+from nndriver_opencl.kernels.packing import MatrixPacking
 from nndriver_opencl.kernels.tiling.cost import default_tiling, estimated_time
 from nndriver_opencl.kernels.tiling.layouts import Operands, Product, Tiling, legal_layouts
 from nndriver_opencl.targets.hardware import Hardware
@@ -81,10 +81,17 @@ def test_tuning_as_a_model_is_prepared(file, tried, monkeypatch):
 
 
 def test_a_winner_that_is_wrong_is_not_kept(file, tried, monkeypatch, caplog):
-    pack = convolution.packed_weights
-    monkeypatch.setattr(
-        convolution, "packed_weights", lambda w, each: pack(w, each) + (each.tiling in tried[1:])
-    )
+    pack, of = MatrixPacking.pack, MatrixPacking.of
+
+    class Wrong(MatrixPacking):
+        def pack(self, data):
+            return (piece + 1 for piece in pack(self, data))
+
+    def choose(weights, layout):
+        right = of(weights, layout)
+        return Wrong(**vars(right)) if layout.tiling in tried[1:] else right
+
+    monkeypatch.setattr(MatrixPacking, "of", choose)
     tune()
     assert json.loads(file.read_text())["products"] == []
     assert "wrong result" in caplog.text
@@ -117,6 +124,31 @@ def test_version_1_opens_whole(tmp_path, monkeypatch, encoding):
     assert TuningFile("a GPU").read() == {shape: winner}
     TuningFile("a GPU").add({replace(shape, pixels=49): winner})
     assert len(TuningFile("a GPU").read()) == 2
+
+
+def test_only_a_tuning_that_a_plan_uses_makes_it_stale(file, tmp_path, monkeypatch):
+    monkeypatch.setenv("NNDRIVER_CACHE_DIR", str(tmp_path))
+    made, plan_of = [], backend.plan_of
+    monkeypatch.setattr(backend, "plan_of", lambda s, **k: made.append(s) or plan_of(s, **k))
+    nndriver.open("opencl").prepare(layer())
+    device = start_backends("opencl")["opencl"].opencl
+    own = made[0].kernels[0].layout.shape
+    near, far = replace(own, pixels=40), replace(own, pixels=4000)
+    first, second = (each.tiling for each in legal_layouts(own, device.hardware)[:2])
+
+    def is_stale_after(shape, tiling, level=TuningLevel.RAPID):
+        TuningFile(device.name).add({shape: Winner(tiling, level)})
+        made.clear()
+        nndriver.open("opencl").prepare(layer())
+        return bool(made)
+
+    assert not is_stale_after(far, first)
+    assert is_stale_after(near, first)
+    assert is_stale_after(near, second)
+    assert is_stale_after(own, second)
+    assert not is_stale_after(near, first)  # It no longer lends.
+    assert not is_stale_after(own, second, TuningLevel.NORMAL)
+    assert is_stale_after(own, first)
 
 
 def test_a_near_shape_borrows_and_a_far_one_does_not():

@@ -7,6 +7,7 @@
 
 __kernel __attribute__((reqd_work_group_size({{ kernel.group_size }}, 1, 1)))
 void {{ kernel.name }}(__global uchar* arena, const __global uchar* constants
+    {%- for each in kernel.parameters %}{{ ", const __global uchar* weights%d" % loop.index0 if each.buffer == "weights" }}{% endfor %}
     {%- for each in kernel.parameters %}, uint t{{ loop.index0 }}{% endfor %})
 {
 {% for name, (kind, length) in kernel.local_arrays.items() %}
@@ -14,7 +15,7 @@ void {{ kernel.name }}(__global uchar* arena, const __global uchar* constants
 {% endfor %}
     stage(
 {% for each in kernel.parameters %}
-        ({{ each.type }})({{ each.buffer }} + (size_t)t{{ loop.index0 }} * {{ alignment }}),
+        ({{ each.type }})({{ each.buffer }}{{ loop.index0 if each.buffer == "weights" }} + (size_t)t{{ loop.index0 }} * {{ alignment }}),
 {% endfor %}
         get_group_id(0), get_local_id(0){% for name in kernel.local_arrays %}, {{ name }}{% endfor %});
 }

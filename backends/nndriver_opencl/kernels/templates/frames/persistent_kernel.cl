@@ -12,6 +12,7 @@
 {% endfor %}
 // For each step: its length here, its stage, its tiles, what turns a group into its first tile,
 // how many steps it awaits, each with its number of groups, its arguments, and its settings.
+// An argument is an offset, or for a weight its number.
 __constant uint STEPS[] = {
 {% for row in table %}
     {{ row | join(", ") }},
@@ -21,11 +22,33 @@ __constant uint STEPS[] = {
 // `run` counts from 1, since the counters are never cleared. Steps before `first` are over.
 __kernel __attribute__((reqd_work_group_size({{ hardware.group_size }}, 1, 1)))
 void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
-    uint run, __global uint* counters, __global uint* times, uint first, uint last)
+    uint run, __global uint* counters, __global uint* times, uint first, uint last
+{%- if weight_count %},
+    const __global uchar* restrict weights
+    {%- for block in range(weight_count) %}, const __global uchar* block{{ block }}{% endfor %}
+{% endif %})
 {
     __local long4 scratch[{{ scratch_length }}];
     const uint own = get_group_id(0);
     if (times && get_local_id(0) == 0) times[own] = nanoseconds();
+{% if weight_count %}
+    // Each weight's distance from `weights`, worked out once from a table of its block and offset.
+    // `weights` is the first block, and so is `block0` unless no other is in use: taking the address
+    // of `weights` itself would stop the compiler from treating it as read-only.
+    __local long distances[{{ weight_count }}];
+    #pragma unroll 1
+    for (uint each = get_local_id(0); each < {{ weight_count }}; each += {{ hardware.group_size }}) {
+        const uint2 place = ((const __global uint2*)(constants + {{ places_offset }}UL))[each];
+        long distance = 0;
+        switch (place.x) {
+{% for block in range(1, weight_count) %}
+        case {{ block }}: distance = (long)block{{ block }} - (long)block0; break;
+{% endfor %}
+        }
+        distances[each] = distance + (long)place.y * {{ alignment }};
+    }
+    barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
     __constant uint* step = STEPS;
     #pragma unroll 1
     for (uint number = 0; number < last; ++number, step += step[0]) {
@@ -47,7 +70,11 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
             do {
                 stage_of_stage_{{ loop.index0 }}(
 {% for each in kernel.parameters %}
+{% if each.buffer == "weights" %}
+                    ({{ each.type }})(weights + distances[offsets[{{ loop.index0 }}]]),
+{% else %}
                     ({{ each.type }})({{ each.buffer }} + (size_t)offsets[{{ loop.index0 }}] * {{ alignment }}),
+{% endif %}
 {% endfor %}
                     (__constant int*)offsets + {{ kernel.parameters | length }}, tile, thread{% for kind, start in local_starts(kernel) %}, (__local {{ kind }}*)(scratch + {{ start }}){% endfor %}, gate);
                 gate.counter = 0;

@@ -3,7 +3,7 @@
    kernel it would let the compiler read the arena through a cache that misses others' stores. #}
 #undef POINTERS
 #undef TENSORS
-#define POINTERS {% for each in parameters %}{{ each.type }}{{ " restrict" if writer.hardware.is_gpu and (each.buffer == "constants" or not writer.hardware.persistent) }} t{{ loop.index0 }}{{ ", " if not loop.last }}{% endfor %}
+#define POINTERS {% for each in parameters %}{{ each.type }}{{ " restrict" if writer.hardware.is_gpu and (each.buffer != "arena" or not writer.hardware.persistent) }} t{{ loop.index0 }}{{ ", " if not loop.last }}{% endfor %}
 {{- ", __constant int* settings" if writer.hardware.persistent }}
 #define TENSORS {% for each in parameters %}t{{ loop.index0 }}{{ ", " if not loop.last }}{% endfor %}
 {{- ", settings" if writer.hardware.persistent }}

@@ -9,7 +9,27 @@
 {% set quad_stride = 4 * tiling.channel_threads %}
 {% macro load_weights(target, turn) %}
 {
-{% if shape.packed %}
+{% if shape.packed and packing.is_common %}
+{% set panel, sharers = packing.channel_threads, 4 if tiling.tensor_cores else 1 %}
+{% set last_quad = packing.blocks * panel - 1 %}
+    const uint step = ({{ turn }}) * {{ tiling.slices }} + slice;
+{% for quad in range(quads) %}
+{% set own = "block * %d + %d + channel_thread" % (tiling.channel_quads, quad * tiling.channel_threads) %}
+    {
+        const uint own = {{ "min(%s, %du)" % (own, last_quad) if layout.channel_blocks * tiling.channel_quads > last_quad + 1 else own }};
+{% if all_turns * tiling.slices > packing.steps %}
+        const uint row = step < {{ packing.steps }} ? own / {{ panel }} * {{ packing.steps }} + step : {{ packing.blocks * packing.steps }};
+{% else %}
+        const uint row = own / {{ panel }} * {{ packing.steps }} + step;
+{% endif %}
+        const __global {{ weight_type }}* from = (const __global {{ weight_type }}*){{ weight_source }}
+            + (row * {{ layout.weight_loads * panel * sharers }} + own % {{ panel }} * {{ sharers }} + thread % {{ sharers }});
+{% for load in range(layout.weight_loads) %}
+        {{ target }}[{{ quad }}][{{ load }}] = from[{{ load * panel * sharers }}];
+{% endfor %}
+    }
+{% endfor %}
+{% elif shape.packed %}
 {% set lanes = tiling.channel_threads * (4 if tiling.tensor_cores else 1) %}
     const uint step = (block * {{ all_turns }} + {{ turn }}) * {{ tiling.slices }} + slice;
     const __global {{ weight_type }}* from = (const __global {{ weight_type }}*){{ weight_source }}

@@ -1,0 +1,95 @@
+"""What one run in flight needs to itself, and the run."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyopencl as cl
+
+from nndriver.backend.contract import KernelTime
+from nndriver.budget import Charge
+from nndriver.model.types import Array
+from nndriver_opencl.kernels.frames import COUNTER_BYTES
+from nndriver_opencl.planning.plan import Plan
+from nndriver_opencl.runtime.device import OpenCLDevice
+from nndriver_opencl.runtime.memory import zeroed_buffer
+from nndriver_opencl.runtime.replay import Interval, Weights, bind
+from nndriver_opencl.runtime.tensors import OpenCLTensor
+from nndriver_opencl.runtime.transfers import Staging
+
+
+@dataclass(frozen=True)
+class LoadedPlan:
+    """A plan, with what all its runs share on the device."""
+
+    plan: Plan
+    programs: Mapping[str, cl.Program]
+    constants: cl.Buffer
+    weights: Weights
+
+
+class ExecutionContext:
+    """A queue, an arena, staging for inputs and outputs, and kernels that are bound to them."""
+
+    def __init__(self, device: OpenCLDevice, loaded: LoadedPlan) -> None:
+        plan = loaded.plan
+        self._device, self._plan = device, plan
+        steps = sum(len(launch.awaited) for launch in plan.launches)
+        self.device_bytes = plan.arena_size + steps * COUNTER_BYTES
+        self._charge = Charge(self.device_bytes, "the tensors of a run")
+        self._exclusive = device.whole_device if steps else nullcontext()
+        self.queue = cl.CommandQueue(device.context)
+        self.arena = zeroed_buffer(self.queue, plan.arena_size)
+        self.inputs = Staging(self.queue, self.arena, plan.inputs)
+        self.outputs = Staging(self.queue, self.arena, plan.outputs)
+        self._launches = list(
+            bind(plan.launches, loaded.programs, self.arena, loaded.constants, loaded.weights)
+        )
+
+    def run(
+        self,
+        inputs: Sequence[Array | OpenCLTensor],
+        targets: Sequence[OpenCLTensor | None],
+        times: list[KernelTime] | None,
+        stepwise: bool,
+    ) -> tuple[int, int]:
+        """The code of a fault or 0, and whether a persistent kernel stalled. It fills `times`."""
+        _uploads = self.inputs.send(inputs)
+        with self._exclusive:
+            try:
+                if times is None:
+                    for launch in self._launches:
+                        launch.enqueue(self.queue, stepwise)
+                else:
+                    self.queue.finish()
+                    times[:] = self._measure(stepwise)
+                self.outputs.receive(targets)
+            except KeyboardInterrupt:
+                self.queue.finish()  # Its kernels must be over before another run has the device.
+                raise
+        return self._take_faults()
+
+    def _take_faults(self) -> tuple[int, int]:
+        if not self._plan.reports_faults:
+            return 0, 0
+        code, stalled = self.outputs.views[-1].tolist()
+        if code or stalled:
+            dtype, shape, offset = self._plan.outputs[-1]
+            cl.enqueue_copy(self.queue, self.arena, np.zeros(shape, dtype), dst_offset=offset)
+        return code, stalled
+
+    def _measure(self, stepwise: bool) -> list[KernelTime]:
+        """One launch at a time, and with the pauses between them left out."""
+        profiling = cl.command_queue_properties.PROFILING_ENABLE
+        queue = cl.CommandQueue(self._device.context, None, profiling)
+        stepwise = stepwise or not self._device.hardware.has_ptx  # Others have no clock.
+        intervals: list[Interval] = []
+        for launch in self._launches:
+            measured = launch.measure(queue, stepwise)
+            shift = max((end for _, end in intervals), default=0) - measured[0][0]
+            intervals += [(start + shift, end + shift) for start, end in measured]
+        return [
+            replace(kernel, start_ns=start, duration_ns=end - start)
+            for kernel, (start, end) in zip(self._plan.kernels, intervals, strict=True)
+        ]

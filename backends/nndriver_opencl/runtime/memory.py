@@ -1,0 +1,45 @@
+"""Device buffers and pinned host memory. Drivers reuse memory as it is, so all starts as zeros."""
+
+from typing import cast
+
+import numpy as np
+import pyopencl as cl
+
+from nndriver.budget import Charge
+from nndriver.model.types import Array
+from nndriver_opencl.runtime import forking
+
+_WIDEST_PATTERN = 16
+
+
+def zeroed_buffer(queue: cl.CommandQueue, size: int) -> cl.Buffer:
+    """It waits for the zeros, so that a lack of memory shows now. The caller charges for it."""
+    # Some drivers write one pattern at a time, and one of a single byte is slow.
+    patterns = max(-(-size // _WIDEST_PATTERN), 1)
+    buffer = cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, patterns * _WIDEST_PATTERN)
+    zeros = np.zeros(_WIDEST_PATTERN, np.uint8)
+    cl.enqueue_fill_buffer(queue, buffer, zeros, 0, buffer.size).wait()
+    return buffer
+
+
+def upload(queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, array: Array) -> None:
+    """Returns once any queue can see the bytes. Unlike COPY_HOST_PTR, it lets Python run."""
+    cl.enqueue_copy(queue, buffer, array, dst_offset=offset, is_blocking=False).wait()
+
+
+def pinned_bytes(queue: cl.CommandQueue, size: int, subject: str) -> Array:
+    """At least one byte of host memory that a GPU reads many times faster than any other."""
+    charge = Charge(size, subject)
+    buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, max(size, 1))
+    flags = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
+    mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, 0, (buffer.size,), np.dtype(np.uint8))
+    array = np.asarray(mapped)
+    array.fill(0)
+    charge.tie_to(array)
+    forking.keep_in_children(array)
+    return array
+
+
+def is_pinned(array: Array) -> bool:
+    owner = getattr(array.base, "base", array.base)
+    return isinstance(owner, cl.MemoryMap) and array.flags.c_contiguous
