@@ -1,7 +1,9 @@
 """Builds programs, or finds them built."""
 
+import ctypes
 import threading
 from collections.abc import Iterable
+from contextlib import suppress
 
 import cachetools
 import pyopencl as cl
@@ -12,7 +14,25 @@ from nndriver_opencl.building.workers import Workers
 _PROGRAMS_IN_MEMORY = 1024
 
 
+def _binary_of(program: cl.Program) -> bytes:
+    """PoCL compiles to machine code when first asked for a binary's size, and pyopencl holds the
+    GIL while it asks. So that question goes through ctypes first, which lets other threads run.
+    """
+    with suppress(OSError, AttributeError):
+        size = ctypes.c_size_t()
+        ctypes.CDLL(cl._cl.__file__).clGetProgramInfo(  # The loader that pyopencl is linked to.
+            ctypes.c_void_p(program.int_ptr),
+            ctypes.c_uint(cl.program_info.BINARY_SIZES),
+            ctypes.c_size_t(ctypes.sizeof(size)),
+            ctypes.byref(size),
+            None,
+        )
+    return program.binaries[0]
+
+
 class Compiler:
+    """Looks for a program in memory, then on disk, and only then builds it."""
+
     def __init__(self, context: cl.Context, cache: Cache) -> None:
         self._context = context
         self._cache = cache
@@ -57,7 +77,7 @@ class Compiler:
         program = cl.Program(self._context, source)
         program.build(self._options)
         if self._cache.folder is not None:
-            self._cache.put(self._key(source), program.binaries[0])
+            self._cache.put(self._key(source), _binary_of(program))
         return program
 
     def _build_all(self, sources: list[str]) -> dict[str, cl.Program]:

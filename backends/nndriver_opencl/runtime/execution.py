@@ -1,7 +1,7 @@
 """What one run in flight needs to itself, and the run."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -65,8 +65,9 @@ class ExecutionContext:
                     self.queue.finish()
                     times[:] = self._measure(stepwise)
                 self.outputs.receive(targets)
-            except KeyboardInterrupt:
-                self.queue.finish()  # Its kernels must be over before another run has the device.
+            except BaseException:  # Its kernels must be over before another run has the device.
+                with suppress(cl.Error):
+                    self.queue.finish()
                 raise
         return self._take_faults()
 

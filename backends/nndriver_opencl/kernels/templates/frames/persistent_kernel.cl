@@ -40,10 +40,12 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
     for (uint each = get_local_id(0); each < {{ weight_count }}; each += {{ hardware.group_size }}) {
         const uint2 place = ((const __global uint2*)(constants + {{ places_offset }}UL))[each];
         long distance = 0;
-        switch (place.x) {
+        if (block0) {
+            switch (place.x) {
 {% for block in range(1, weight_count) %}
-        case {{ block }}: distance = (long)block{{ block }} - (long)block0; break;
+            case {{ block }}: distance = (long)block{{ block }} - (long)block0; break;
 {% endfor %}
+            }
         }
         distances[each] = distance + (long)place.y * {{ alignment }};
     }
