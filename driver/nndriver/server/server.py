@@ -3,16 +3,15 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Self, cast
 
 import grpc
 
 from nndriver import budget, limits
 from nndriver.engine.device import LocalDevice
-from nndriver.server.access import tls
 from nndriver.server.access import tokens as access
-from nndriver.server.access.binding import listening_privately
+from nndriver.server.access.binding import bind_server
+from nndriver.server.access.inherited import InheritedListeners
 from nndriver.server.calls.preparation import Models
 from nndriver.server.calls.sessions import MAX_SESSIONS, Sessions
 from nndriver.server.frontends.driver.servicer import Servicer
@@ -60,6 +59,7 @@ class Server:
         watch: Watch | None = None,
         *,
         is_one_of_many: bool = False,
+        inherited: InheritedListeners | None = None,
     ) -> None:
         settings = settings or Settings()
         self._threads = Threads(_MOST_THREADS)
@@ -69,8 +69,7 @@ class Server:
         options = [
             *_OPTIONS,
             ("grpc.max_receive_message_length", _largest_message()),
-            # Only among workers, or a second service would silently share the port.
-            ("grpc.so_reuseport", int(is_one_of_many)),
+            ("grpc.so_reuseport", 0),  # Or a second service would silently share the port.
         ]
         self._server = grpc.server(
             cast(ThreadPoolExecutor, self._threads),
@@ -80,7 +79,7 @@ class Server:
         add_DriverServicer_to_server(servicer, self._server)
         self.named_models = NamedModels(self.library, settings.model_files, settings.model_folder)
         self._health = add_standard_services(self._server, self.named_models, self._idle)
-        self.address = replace(address, port=self._bind(address, tls.credentials(settings.access)))
+        self.address = bind_server(self._server, address, settings.access, inherited)
         """With the real port, where 0 asked for any."""
         self._listener = Listener(models, self._threads)
         self._listener.start(None if is_one_of_many else address.socket_path)
@@ -123,9 +122,3 @@ class Server:
     def _keep_house(self) -> None:
         while not self._stopped.wait(_HOUSEKEEPING_SECONDS):
             self.library.drop_idle()
-
-    def _bind(self, address: Address, credentials: grpc.ServerCredentials | None) -> int:
-        with listening_privately(address):
-            if credentials:
-                return self._server.add_secure_port(str(address), credentials)
-            return self._server.add_insecure_port(str(address))

@@ -38,7 +38,7 @@ def test_metrics_follow_what_happens(start):
 
 def test_a_text_log_obeys_no_message():
     script = (
-        "import logging; from nndriver.server import logs;"
+        "import logging; from nndriver.server.monitoring import logs;"
         "logs.configure(logs.LogFormat.TEXT, False);"
         f"logging.getLogger('nndriver').log({logging.INFO}, 'a\\n\\x1b[2J', extra={{'b': '\\r'}})"
     )

@@ -10,7 +10,7 @@ import pytest
 
 import nndriver
 from nndriver import ErrorStatus
-from nndriver.server.supervision.blame import STRIKES
+from nndriver.server.supervision.crash_history import CRASHES_BEFORE_REFUSAL
 from tests.server.supervision import faulty
 from tests.support.models import Builder, negation
 from tests.support.service import eventually
@@ -74,17 +74,17 @@ def test_a_model_that_keeps_crashing_is_refused(start):
         assert service.outcome(negation(), order).status is UNAVAILABLE
     assert "keeps crashing" in service.outcome(negation()).message
     assert service.outcome(unary("SQRT")) == 1
-    assert (service.restarts(cause="device"), service.restarts()) == (1, STRIKES)
+    assert (service.restarts(cause="device"), service.restarts()) == (1, CRASHES_BEFORE_REFUSAL)
 
 
 def test_crashes_in_a_support_query_count_as_well(start):
     service = start()
-    for status in (*[UNAVAILABLE] * STRIKES, ErrorStatus.GENERAL_FAILURE):
+    for status in (*[UNAVAILABLE] * CRASHES_BEFORE_REFUSAL, ErrorStatus.GENERAL_FAILURE):
         with service.connect() as device, pytest.raises(nndriver.DriverError) as caught:
             device.get_supported_operations(unary("FLOOR"))
         assert caught.value.status is status
     assert "keeps crashing" in service.outcome(unary("FLOOR")).message
-    assert service.restarts() == STRIKES
+    assert service.restarts() == CRASHES_BEFORE_REFUSAL
 
 
 def test_a_device_that_is_gone_is_awaited(start):

@@ -12,7 +12,7 @@ from tests.support.models import negation
 from tests.support.service import NNDRIVER, eventually
 
 X = np.float32([1, 2, 3, 4])
-CLIENTS = 24  # A port spreads them by chance.
+CLIENTS = 8
 
 
 @pytest.mark.parametrize("where", [{}, {"listen": "127.0.0.1:0"}], ids=["socket", "port"])
@@ -26,7 +26,7 @@ def test_clients_are_spread_and_one_loss_leaves_the_rest(start, where):
             with prepared.burst() as burst:
                 assert burst.execute([X])[0].tolist() == prepared.execute([X])[0].tolist()
         sessions = [service.metric("nndriver_sessions", worker=each) for each in "01"]
-        assert sum(sessions) == CLIENTS and all(sessions)
+        assert sum(sessions) == CLIENTS and min(sessions) >= CLIENTS // 2 - 1
         service.workers()[0].kill()
         assert eventually(service.restarts)
         assert service.get("/readyz")[0] == 200

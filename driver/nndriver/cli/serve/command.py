@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from nndriver.cli import common
-from nndriver.cli.serve import access_options as guarding
+from nndriver.cli.serve import access_options
 from nndriver.cli.serve import arm_options as arm
 from nndriver.cli.serve import service_options as operation
 from nndriver.cli.serve.limit_option import Limit, parse_limits
@@ -20,7 +20,7 @@ from nndriver.errors import DriverError
 from nndriver.hal.registry import Registration, own_socket
 from nndriver.server.monitoring import logs
 from nndriver.server.settings import Settings
-from nndriver.server.supervision.messages import Order
+from nndriver.server.supervision.messages import WorkerConfig
 from nndriver.server.supervision.process import SIGNAL_CHECK_SECONDS
 from nndriver.server.supervision.status import serving_status
 from nndriver.server.supervision.supervisor import Supervisor
@@ -41,11 +41,11 @@ def serve(
         ),
     ] = None,
     compute: common.Compute = None,
-    tls_cert: guarding.TlsCert = None,
-    tls_key: guarding.TlsKey = None,
-    tls_client_ca: guarding.TlsClientCa = None,
-    token_file: guarding.TokenFile = None,
-    allow_insecure: guarding.AllowInsecure = False,
+    tls_cert: access_options.TlsCert = None,
+    tls_key: access_options.TlsKey = None,
+    tls_client_ca: access_options.TlsClientCa = None,
+    token_file: access_options.TokenFile = None,
+    allow_insecure: access_options.AllowInsecure = False,
     models: Models = None,
     model_folder: ModelFolder = None,
     workers: operation.Workers = None,
@@ -79,10 +79,11 @@ def serve(
     if listen is None:
         listen = DEFAULT_ADDRESS if name is None else own_socket(name)
     address = Address.parse(listen)
-    access = guarding.checked_access(
+    access = access_options.checked_access(
         address, tls_cert, tls_key, tls_client_ca, token_file, allow_insecure
     )
-    notes: list[str] = []  # They wait, because scripts read the address from the first line.
+    # Warnings are printed later, because scripts read the address from the first line.
+    notes: list[str] = []
     arm.note_idle_options(context, notes)
     arm.set_tuning(tuning_file, tuning_mode, tuning_level, notes)
     arm.set_cpu_threads(cpu_threads)
@@ -100,7 +101,7 @@ def serve(
         access=access,
         limits=parse_limits([*_TUNING_LIMITS * is_tuning, *(limit or ())]),
     )
-    order = Order(
+    config = WorkerConfig(
         settings,
         compute,
         by_cost=compute is None,
@@ -110,28 +111,28 @@ def serve(
         verbose=verbose,
         is_metered=metrics is not None,
     )
-    with ExitStack() as held:
-        held.callback(os.umask, os.umask(0o077))  # For the files of libraries and drivers too.
+    with ExitStack() as cleanup:
+        cleanup.callback(os.umask, os.umask(0o077))  # For the files of libraries and drivers too.
         registration = None
-        with _excusing_the_default(name, notes):
-            registration = held.enter_context(
+        with _optional_unless_named(name, notes):
+            registration = cleanup.enter_context(
                 Registration(arm.DEFAULT_NAME if name is None else name)
             )
-        held.enter_context(arm.cached_networks(cached_networks, save_networks, notes))
+        cleanup.enter_context(arm.cached_networks(cached_networks, save_networks, notes))
         stop = threading.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: stop.set())
         log = logs.configure(log_format, verbose, hold=True)
-        held.callback(log.release_records)
-        supervisor = Supervisor(order, address, workers)
+        cleanup.callback(log.release_records)
+        supervisor = Supervisor(config, address, workers)
         if metrics is not None:  # Entered first, so that probes are answered during the drain.
-            port = held.enter_context(serving_status(Address.parse(metrics), supervisor.keepers))
+            port = cleanup.enter_context(serving_status(Address.parse(metrics), supervisor.workers))
             _log.info("metrics and probes are on", extra={"port": port})
-        if not held.enter_context(supervisor).start(stop):
+        if not cleanup.enter_context(supervisor).start(stop):
             return
         if registration:
-            held.callback(registration.withdraw)
-            with _excusing_the_default(name, notes):
+            cleanup.callback(registration.withdraw)
+            with _optional_unless_named(name, notes):
                 registration.publish(supervisor.address)
         _announce(supervisor, notes, log_format)
         log.release_records()
@@ -143,8 +144,8 @@ def serve(
 
 def _announce(supervisor: Supervisor, notes: list[str], form: logs.LogFormat) -> None:
     listed = ", ".join(f"{name} ({device})" for name, device in supervisor.devices.items())
-    if len(supervisor.keepers) > 1:
-        listed += f", in {len(supervisor.keepers)} workers"
+    if len(supervisor.workers) > 1:
+        listed += f", in {len(supervisor.workers)} workers"
     line = f"nndriver listens on {supervisor.address} with {listed}"
     if form is logs.LogFormat.TEXT:
         for each in (line, *(f"warning: {note}" for note in notes)):
@@ -156,8 +157,8 @@ def _announce(supervisor: Supervisor, notes: list[str], form: logs.LogFormat) ->
 
 
 @contextmanager
-def _excusing_the_default(name: str | None, notes: list[str]) -> Iterator[None]:
-    """A service that asked for no name can do without the default one."""
+def _optional_unless_named(name: str | None, notes: list[str]) -> Iterator[None]:
+    """Turns a failure to register into a warning, unless the user asked for a service name."""
     try:
         yield
     except DriverError as error:

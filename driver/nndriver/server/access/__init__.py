@@ -1,1 +1,1 @@
-"""Who may call a service: its address, tokens and TLS."""
+"""Where a service listens, and who may call it: sockets, TLS and tokens."""

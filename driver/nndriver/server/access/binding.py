@@ -1,43 +1,112 @@
-"""Takes an address without taking it from anybody."""
+"""Binds a service's address, and refuses one that another service holds."""
 
+import errno
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import grpc
 
 from nndriver.errors import DriverError, ErrorStatus, require
+from nndriver.server.access import tls
+from nndriver.server.access.inherited import InheritedListeners
+from nndriver.server.access.tokens import Access
 from nndriver.transport.address import Address
+
+_BACKLOG = 2**16  # Linux lowers it to net.core.somaxconn.
+_WILDCARDS = ("0.0.0.0", "::")
+_NO_SUCH_INTERFACE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
 def cannot_listen(address: Address, why: str = "it is in use, or not yours to use") -> DriverError:
     return DriverError(ErrorStatus.DEVICE_UNAVAILABLE, f"cannot listen on {address}: {why}")
 
 
-def check_is_free(address: Address) -> None:
-    """gRPC unlinks a socket that is in its way, even a live one, and may share a port."""
-    path = address.socket_path
-    if path is None:
-        try:
-            return socket.create_server(address.endpoint, family=address.family).close()
-        except OSError:
-            raise cannot_listen(address) from None
-    require(path.parent.is_dir(), f"cannot listen on {path}: its folder does not exist")
-    require(path.is_socket() or not path.exists(), f"cannot listen on {path}: a file is there")
-    with socket.socket(socket.AF_UNIX) as probe:
-        if probe.connect_ex(str(path)) == 0:
-            raise cannot_listen(address, "a service already does")
+def bind_server(
+    server: grpc.Server | grpc.aio.Server,
+    address: Address,
+    access: Access,
+    inherited: InheritedListeners | None = None,
+) -> Address:
+    """Has a gRPC server listen, on `inherited` sockets if any. Gives the address with its port."""
+    credentials = tls.credentials(access)
+
+    def add_port(target: str) -> int:
+        if credentials:
+            return server.add_secure_port(target, credentials)
+        return server.add_insecure_port(target)
+
+    if inherited:
+        inherited.attach(add_port)
+        return address
+    with _binding_privately(address):
+        return replace(address, port=add_port(str(address)))
 
 
 @contextmanager
-def listening_privately(address: Address) -> Iterator[None]:
-    """Around a bind. A socket is private to its owner from its first moment."""
+def _binding_privately(address: Address) -> Iterator[None]:
+    """Wraps a bind, so that a Unix socket replaces only a stale one and is never open to others."""
     umask = os.umask(0o177)
     try:
         if address.socket_path:
-            check_is_free(address)
-            address.socket_path.unlink(missing_ok=True)
+            _remove_if_stale(address, address.socket_path)
         yield
     except (RuntimeError, OSError):
         raise cannot_listen(address) from None
     finally:
         os.umask(umask)
+
+
+@contextmanager
+def listening(address: Address) -> Iterator[list[socket.socket]]:
+    """Non-blocking listening sockets: one, or one for each address that a host's name has."""
+    with ExitStack() as cleanup:
+        with _binding_privately(address):
+            if address.socket_path:
+                listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
+                listener.bind(str(address.socket_path))
+                cleanup.callback(address.socket_path.absolute().unlink, missing_ok=True)
+                listeners = [listener]
+            else:
+                listeners = [cleanup.enter_context(each) for each in _bind_port(address)]
+            if not listeners:
+                raise cannot_listen(address)
+            for listener in listeners:
+                listener.listen(_BACKLOG)
+                listener.setblocking(False)
+        yield listeners
+
+
+def _bind_port(address: Address) -> Iterator[socket.socket]:
+    """As gRPC does: a wildcard takes both IP versions, and a name those that the machine has."""
+    host, port = address.endpoint
+    is_dual = host in _WILDCARDS and socket.has_dualstack_ipv6()
+    if host in _WILDCARDS:
+        host = "::" if is_dual else "0.0.0.0"
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    for family, *_, (ip, _, *scope) in dict.fromkeys(found):
+        try:
+            listener = socket.create_server(
+                (ip, port, *scope), family=family, dualstack_ipv6=is_dual
+            )
+        except OSError as error:
+            if error.errno in _NO_SUCH_INTERFACE:
+                continue
+            raise
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+        port = listener.getsockname()[1]
+        yield listener
+
+
+def _remove_if_stale(address: Address, path: Path) -> None:
+    """gRPC would unlink a socket that is in its way, even a live one."""
+    require(path.parent.is_dir(), f"cannot listen on {path}: its folder does not exist")
+    require(path.is_socket() or not path.exists(), f"cannot listen on {path}: a file is there")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(str(path)) in (0, errno.EAGAIN):  # The latter is a full backlog.
+            raise cannot_listen(address, "a service already does")
+    path.unlink(missing_ok=True)

@@ -17,7 +17,7 @@ class LogFormat(StrEnum):
     JSON = "json"
 
 
-class Hold(MemoryHandler):
+class DeferredHandler(MemoryHandler):
     """Keeps records back, because scripts read the address from the first line."""
 
     def release_records(self) -> None:
@@ -25,7 +25,9 @@ class Hold(MemoryHandler):
         self.flush()
 
 
-def configure(form: LogFormat, verbose: bool, *, hold: bool = False, **fields: object) -> Hold:
+def configure(
+    form: LogFormat, verbose: bool, *, hold: bool = False, **fields: object
+) -> DeferredHandler:
     """`fields` go into every record."""
     common: list[Processor] = [
         processors.TimeStamper("iso", utc=True),
@@ -38,7 +40,7 @@ def configure(form: LogFormat, verbose: bool, *, hold: bool = False, **fields: o
     render = processors.JSONRenderer() if form is LogFormat.JSON else _as_text
     stream = logging.StreamHandler()
     stream.setFormatter(stdlib.ProcessorFormatter(render, foreign_pre_chain=common))
-    held = Hold(_MOST_HELD * hold, logging.CRITICAL, stream)
+    held = DeferredHandler(_MOST_HELD * hold, logging.CRITICAL, stream)
     logging.basicConfig(handlers=[held], force=True)
     for package in ("nndriver", "nndriver_opencl"):
         logging.getLogger(package).setLevel(logging.DEBUG if verbose else logging.INFO)
@@ -49,7 +51,7 @@ def write_now(log: logging.Logger, message: str, **fields: object) -> None:
     """Ahead of the records that are held."""
     record = log.makeRecord(log.name, logging.INFO, "", 0, message, (), None, extra=fields)
     for handler in logging.getLogger().handlers:
-        if isinstance(handler, Hold) and handler.target:
+        if isinstance(handler, DeferredHandler) and handler.target:
             handler.target.handle(record)
 
 

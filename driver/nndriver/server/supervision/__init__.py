@@ -1,1 +1,4 @@
-"""A process that keeps the service alive: its workers do all that can crash or hang."""
+"""The parent process of a service. It owns the listening sockets, and restarts its workers.
+
+Workers are child processes that do all that can crash or hang: backends, models and calls.
+"""

@@ -1,7 +1,11 @@
-"""What a supervisor and a worker tell each other, as JSON. The order here is theirs."""
+"""The JSON messages between a supervisor and a worker, in the order in which they are sent."""
 
+import os
+import socket
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle, send_handle
 from typing import TypeVar
 
 from cattrs.preconf.json import make_converter
@@ -19,7 +23,9 @@ _FAILURE = b"!"
 
 
 @dataclass(frozen=True)
-class Order:
+class WorkerConfig:
+    """To a new worker: the options of the service, and what earlier workers' exits showed."""
+
     settings: Settings
     compute: str | None
     by_cost: bool
@@ -35,26 +41,36 @@ class Order:
 
 @dataclass(frozen=True)
 class Started:
+    """From a worker whose backends have started."""
+
     devices: dict[str, str]
-    """By backend."""
+    """The hardware, by backend."""
     peers: int
     """How many devices like its own the machine has."""
 
 
 @dataclass(frozen=True)
-class Post:
+class Assignment:
+    """To a worker: its part in the service. The listening sockets follow it."""
+
     address: Address
     workers: int
+    listeners: int
 
 
 @dataclass(frozen=True)
 class Listening:
-    address: Address
+    """From a worker that can accept connections. A placeholder for each socket follows it."""
 
 
 @dataclass(frozen=True)
 class Ready:
-    """The supervisor sends it back once the worker may log."""
+    """From a worker that has loaded its named models. It is sent back once the worker may log."""
+
+
+@dataclass(frozen=True)
+class Draining:
+    """From a worker that was told to stop: it finishes its calls, and accepts no connections."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +79,13 @@ class _Failure:
     message: str
 
 
-def send(link: Connection, message: object) -> None:
+def send(link: Connection, message: object, sockets: Iterable[socket.socket] = ()) -> None:
     if isinstance(message, DriverError):
         link.send_bytes(_FAILURE + _json.dumps(_Failure(message.status, message.message)).encode())
     else:
         link.send_bytes(_json.dumps(message).encode())
+    for each in sockets:
+        send_handle(link, each.fileno(), 0)  # Only Windows needs the process's id.
 
 
 def receive(link: Connection, kind: type[_Message]) -> _Message:
@@ -77,3 +95,10 @@ def receive(link: Connection, kind: type[_Message]) -> _Message:
         failure = _json.loads(content[len(_FAILURE) :], _Failure)
         raise DriverError(failure.status, failure.message)
     return _json.loads(content, kind)
+
+
+def receive_descriptor(link: Connection) -> int:
+    """The next of the sockets that followed the last message."""
+    descriptor = recv_handle(link)
+    os.set_inheritable(descriptor, False)
+    return descriptor

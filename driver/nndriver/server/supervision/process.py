@@ -2,25 +2,29 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from multiprocessing import Pipe
+from pathlib import Path
 from typing import TypeVar
 
 from nndriver.limits import Limits
+from nndriver.server.access.inherited import wake
 from nndriver.server.monitoring.ledger import LEDGER_BYTES, Entry, Ledger
-from nndriver.server.supervision.blame import Ending
-from nndriver.server.supervision.messages import Order, receive, send
+from nndriver.server.supervision import messages
+from nndriver.server.supervision.crash_history import WorkerExit
+from nndriver.server.supervision.messages import WorkerConfig
 
 DEVICE_LOST = 70
-"""A worker's exit status."""
+"""The exit status of a worker whose device no longer works."""
 HEARTBEAT_SECONDS = SIGNAL_CHECK_SECONDS = 0.25
 _CHECK_SECONDS = 0.25
-_GRACE_SECONDS = 1.0  # In which a loop can notice its limit, and end by itself.
+_GRACE_SECONDS = 1.0  # Lets a model's loop notice its time limit, and end by itself.
 _LEAST_SILENCE_SECONDS = 5.0
 _SCRAPE_SECONDS = 2.0
 
@@ -28,14 +32,17 @@ _Message = TypeVar("_Message")
 
 
 class WorkerEnded(Exception):
-    pass
+    """The worker ended before it sent the message that was awaited."""
 
 
 class WorkerProcess:
-    """It ends with the thread that made it."""
+    """Starts a worker, exchanges messages with it, and kills it if it hangs.
 
-    def __init__(self, order: Order, environment: Mapping[str, str]) -> None:
-        self._limits = order.settings.limits
+    Linux kills the worker when the thread that created this object ends.
+    """
+
+    def __init__(self, config: WorkerConfig, environment: Mapping[str, str]) -> None:
+        self._limits = config.settings.limits
         (self._link, link), (self._scrapes, scrapes) = Pipe(), Pipe()
         descriptor = os.memfd_create("ledger")
         with link, scrapes, os.fdopen(descriptor, "rb"):
@@ -56,17 +63,23 @@ class WorkerProcess:
                 env={**os.environ, **environment, "PYTHONPATH": os.pathsep.join(sys.path)},
             )
         self.pid = self._process.pid
-        self._born = self._checked = self._awake_since = time.monotonic()
-        self._hang: Ending | None = None
+        self._started_at = self._checked = self._awake_since = time.monotonic()
+        self._hang: WorkerExit | None = None
         self._scraping = threading.Lock()
-        self.tell(order)
+        self._placeholders: list[socket.socket] = []
+        self._waking = threading.Lock()
+        self.send(config)
 
-    def tell(self, message: object) -> None:
-        with suppress(OSError):  # `hear` will notice.
-            send(self._link, message)
+    @property
+    def has_listened(self) -> bool:
+        return bool(self._placeholders)
 
-    def hear(self, kind: type[_Message]) -> _Message:
-        """Meanwhile it kills a worker that hangs."""
+    def send(self, message: object, sockets: Iterable[socket.socket] = ()) -> None:
+        with suppress(OSError):  # If the worker has ended, `receive` will notice.
+            messages.send(self._link, message, sockets)
+
+    def receive(self, kind: type[_Message]) -> _Message:
+        """Waits for the next message, and meanwhile kills the worker if it hangs."""
         while not self._link.poll(_CHECK_SECONDS):
             if self._process.poll() is not None:  # A child of the worker may hold the link open.
                 raise WorkerEnded
@@ -74,15 +87,34 @@ class WorkerProcess:
                 self._hang = hang
                 self._process.kill()
         try:
-            return receive(self._link, kind)
+            return messages.receive(self._link, kind)
         except (EOFError, OSError):
             raise WorkerEnded from None
+
+    def receive_placeholders(self, count: int) -> None:
+        """The sockets through which `wake` reaches the worker's gRPC server."""
+        try:
+            descriptors = [messages.receive_descriptor(self._link) for _ in range(count)]
+        except (EOFError, OSError):
+            raise WorkerEnded from None
+        self._placeholders = [socket.socket(fileno=each) for each in descriptors]
+
+    def wake(self, listener: int) -> None:
+        with self._waking:
+            if self._placeholders:
+                wake(self._placeholders[listener])
+
+    def count_sockets(self) -> int:
+        """Its connections, plus a few that every worker has."""
+        with suppress(OSError):
+            return sum(each.is_socket() for each in Path(f"/proc/{self.pid}/fd").iterdir())
+        return 0
 
     def scrape(self) -> str:
         """Its metrics, or nothing if it does not answer."""
         with self._scraping, suppress(EOFError, OSError):
             while self._scrapes.poll():
-                self._scrapes.recv_bytes()  # One that came too late.
+                self._scrapes.recv_bytes()  # The late answer to an earlier scrape.
             self._scrapes.send_bytes(b"")
             if self._scrapes.poll(_SCRAPE_SECONDS):
                 return self._scrapes.recv_bytes().decode()
@@ -91,7 +123,8 @@ class WorkerProcess:
     def signal(self, number: int) -> None:
         self._process.send_signal(number)
 
-    def finish(self) -> Ending:
+    def finish(self) -> WorkerExit:
+        """Makes sure that the worker has ended, frees what it used, and says how it ended."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_LEAST_SILENCE_SECONDS)
         self._process.kill()
@@ -99,40 +132,50 @@ class WorkerProcess:
         self._link.close()
         with self._scraping:
             self._scrapes.close()
+        with self._waking:
+            while self._placeholders:
+                self._placeholders.pop().close()
         if self._hang:
             return self._hang._replace(jobs=jobs)
         if status == -signal.SIGKILL:
             # By the kernel for lack of memory, or by a person. A model that ran is not at fault.
-            return Ending("killed", "was killed", jobs, [job for job in jobs if not job.has_run])
+            return WorkerExit(
+                "killed", "was killed", jobs, [job for job in jobs if not job.has_run]
+            )
         if status == DEVICE_LOST:
-            return Ending("device", "lost its device", jobs, jobs)
+            return WorkerExit("device", "lost its device", jobs, jobs)
         cause = f"crashed ({signal.strsignal(-status)})" if status < 0 else f"exited with {status}"
-        return Ending("crash" if status else "exit", cause, jobs, jobs)
+        return WorkerExit("crash" if status else "exit", cause, jobs, jobs)
 
-    def _find_hang(self) -> Ending | None:
+    def _find_hang(self) -> WorkerExit | None:
         now, limits = time.monotonic(), self._limits
         if now - self._checked > _LEAST_SILENCE_SECONDS / 2:
-            self._awake_since = now  # Both were paused, as in a frozen container.
+            self._awake_since = now  # This process was paused too, as in a frozen container.
         self._checked = now
-        if now - self._awake_since < _LEAST_SILENCE_SECONDS and self._awake_since > self._born:
+        if (
+            now - self._awake_since < _LEAST_SILENCE_SECONDS
+            and self._awake_since > self._started_at
+        ):
             return None
         jobs = self._ledger.entries()
         if jobs and (first := min(jobs)).deadline + _GRACE_SECONDS < now:
-            return _hang(first, jobs, limits)
-        # Native code may keep the interpreter to itself during a job, but not between jobs.
+            return _overdue(first, jobs, limits)
+        # Native code may hold the GIL during a job, so the heartbeat counts only between jobs.
         last_beat = self._ledger.last_beat()
         patience = limits.run_seconds if last_beat else limits.prepare_seconds
-        silence = now - max(last_beat, self._born)
+        silence = now - max(last_beat, self._started_at)
         if not jobs and silence > max(patience, _LEAST_SILENCE_SECONDS):
-            return Ending("hang", f"was silent for {silence:.0f} s", [], [])
+            return WorkerExit("hang", f"was silent for {silence:.0f} s", [], [])
         return None
 
 
-def _hang(late: Entry, jobs: list[Entry], limits: Limits) -> Ending:
+def _overdue(late: Entry, jobs: list[Entry], limits: Limits) -> WorkerExit:
     def start(job: Entry) -> float:
         return job.deadline - (limits.run_seconds if job.is_run else limits.prepare_seconds)
 
     name = "run_seconds" if late.is_run else "prepare_seconds"
-    # A hung GPU holds up all that begins afterwards.
+    # Jobs that began later are not suspects: a hung GPU holds them up too.
     earlier = [job for job in jobs if start(job) <= start(late)]
-    return Ending("hang", f"hung past the limit {name}={getattr(limits, name):g}", jobs, earlier)
+    return WorkerExit(
+        "hang", f"hung past the limit {name}={getattr(limits, name):g}", jobs, earlier
+    )

@@ -16,15 +16,17 @@ from prometheus_client.registry import Collector
 
 from nndriver.errors import require
 from nndriver.server.access.binding import cannot_listen
-from nndriver.server.supervision.keeper import Keeper
+from nndriver.server.supervision.worker_supervisor import WorkerSupervisor
 from nndriver.transport.address import Address
 
 _LONGEST_ABSENCE_SECONDS = 120
 
 
-class _Workers(Collector):
-    def __init__(self, keepers: Sequence[Keeper]) -> None:
-        self._keepers = keepers
+class _WorkerMetrics(Collector):
+    """Every worker's own metrics under the label `worker`, with its readiness and restarts."""
+
+    def __init__(self, workers: Sequence[WorkerSupervisor]) -> None:
+        self._workers = workers
 
     def collect(self) -> Iterable[Metric]:
         ready = GaugeMetricFamily("nndriver_worker_ready", "1 if it is warm.", labels=["worker"])
@@ -32,13 +34,12 @@ class _Workers(Collector):
             "nndriver_worker_restarts", "Workers that ended unasked.", labels=["worker", "cause"]
         )
         families: dict[str, Metric] = {}
-        for keeper in self._keepers:
-            worker, process = str(keeper.number), keeper.process
-            ready.add_metric([worker], keeper.is_ready)
-            for cause, count in keeper.restarts.items():
+        for supervisor in self._workers:
+            worker = str(supervisor.number)
+            ready.add_metric([worker], supervisor.is_ready)
+            for cause, count in supervisor.restarts.items():
                 restarts.add_metric([worker, cause], count)
-            text = process.scrape() if process and keeper.address else ""
-            for each in text_string_to_metric_families(text):
+            for each in text_string_to_metric_families(supervisor.scrape()):
                 whole = Metric(each.name, each.documentation, each.type)
                 families.setdefault(each.name, whole).samples += (
                     sample._replace(labels=sample.labels | {"worker": worker})
@@ -54,17 +55,17 @@ class _Handler(WSGIRequestHandler):
         pass
 
 
-def _is_alive(keepers: Sequence[Keeper]) -> bool:
+def _is_alive(workers: Sequence[WorkerSupervisor]) -> bool:
     longest_ago = time.monotonic() - _LONGEST_ABSENCE_SECONDS
-    return all(each.down_since is None or each.down_since > longest_ago for each in keepers)
+    return all(each.down_since is None or each.down_since > longest_ago for each in workers)
 
 
 @contextmanager
-def serving_status(address: Address, keepers: Sequence[Keeper]) -> Iterator[int]:
-    """Gives the port."""
+def serving_status(address: Address, workers: Sequence[WorkerSupervisor]) -> Iterator[int]:
+    """Serves /metrics, /livez and /readyz in a thread, and gives the port."""
     require(address.socket_path is None, "metrics need HOST:PORT")
     registry = CollectorRegistry()
-    registry.register(_Workers(keepers))
+    registry.register(_WorkerMetrics(workers))
     metrics = make_wsgi_app(registry)
 
     def answer(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
@@ -72,7 +73,7 @@ def serving_status(address: Address, keepers: Sequence[Keeper]) -> Iterator[int]
         if path == "/metrics":
             return metrics(request, respond)  # type: ignore[no-any-return]
         if path in ("/livez", "/readyz"):
-            passes = _is_alive(keepers) if path == "/livez" else any(x.is_ready for x in keepers)
+            passes = _is_alive(workers) if path == "/livez" else any(x.is_ready for x in workers)
             status = HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE
         respond(f"{status.value} {status.phrase}", [("Content-Type", "text/plain")])
         return [f"{status.phrase}\n".encode()]
@@ -82,7 +83,7 @@ def serving_status(address: Address, keepers: Sequence[Keeper]) -> Iterator[int]
         daemon_threads = True
 
         def handle_error(self, *arguments: object) -> None:
-            """A caller that went away or never spoke."""
+            """Stays silent about a caller that went away or sent nothing."""
 
     try:
         server = make_server(*address.endpoint, answer, Server, _Handler)

@@ -1,58 +1,57 @@
-"""Starts a worker for each device, and stops them all."""
+"""Owns a service's listening sockets, starts a worker for each device, and stops them all."""
 
+import socket
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 from nndriver.backend.contract import DEVICE_VARIABLE
-from nndriver.server.access.binding import check_is_free
+from nndriver.server.access.binding import listening
 from nndriver.server.settings import DRAIN_SECONDS
-from nndriver.server.supervision.blame import Blame
-from nndriver.server.supervision.keeper import Keeper
-from nndriver.server.supervision.messages import Order, Post, Started
+from nndriver.server.supervision.crash_history import CrashHistory
+from nndriver.server.supervision.dispatcher import Dispatcher
+from nndriver.server.supervision.messages import Assignment, Started, WorkerConfig
 from nndriver.server.supervision.process import SIGNAL_CHECK_SECONDS
-from nndriver.server.supervision.relay import Relay
+from nndriver.server.supervision.worker_supervisor import WorkerSupervisor
 from nndriver.transport.address import Address
 
 _EXIT_SECONDS = 3
 
 
 class Supervisor:
-    def __init__(self, order: Order, address: Address, workers: int | None) -> None:
-        self._order, self._count = order, workers or 0
+    """The whole service, as `nndriver serve` runs it. Leaving it drains and stops the workers."""
+
+    def __init__(self, config: WorkerConfig, address: Address, worker_count: int | None) -> None:
+        """Without a `worker_count`, there is one worker for each like device."""
+        self._config, self._worker_count = config, worker_count or 0
         self.address = address
-        """With the real port, once started."""
+        """Once started, it has the real port where 0 asked for any."""
         self.devices: dict[str, str] = {}
-        """By backend."""
-        self.keepers: list[Keeper] = []
+        """The first worker's hardware, by backend."""
+        self.workers: list[WorkerSupervisor] = []
         self.may_log = threading.Event()
         """Workers keep their logs back until this is set."""
-        self._blame = Blame()
-        self._held = ExitStack()
-        self._relay_folder: Path | None = None
+        self._history = CrashHistory()
+        self._listeners: list[socket.socket] = []
+        self._listening = ExitStack()
 
     def start(self, stop: threading.Event) -> bool:
-        """Waits until every worker is ready. False if `stop` came first."""
-        self._add_keeper(self._order, {})
-        if not _comes(self.keepers[0].first_listening, stop):
+        """Waits until every worker is ready. False if `stop` was set first."""
+        first = self._add_worker(self._config, {})
+        if not _wait_for(first.first_listening, stop):
             return False
-        started, address = self.keepers[0].first_listening.result()
+        started = first.first_listening.result()
         self.devices = started.devices
-        if self._relay_folder:
-            self._held.enter_context(Relay(self.address, self.keepers))
-        else:
-            self.address = address
-        for number in range(1, self._count):
-            order = replace(self._order, number=number, compute=",".join(started.devices))
+        for number in range(1, self._worker_count):
+            config = replace(self._config, number=number, compute=",".join(started.devices))
             device = {DEVICE_VARIABLE: str(number % started.peers)} if started.peers > 1 else {}
-            self._add_keeper(order, device)
-        return all(_comes(keeper.first_ready, stop) for keeper in self.keepers)
+            self._add_worker(config, device)
+        self._listening.enter_context(Dispatcher(self._listeners, self.workers))
+        return all(_wait_for(worker.first_ready, stop) for worker in self.workers)
 
     def __enter__(self) -> Self:
         return self
@@ -60,29 +59,30 @@ class Supervisor:
     def __exit__(self, *exception: object) -> None:
         end = time.monotonic() + DRAIN_SECONDS + _EXIT_SECONDS
         self.may_log.set()
-        with self._held:
-            for keeper in self.keepers:
-                keeper.ask_to_stop()
-            for keeper in self.keepers:
-                keeper.wait_until_stopped(max(end - time.monotonic(), 0))
+        for worker in self.workers:
+            worker.ask_to_stop()
+        self._listening.close()  # Now, so that new clients are refused and not kept waiting.
+        for worker in self.workers:
+            worker.wait_until_stopped(max(end - time.monotonic(), 0))
+        self._listening.close()  # A worker that was still starting may have had them bound.
 
-    def _add_keeper(self, order: Order, environment: dict[str, str]) -> None:
-        find_post = partial(self._post, order.number)
-        self.keepers.append(Keeper(order, environment, find_post, self._blame, self.may_log))
+    def _add_worker(self, config: WorkerConfig, environment: dict[str, str]) -> WorkerSupervisor:
+        worker = WorkerSupervisor(config, environment, self._assign, self._history, self.may_log)
+        self.workers.append(worker)
+        return worker
 
-    def _post(self, number: int, started: Started) -> Post:
-        self._count = self._count or started.peers
-        if number == 0 and self._count > 1:
-            check_is_free(self.address)
-            if self.address.socket_path:  # Processes can share a port, but not a socket's path.
-                temporary = TemporaryDirectory(prefix="nndriver-")
-                self._relay_folder = Path(self._held.enter_context(temporary))
-        folder = self._relay_folder
-        return Post(Address(folder / str(number)) if folder else self.address, self._count)
+    def _assign(self, started: Started) -> tuple[Assignment, Sequence[socket.socket]]:
+        """The address is bound only when the first worker has shown that its backends work."""
+        if not self._listeners:
+            self._worker_count = self._worker_count or started.peers
+            self._listeners = self._listening.enter_context(listening(self.address))
+            if not self.address.socket_path:
+                self.address = replace(self.address, port=self._listeners[0].getsockname()[1])
+        return Assignment(self.address, self._worker_count, len(self._listeners)), self._listeners
 
 
-def _comes(future: Future[Any], stop: threading.Event) -> bool:
-    """Raises what it raises."""
+def _wait_for(future: Future[Any], stop: threading.Event) -> bool:
+    """False if `stop` is set first. It raises the future's exception."""
     while wait([future], SIGNAL_CHECK_SECONDS).not_done:
         if stop.is_set():
             return False

@@ -1,4 +1,4 @@
-"""The worker: the backends and the gRPC server, in a process that may be lost."""
+"""The worker: the backends and the gRPC server, in a process that its supervisor can replace."""
 
 import ctypes
 import faulthandler
@@ -20,17 +20,20 @@ from nndriver.backend.discovery import Backends, start_backends
 from nndriver.engine.device import LocalDevice
 from nndriver.errors import DriverError
 from nndriver.interface import FallbackWarning
+from nndriver.server.access.inherited import InheritedListeners
 from nndriver.server.monitoring import logs, metrics
 from nndriver.server.monitoring.ledger import Ledger
 from nndriver.server.monitoring.watch import Watch
 from nndriver.server.server import Server
 from nndriver.server.supervision.messages import (
+    Assignment,
+    Draining,
     Listening,
-    Order,
-    Post,
     Ready,
     Started,
+    WorkerConfig,
     receive,
+    receive_descriptor,
     send,
 )
 from nndriver.server.supervision.process import DEVICE_LOST, HEARTBEAT_SECONDS, SIGNAL_CHECK_SECONDS
@@ -49,12 +52,12 @@ def main() -> None:
     scrapes: Connection = Connection(descriptors[1])
     ledger = Ledger(descriptors[2])
     with suppress(EOFError, BrokenPipeError):  # The supervisor has gone.
-        order = receive(link, Order)
-        held = logs.configure(order.log_format, order.verbose, hold=True, worker=order.number)
+        config = receive(link, WorkerConfig)
+        log = logs.configure(config.log_format, config.verbose, hold=True, worker=config.number)
         try:
-            _serve(order, link, scrapes, ledger, held)
+            _serve(config, link, scrapes, ledger, log)
         except DriverError as error:
-            held.release_records()
+            log.release_records()
             send(link, error)
 
 
@@ -69,60 +72,74 @@ def _prepare_process() -> None:
 
 
 def _serve(
-    order: Order, link: Connection, scrapes: Connection, ledger: Ledger, held: logs.Hold
+    config: WorkerConfig,
+    link: Connection,
+    scrapes: Connection,
+    ledger: Ledger,
+    log: logs.DeferredHandler,
 ) -> None:
-    backends = start_backends(order.compute)
-    threading.Thread(None, _beat, "nndriver-heartbeat", (ledger,), daemon=True).start()
+    backends = start_backends(config.compute)
+    threading.Thread(None, _send_heartbeats, "nndriver-heartbeat", (ledger,), daemon=True).start()
     # After the backends have started, because an OpenCL compiler installs handlers of its own.
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     device = LocalDevice(
         backends,
-        fp16_enabled=order.fp16_enabled,
-        by_cost=order.by_cost,
-        concurrent_runs=order.concurrent_runs,
+        fp16_enabled=config.fp16_enabled,
+        by_cost=config.by_cost,
+        concurrent_runs=config.concurrent_runs,
     )
     devices = {name: backend.device for name, backend in backends.items()}
     send(link, Started(devices, max(backend.peers for backend in backends.values())))
-    post = receive(link, Post)
-    watch = Watch(ledger, order.verdicts, partial(_end_if_lost, backends))
-    if order.is_metered:
+    assignment = receive(link, Assignment)
+    inherited = InheritedListeners([receive_descriptor(link) for _ in range(assignment.listeners)])
+    watch = Watch(ledger, config.verdicts, partial(_exit_if_device_is_lost, backends))
+    if config.is_metered:
         metrics.switch_on()
-        threading.Thread(None, _answer, "nndriver-metrics", (scrapes,), daemon=True).start()
-    most = order.settings.limits
+        threading.Thread(None, _answer_scrapes, "nndriver-metrics", (scrapes,), daemon=True).start()
+    most = config.settings.limits
     with (
-        limits.applied(replace(most, memory_bytes=most.memory_bytes // post.workers)),
+        limits.applied(replace(most, memory_bytes=most.memory_bytes // assignment.workers)),
         device,
         Server(
-            device, post.address, order.settings, watch, is_one_of_many=post.workers > 1
+            device,
+            assignment.address,
+            config.settings,
+            watch,
+            is_one_of_many=assignment.workers > 1,
+            inherited=inherited,
         ) as server,
     ):
-        send(link, Listening(server.address))
-        server.load_models(strict=not order.is_restart)
-        send(link, Ready())
-        receive(link, Ready)
-        held.release_records()
-        # A signal that lands on another thread does not interrupt an endless wait.
-        while not stop.wait(SIGNAL_CHECK_SECONDS):
-            pass
+        try:
+            send(link, Listening(), inherited.placeholders.values())
+            server.load_models(strict=not config.is_restart)
+            send(link, Ready())
+            receive(link, Ready)
+            log.release_records()
+            # A signal that lands on another thread does not interrupt an endless wait.
+            while not stop.wait(SIGNAL_CHECK_SECONDS):
+                pass
+            send(link, Draining())
+        finally:
+            inherited.detach()
 
 
-def _beat(ledger: Ledger) -> None:
+def _send_heartbeats(ledger: Ledger) -> None:
     while True:
         ledger.beat()
         time.sleep(HEARTBEAT_SECONDS)
 
 
-def _answer(scrapes: Connection) -> None:
+def _answer_scrapes(scrapes: Connection) -> None:
     with suppress(EOFError, OSError):
         while True:
             scrapes.recv_bytes()
             scrapes.send_bytes(metrics.exposition())
 
 
-def _end_if_lost(backends: Backends) -> None:
-    """A GPU's context that has faulted fails every later call, and only a new process heals it."""
+def _exit_if_device_is_lost(backends: Backends) -> None:
+    """A GPU context that has faulted fails every later call. Only a new process gets another."""
     if any(backend.is_lost() for backend in backends.values()):
         os._exit(DEVICE_LOST)
 

@@ -10,47 +10,52 @@ from nndriver.backend.context import Terms
 from nndriver.engine.scheduler import Scheduler
 from nndriver.server.monitoring.ledger import Entry
 from nndriver.server.monitoring.watch import Watch
-from nndriver.server.supervision.blame import MEMORY_SECONDS, STRIKES, Blame, Ending
+from nndriver.server.supervision.crash_history import (
+    CRASHES_BEFORE_REFUSAL,
+    HISTORY_SECONDS,
+    CrashHistory,
+    WorkerExit,
+)
 
 KILLER, BYSTANDER, OTHER = (bytes([each]) * 32 for each in range(3))
 
 
 def crash(*digests):
     jobs = [Entry(1, each, True, True) for each in digests]
-    return Ending("crash", "crashed", jobs, jobs)
+    return WorkerExit("crash", "crashed", jobs, jobs)
 
 
-def test_company_is_not_guilt():
-    blame = Blame()
-    for _ in range(2 * STRIKES):
-        verdicts = blame.judge(crash(KILLER, BYSTANDER))
+def test_a_crash_with_two_suspects_counts_against_neither():
+    history = CrashHistory()
+    for _ in range(2 * CRASHES_BEFORE_REFUSAL):
+        verdicts = history.record(crash(KILLER, BYSTANDER))
     assert not verdicts.refused
-    for _ in range(STRIKES):
-        verdicts = blame.judge(crash(KILLER))
+    for _ in range(CRASHES_BEFORE_REFUSAL):
+        verdicts = history.record(crash(KILLER))
     assert [*verdicts.refused] == [KILLER.hex()]
 
 
 def test_a_repeat_suspect_is_blamed_before_a_newcomer():
-    blame = Blame()
-    for number in range(STRIKES + 1):
-        verdicts = blame.judge(crash(KILLER, bytes([9 + number]) * 32))
+    history = CrashHistory()
+    for number in range(CRASHES_BEFORE_REFUSAL + 1):
+        verdicts = history.record(crash(KILLER, bytes([9 + number]) * 32))
     assert [*verdicts.refused] == [KILLER.hex()]
 
 
-def test_strikes_and_refusals_lapse(monkeypatch):
-    blame = Blame()
-    for _ in range(STRIKES):
-        watch = Watch(verdicts=blame.judge(crash(KILLER)))
+def test_crashes_and_refusals_expire(monkeypatch):
+    history = CrashHistory()
+    for _ in range(CRASHES_BEFORE_REFUSAL):
+        watch = Watch(verdicts=history.record(crash(KILLER)))
     with pytest.raises(DriverError, match="keeps crashing"):
         watch.admit(KILLER, False)
-    later = time.monotonic() + MEMORY_SECONDS + 1
+    later = time.monotonic() + HISTORY_SECONDS + 1
     monkeypatch.setattr(time, "monotonic", lambda: later)
     watch.admit(KILLER, False)
-    assert not blame.judge(crash(KILLER)).refused
+    assert not history.record(crash(KILLER)).refused
 
 
 def test_only_a_repeat_of_an_interrupted_call_is_turned_away():
-    watch = Watch(verdicts=Blame().judge(crash(KILLER)))
+    watch = Watch(verdicts=CrashHistory().record(crash(KILLER)))
     watch.admit(KILLER, False)
     watch.admit(OTHER, True)
     with pytest.raises(DriverError, match="crashed during this call") as caught:
@@ -59,7 +64,7 @@ def test_only_a_repeat_of_an_interrupted_call_is_turned_away():
 
 
 def test_suspects_never_run_together():
-    watch, scheduler = Watch(verdicts=Blame().judge(crash(KILLER, BYSTANDER))), Scheduler(3)
+    watch, scheduler = Watch(verdicts=CrashHistory().record(crash(KILLER, BYSTANDER))), Scheduler(3)
     seen = []
 
     def look():
