@@ -98,7 +98,11 @@ def as_operation_list(model):
             part.operations.add(type=each.type, inputs=each.inputs, outputs=each.outputs)
         for each in subgraph.operands:
             operand = part.operands.add(type=each.type.name, lifetime=each.lifetime.name)
-            operand.scale, operand.zero_point, operand.data = each.scale, each.zero_point, each.data
+            operand.scale, operand.zero_point, operand.data = (
+                each.scale,
+                each.zero_point,
+                bytes(each.data),
+            )
             if each.shape is not None and each.type.is_tensor:
                 operand.shape.CopyFrom(model_pb2.Shape(extents=each.shape))
             if each.channels:

@@ -2,33 +2,36 @@
 
 import hashlib
 import os
-import threading
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 
 import numpy as np
-from cachetools import LRUCache, cached
 
 from nndriver.backend.contract import Backend, DeviceType, Workload
 from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
+from nndriver.formats.tflite.writer import LARGE_FILE_BYTES
 from nndriver.graph.footprint import constant_bytes, total_bytes, working_bytes
 from nndriver.graph.ir import OMITTED, Graph, Node, Tensor
 from nndriver.graph.passes import simplify
 from nndriver.graph.vouching import are_ordinary
+from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Opaque
 from nndriver_litert import elementwise, layers, movement, reduction
 from nndriver_litert.exporter import Exporter, Unsupported
-from nndriver_litert.sandbox import Crash, SandboxedFile, try_in_sandbox
+from nndriver_litert.loading import (
+    greet_through_interpreter,
+    load,
+    session_bytes,
+    try_plain_kernels,
+)
+from nndriver_litert.sandbox import Crash, try_in_sandbox
+from nndriver_litert.session import InterpreterSession, blank, one_line
 from nndriver_litert.traits import LiteRTFile, traits_of
 from nndriver_litert.widening import widened
-from nndriver_litert.workload import LiteRTWorkload, Session, asked_threads, blank, one_line
 
 _TRANSLATORS = {
     op: widened(translator)
@@ -37,8 +40,9 @@ _TRANSLATORS = {
 }
 _DIVISIONS = ("FLOOR_DIV", "FLOOR_MOD", "TRUNCATE_DIV")
 _REMEMBERED_FILES = 4096
-_SESSION_BYTES = 2**16
 _MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.
+
+_passed_trials: set[Hashable] = set()
 
 
 class _FileWorkload(Workload):
@@ -46,14 +50,9 @@ class _FileWorkload(Workload):
 
     def __init__(self, graph: Graph) -> None:
         (self._node,), self._graph = graph.nodes, graph
-        node, working = self._node, self._node.attributes_as(Opaque).working_bytes
-        file = _file_of(node)
-        self._file: Workload
-        if working is None:
-            self._file = SandboxedFile(file, node.inputs, node.outputs)
-        else:
-            self._file = _in_process(file, node.inputs, node.outputs, working)
-        self._charge = Charge(len(file.content), "the file")
+        node = self._node
+        working = node.attributes_as(Opaque).working_bytes
+        self._file = load(_file_of(node), node.inputs, node.outputs, working)
         self._passes_through = (graph.inputs, graph.outputs) == (
             self._node.inputs,
             self._node.outputs,
@@ -74,18 +73,6 @@ def _file_of(node: Node) -> LiteRTFile:
         return LiteRTFile(content, traits_of(TfliteFile(content).root))
 
 
-def _session_bytes(weights: int, inputs: Sequence[Tensor], working: int) -> int:
-    """XNNPACK packs a copy of the weights."""
-    return _SESSION_BYTES + weights + total_bytes(inputs) + working
-
-
-def _in_process(
-    file: LiteRTFile, inputs: Sequence[Tensor], outputs: Sequence[Tensor], working: int
-) -> LiteRTWorkload:
-    size = _session_bytes(len(file.content), inputs, working)
-    return LiteRTWorkload(file, inputs, outputs, asked_threads(), may_try=True, session_bytes=size)
-
-
 class LiteRTBackend(Backend):
     preference = 50
     runs_tflite = True
@@ -93,7 +80,7 @@ class LiteRTBackend(Backend):
     device_type = DeviceType.CPU
 
     def __init__(self) -> None:
-        _skip_greeting()
+        greet_through_interpreter()
 
     def refusal(self, node: Node) -> str | None:
         if node.op != "OPAQUE" and node.op not in _TRANSLATORS:
@@ -118,35 +105,21 @@ class LiteRTBackend(Backend):
             if graph.nodes[0].op == "OPAQUE":
                 return _FileWorkload(graph)
             file = _exported(graph)
-            workload: Workload
-            if all(map(_is_ordinary, graph.nodes)):
-                workload = _in_process(file, graph.inputs, graph.outputs, working_bytes(graph))
-            else:
-                workload = SandboxedFile(file, graph.inputs, graph.outputs)
+            charge = Charge(len(file.content), "the weights")
+            working = working_bytes(graph) if all(map(_is_ordinary, graph.nodes)) else None
+            workload = load(file, graph.inputs, graph.outputs, working)
         except (RuntimeError, ValueError) as error:
             message = f"LiteRT rejects it: {one_line(error)}"
             raise DriverError(ErrorStatus.GENERAL_FAILURE, message) from error
-        Charge(len(file.content), "the weights").tie_to(workload)
+        charge.tie_to(workload)
         return workload
 
 
 def _exported(graph: Graph) -> LiteRTFile:
-    with Charge(3 * constant_bytes(graph), "the weights, while they are written for LiteRT"):
+    size = constant_bytes(graph)
+    copies = 1 if size >= LARGE_FILE_BYTES else 3  # A small file goes through a growing buffer.
+    with Charge(copies * size, "the weights, while they are written for LiteRT"):
         return Exporter().write(graph, _TRANSLATORS)
-
-
-@cache
-def _skip_greeting() -> None:
-    """XNNPACK announces itself on standard error when first used, and has no switch for that."""
-    source = Tensor(np.dtype(np.float32), (1,))
-    node = Node("NEG", (source,), (replace(source),))
-    file = Exporter().write(Graph(node.inputs, (node,), node.outputs), _TRANSLATORS)
-    with Path(os.devnull).open("w") as nowhere, os.fdopen(os.dup(2), "w") as standard_error:
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            Session(file, node.inputs)
-        finally:
-            os.dup2(standard_error.fileno(), 2)
 
 
 def _check_late(node: Node) -> None:
@@ -168,7 +141,7 @@ def _try_node(node: Node) -> None:
         file = _exported(graph)
         blanks = [blank(tensor, node.op in _DIVISIONS) for tensor in graph.inputs]
         if _is_ordinary(node):
-            Session(file, graph.inputs, xnnpack=False).run(blanks)
+            try_plain_kernels(file, graph.inputs, blanks)
         else:
             try_in_sandbox(file, graph.inputs, blanks, xnnpack=False)
             with suppress(RuntimeError):  # XNNPACK may decline it, but must not crash.
@@ -176,26 +149,36 @@ def _try_node(node: Node) -> None:
 
 
 def _trial_key(node: Node) -> Hashable:
-    key = hashlib.sha256(node.attributes_as(Opaque).shared_content)
-    key.update(repr([node.late, *((each.dtype.str, each.shape) for each in node.inputs)]).encode())
-    return key.digest()
+    content = node.attributes_as(Opaque).shared_content
+    identity: Hashable
+    if isinstance(content, SealedBytes):  # It cannot change, and hashing it would take long.
+        status = os.fstat(content.descriptor)
+        identity = status.st_ino, status.st_ctime_ns, status.st_size
+    else:
+        identity = hashlib.sha256(content).digest()
+    return identity, node.late, *((each.dtype, each.shape) for each in node.inputs)
 
 
-@cached(LRUCache(_REMEMBERED_FILES), _trial_key, threading.Lock())
 def _try_file(node: Node) -> None:
-    file = node.attributes_as(Opaque)
-    if file.working_bytes is None:
-        _try_unvouched(node)
+    if (key := _trial_key(node)) in _passed_trials:
         return
-    with Charge(
-        _session_bytes(len(file.shared_content), node.inputs, file.working_bytes),
-        "a trial on LiteRT",
-    ):
+    if (working := node.attributes_as(Opaque).working_bytes) is None:
+        _try_unvouched(node)
+    elif not node.late:  # Otherwise its shapes are placeholders, and may be the only fault.
+        _try_vouched(_file_of(node), node.inputs, working)
+    if len(_passed_trials) >= _REMEMBERED_FILES:
+        _passed_trials.clear()
+    _passed_trials.add(key)
+
+
+def _try_vouched(file: LiteRTFile, inputs: Sequence[Tensor], working: int) -> None:
+    """Either set of kernels will do, and the plain ones load it without packing its weights."""
+    with Charge(session_bytes(inputs, working), "a trial on LiteRT") as charge:
         try:
-            Session(_file_of(node), node.inputs)
+            InterpreterSession(file, inputs, xnnpack=False)
         except (RuntimeError, ValueError):
-            if not node.late:  # Otherwise its shapes are placeholders, and may be the only fault.
-                Session(_file_of(node), node.inputs, xnnpack=False)
+            charge.add(file.traits.weight_bytes, "a trial on LiteRT")
+            InterpreterSession(file, inputs)
 
 
 def _try_unvouched(node: Node) -> None:

@@ -16,16 +16,18 @@ from typing import Any
 import numpy as np
 
 from nndriver.graph.ir import Tensor
+from nndriver.model.content import Content, map_content
 from nndriver.model.types import Array
 from nndriver_litert import messages
 from nndriver_litert.messages import Header
+from nndriver_litert.session import InterpreterSession, one_line
 from nndriver_litert.traits import LiteRTFile, Traits
-from nndriver_litert.workload import LiteRTWorkload, Session, one_line
+from nndriver_litert.workload import LiteRTWorkload
 
 _SPARE_BYTES = 2**28  # Threads' stacks count as data, and are hardly touched.
 
 
-class _ClearedSession(Session):
+class _ClearedSession(InterpreterSession):
     """Gives zeros wherever a kernel leaves part of its output unwritten.
 
     Memory that is newly allocated in a sandbox is zero, so only reuse has to be undone: by an
@@ -74,18 +76,29 @@ class _Files:
             self._loaded.pop(number, None)
         if order["verb"] == "run":
             return {}, self._loaded[order["number"]].run(arrays)
-        file = LiteRTFile(arrays.pop().tobytes(), Traits(**order["traits"]))
+        if (descriptor := order.get("descriptor")) is None:
+            content: Content = arrays.pop().tobytes()
+        else:
+            with os.fdopen(descriptor, "rb"):  # The content keeps a duplicate.
+                content = map_content(descriptor)
+        file = LiteRTFile(content, Traits.from_json(order["traits"]))
         inputs, outputs = (
             [Tensor(np.dtype(dtype), tuple(shape)) for dtype, shape in order[side]]
             for side in ("inputs", "outputs")
         )
         if order["verb"] == "try":
-            session = Session(file, inputs, xnnpack=order["xnnpack"])
+            session = InterpreterSession(file, inputs, xnnpack=order["xnnpack"])
             if order["runs"]:
                 session.run(arrays)
             return {}, []
         workload = self._loaded[order["number"]] = LiteRTWorkload(
-            file, inputs, outputs, order["threads"], may_try=order["may_try"], kind=_ClearedSession
+            file,
+            inputs,
+            outputs,
+            order["threads"],
+            may_try=order["may_try"],
+            open_session=_ClearedSession,
+            weight_bytes=file.traits.weight_bytes,
         )
         return {"threads": workload.threads}, []
 

@@ -11,6 +11,7 @@ from nndriver.model.structure import check_size
 from nndriver.model.types import Array
 
 Header = dict[str, Any]
+"""A file descriptor under the key "descriptor" is passed to the receiver, who must close it."""
 Waiting = Callable[[], None]
 """Called whenever the socket times out. It raises to give up."""
 
@@ -32,10 +33,12 @@ def send(peer: socket.socket, header: Header, arrays: Sequence[Array], waiting: 
         parts = [memoryview(b"".join(parts))]
     for part in parts:
         _move(peer.send, part, waiting)
+    if (descriptor := header.get("descriptor")) is not None:
+        _move(lambda byte: socket.send_fds(peer, [byte], [descriptor]), memoryview(b"d"), waiting)
 
 
 def receive(peer: socket.socket, waiting: Waiting, *, checked: bool) -> tuple[Header, list[Array]]:
-    """`checked` holds the arrays against the limit on a tensor."""
+    """With `checked`, an array that is over the limit `tensor_bytes` is refused unread."""
 
     def read(size: int) -> bytearray:
         _move(peer.recv_into, memoryview(content := bytearray(size)), waiting)
@@ -51,6 +54,8 @@ def receive(peer: socket.socket, waiting: Waiting, *, checked: bool) -> tuple[He
             array.reshape(-1)[:] = [each.encode("latin-1") for each in strings]
         else:
             _move(peer.recv_into, _bytes_of(array), waiting)
+    if "descriptor" in header:
+        (header["descriptor"],) = socket.recv_fds(peer, 1, 1)[1]
     return header, arrays
 
 

@@ -22,15 +22,16 @@ import numpy as np
 from nndriver import budget, limits
 from nndriver.backend.context import current
 from nndriver.backend.contract import Workload
-from nndriver.backend.pool import Pool
+from nndriver.backend.pool import Pool, Slot
 from nndriver.compiler import control_flow
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
 from nndriver.graph.ir import Tensor
+from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
 from nndriver_litert import messages
 from nndriver_litert.messages import Header
 from nndriver_litert.traits import LiteRTFile
-from nndriver_litert.workload import MAX_SESSIONS, asked_threads
+from nndriver_litert.workload import asked_threads, most_sessions
 
 _CHECK_SECONDS = 0.05
 _PROCESS_BYTES = 2**23
@@ -47,11 +48,11 @@ class _Forker:
     """Python and LiteRT take half a second to start, and a fork of them a few milliseconds."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self.lock = threading.RLock()
         self._orders: socket.socket | None = None
 
     def fork(self, descriptors: list[int]) -> None:
-        with self._lock:
+        with self.lock:
             if self._orders is not None:
                 with suppress(ConnectionError):
                     socket.send_fds(self._orders, [b"f"], descriptors)
@@ -66,6 +67,14 @@ class _Forker:
             self._orders = None
             self._process.kill()
             self._process.wait()
+
+    def disown(self) -> None:
+        """In a forked child of the driver, which starts its own and must not stop its parent's."""
+        self.lock = threading.RLock()
+        if self._orders is not None:
+            self._orders.close()
+            self._orders = None
+            self._process.poll()  # Popen learns that it is no child of this process.
 
     def _start(self) -> socket.socket:
         """It ends when the socket closes."""
@@ -100,20 +109,22 @@ class _Process:
         self.loaded: set[int] = set()
         self.dropped: deque[int] = deque()
         self._owner = os.getpid()
-        self._peer, theirs = socket.socketpair()
-        self._peer.settimeout(_CHECK_SECONDS)
-        with theirs:
-            lifeline, held = os.pipe()
-            self.end = weakref.finalize(self, _end, self._owner, self._peer, held)
-            try:
-                _forker.fork([theirs.fileno(), lifeline])
-            finally:
-                os.close(lifeline)
+        # No fork of the driver may inherit the sandbox's ends, or a crash would go unnoticed.
+        with _forker.lock:
+            self._peer, theirs = socket.socketpair()
+            self._peer.settimeout(_CHECK_SECONDS)
+            with theirs:
+                lifeline, held = os.pipe()
+                self.end = weakref.finalize(self, _end, self._owner, self._peer, held)
+                _processes.add(self)
+                try:
+                    _forker.fork([theirs.fileno(), lifeline])
+                finally:
+                    os.close(lifeline)
 
     @property
     def is_usable(self) -> bool:
-        """A fork of this process must not share its parent's."""
-        return self.end.alive and self._owner == os.getpid()
+        return self.end.alive
 
     def call(
         self, order: Header, arrays: Sequence[Array], seconds: float, late: DriverError
@@ -157,7 +168,11 @@ class _Process:
             f"LiteRT takes longer to load it than the limit prepare_seconds={most}",
         )
         order = order | {"traits": vars(file.traits)}
-        return self.call(order, [*values, np.frombuffer(file.content, np.uint8)], most, late)[0]
+        if isinstance(file.content, SealedBytes):
+            order["descriptor"] = file.content.descriptor
+        else:
+            values = [*values, np.frombuffer(file.content, np.uint8)]
+        return self.call(order, values, most, late)[0]
 
 
 def _end(owner: int, peer: socket.socket, lifeline: int) -> None:
@@ -166,6 +181,23 @@ def _end(owner: int, peer: socket.socket, lifeline: int) -> None:
             os.write(lifeline, b"e")  # A fork of this process may hold the pipe open.
     os.close(lifeline)
     peer.close()
+
+
+_processes: weakref.WeakSet[_Process] = weakref.WeakSet()
+
+
+def _disown_after_fork() -> None:
+    """The child closes its copies of the parent's descriptors, and leaves the sandboxes running."""
+    _forker.disown()
+    for process in _processes:
+        process.end()
+
+
+os.register_at_fork(
+    before=lambda: _forker.lock.acquire(),
+    after_in_parent=lambda: _forker.lock.release(),
+    after_in_child=_disown_after_fork,
+)
 
 
 def _layouts(tensors: Sequence[Tensor]) -> list[object]:
@@ -188,7 +220,9 @@ def try_in_sandbox(
 
 
 _numbers = count()
-_pools: weakref.WeakValueDictionary[budget.Account, Pool[_Process]] = weakref.WeakValueDictionary()
+_pools: weakref.WeakValueDictionary[tuple[budget.Account, int], Pool[_Process]] = (
+    weakref.WeakValueDictionary()
+)
 
 
 class SandboxedFile(Workload):
@@ -199,8 +233,8 @@ class SandboxedFile(Workload):
     ) -> None:
         self._file, self._loops, self._number = file, file.traits.has_loops, next(_numbers)
         self._account = budget.current_account() or budget.Account()
-        at_once = min(len(os.sched_getaffinity(0)), MAX_SESSIONS)
-        self._processes = _pools.setdefault(self._account, Pool(at_once))
+        at_once = most_sessions(file.traits.weight_bytes)
+        self._processes = _pools.setdefault((self._account, at_once), Pool(at_once))
         self._holders: weakref.WeakSet[_Process] = weakref.WeakSet()
         weakref.finalize(self, _drop, self._holders, self._number).atexit = False
         self._loading = {
@@ -211,33 +245,40 @@ class SandboxedFile(Workload):
             "threads": asked_threads(),
             "may_try": not self._loops,  # Blank inputs could keep a loop going for ever.
         }
-        self._use(None)
+        self._processes.use(self._use, None)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         try:
-            return self._use(inputs)
+            return self._processes.use(self._use, inputs)
         except RuntimeError as error:
             raise invalid(f"LiteRT stopped: {error}") from None
 
-    def _use(self, inputs: Sequence[Array] | None) -> list[Array]:
-        """Loads it where need be, and runs it if there are inputs."""
-        process = self._processes.take()
+    def _use(self, slot: Slot[_Process], inputs: Sequence[Array] | None) -> list[Array]:
+        """Loads the file where need be, and runs it if there are inputs."""
+        process, slot.resource = slot.resource, None
+        if process is None or not process.is_usable:
+            with budget.charging(self._account):
+                process = _Process()
+        # After any other exception, such as KeyboardInterrupt, its reply may still be unread.
         try:
-            if process is None or not process.is_usable:
-                with budget.charging(self._account):
-                    process = _Process()
-            if self._number not in process.loaded:
-                threads = process.load(self._loading, self._file)["threads"]
-                self._loading |= {"threads": threads, "may_try": False}
-                process.loaded.add(self._number)
-                self._holders.add(process)
-            if inputs is None:
-                return []
-            seconds = control_flow.loop_seconds(extended=True) if self._loops else math.inf
-            order = {"verb": "run", "number": self._number}
-            return process.call(order, inputs, seconds, control_flow.endless_loop(seconds))[1]
-        finally:
-            self._processes.give_back(process if process and process.is_usable else None)
+            outputs = self._use_process(process, inputs)
+        except (DriverError, RuntimeError):
+            slot.resource = process
+            raise
+        slot.resource = process
+        return outputs
+
+    def _use_process(self, process: _Process, inputs: Sequence[Array] | None) -> list[Array]:
+        if self._number not in process.loaded:
+            threads = process.load(self._loading, self._file)["threads"]
+            self._loading |= {"threads": threads, "may_try": False}
+            process.loaded.add(self._number)
+            self._holders.add(process)
+        if inputs is None:
+            return []
+        seconds = control_flow.loop_seconds(extended=True) if self._loops else math.inf
+        order = {"verb": "run", "number": self._number}
+        return process.call(order, inputs, seconds, control_flow.endless_loop(seconds))[1]
 
 
 def _drop(holders: weakref.WeakSet[_Process], number: int) -> None:

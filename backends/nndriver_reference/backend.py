@@ -21,6 +21,7 @@ from nndriver_reference import (
     regions,
     resize,
 )
+from nndriver_reference.forking import delaying_forks
 
 _FAMILIES = (
     *(convolution, detection, elementwise, fixed_point, movement),
@@ -75,7 +76,8 @@ class ReferenceWorkload(Workload):
                 arguments = [
                     values[each] if each.data is None else each.data for each in node.inputs
                 ]
-                result = _BODIES[node.op](node, *arguments)
+                with delaying_forks():
+                    result = _BODIES[node.op](node, *arguments)
                 results = result if isinstance(result, list) else [result]
                 for tensor, array in zip(node.outputs, results, strict=True):
                     assert array.dtype == tensor.dtype, node.op

@@ -14,7 +14,7 @@ import pytest
 import nndriver
 from nndriver import hal
 from nndriver.cli.serve import arm_options
-from nndriver_litert import workload
+from nndriver_litert import session
 from tests.hal import cases
 from tests.hal.cases import floats, request_of
 from tests.hal.driving import PATHS, PATIENCE, prepare, private_names, run, serving
@@ -135,13 +135,13 @@ def test_tuning_options(environment, file, mode, level, tunes, warnings):
 
 
 def test_the_number_of_cpu_threads(environment, monkeypatch):
-    counts, real = [], workload.Interpreter
+    counts, real = [], session.Interpreter
 
     def interpreter(**settings):
         counts.append(settings["num_threads"])
         return real(**settings)
 
-    monkeypatch.setattr(workload, "Interpreter", interpreter)
+    monkeypatch.setattr(session, "Interpreter", interpreter)
     arm_options.set_cpu_threads(7)
     (result,) = nndriver.open(["CpuAcc"]).prepare(negation()).execute([X])
     assert (result.tolist(), counts[-1]) == ((-X).tolist(), 7)

@@ -1,6 +1,5 @@
 """What the validator cannot vouch for runs in a process of its own."""
 
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -117,16 +116,6 @@ def test_threads_get_their_own_results(device):
     with ThreadPoolExecutor(8) as threads:
         sizes = threads.map(lambda size: prepared.execute([np.int32(size)])[0].size, range(200))
         assert [*sizes] == [*range(200)]
-
-
-def test_a_fork_of_the_driver_does_not_use_its_parent_s(device, monkeypatch, sandboxes):
-    prepared = device.prepare(counting())
-    assert eventually(lambda: len(sandboxes()) == 1)
-    parents = sandboxes()
-    another = os.getpid() + 1
-    monkeypatch.setattr(os, "getpid", lambda: another)
-    assert prepared.execute([np.int32(2)])[0].tolist() == [0, 1]
-    assert sandboxes() - parents
 
 
 def test_large_and_strided_tensors(device):

@@ -1,30 +1,84 @@
-"""A bounded pool, for what one run in flight needs to itself."""
+"""A bounded pool of resources that a run needs to itself, such as an interpreter or a queue."""
 
+import ctypes
+import os
+from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
+from weakref import WeakSet
 
-_Member = TypeVar("_Member")
+_Resource = TypeVar("_Resource")
+_Argument = TypeVar("_Argument")
+_Result = TypeVar("_Result")
 
 
-class Pool(Generic[_Member]):
-    """Members are made on demand, so a model that one thread uses has only one."""
+class Slot(Generic[_Resource]):
+    """Keeps a resource between runs. A run fills an empty slot, and empties one it has spoilt."""
+
+    resource: _Resource | None = None
+
+
+class Pool(Generic[_Resource]):
+    """Slots are made on demand, so a model that one thread uses has only one."""
 
     def __init__(self, limit: int) -> None:
-        self._idle: list[_Member] = []
+        self._limit = limit
+        self._start_empty()
+        _pools.add(self)
+
+    def use(
+        self, work: Callable[[Slot[_Resource], _Argument], _Result], argument: _Argument
+    ) -> _Result:
+        """Waits for a slot, and calls `work` with it.
+
+        KeyboardInterrupt can land between any two bytecodes. So the permit is taken and recorded
+        within one built-in call, and returned by an iterator that does so at most once.
+        """
+        permits, idle = self._permits, self._idle
+        taken: list[None] = []
+        returning = map(permits.put, taken)
+        try:
+            try:
+                taken.extend(map(SimpleQueue.get, (permits,)))
+                return _in_idle_slot(idle, work, argument)
+            finally:
+                next(returning, None)
+        except BaseException:
+            next(returning, None)
+            raise
+
+    def _start_empty(self) -> None:
+        self._idle: list[Slot[_Resource]] = []
         self._permits: SimpleQueue[None] = SimpleQueue()  # Several times quicker than a Semaphore.
-        for _ in range(limit):
+        for _ in range(self._limit):
             self._permits.put(None)
 
-    def take(self) -> _Member | None:
-        """Waits for a turn. None asks the caller to make a member. `give_back` must follow."""
-        self._permits.get()
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
 
-    def give_back(self, member: _Member | None) -> None:
-        """None drops a member that can no longer be trusted."""
-        if member is not None:
-            self._idle.append(member)
-        self._permits.put(None)
+def _in_idle_slot(
+    idle: list[Slot[_Resource]],
+    work: Callable[[Slot[_Resource], _Argument], _Result],
+    argument: _Argument,
+) -> _Result:
+    """An interrupt may lose the slot, which is then made again."""
+    try:
+        slot = idle.pop()
+    except IndexError:
+        slot = Slot()
+    try:
+        return work(slot, argument)
+    finally:
+        idle.append(slot)
+
+
+_pools: WeakSet[Pool[Any]] = WeakSet()
+
+
+def _empty_after_fork() -> None:
+    """A child has none of the threads that held permits, nor those that the resources run on."""
+    for pool in _pools:
+        # They are never freed, not even at exit: a destructor would wait for those threads.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool._idle))
+        pool._start_empty()
+
+
+os.register_at_fork(after_in_child=_empty_after_fork)

@@ -23,7 +23,7 @@ LEAST_SEALED_BYTES = 2**20
 """Smaller content is plain `bytes`, since each mapping costs two descriptors."""
 CHUNK_BYTES = 2**20
 
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
+SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE
 
 
 class SealedBytes(mmap.mmap):
@@ -60,7 +60,7 @@ class ContentWriter:
 
     def finish(self) -> Content:
         require(not self._left, f"the model's last {self._left} bytes are missing")
-        fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(self._descriptor, fcntl.F_ADD_SEALS, SEALS)
         return map_content(self._descriptor)
 
 
@@ -109,7 +109,7 @@ def chunks_of(content: Content) -> Iterator[bytes]:
 def map_content(descriptor: int) -> Content:
     """The content of a sealed memfd, which may be another process's. The caller keeps it."""
     try:
-        is_sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & _SEALS == _SEALS
+        is_sealed = fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & SEALS == SEALS
         status = os.fstat(descriptor)
         # A file of huge pages takes the seals too, yet reading it can fail with SIGBUS.
         is_ordinary = status.st_dev == memfd_device()

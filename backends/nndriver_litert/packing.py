@@ -1,0 +1,74 @@
+"""Works out, from a .tflite file's structure, how much XNNPACK makes of its weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from nndriver.formats.tflite.dataflow import computed_from_inputs
+from nndriver.formats.tflite.reader import integers, operator_name, type_name
+
+_LAYERS = (
+    *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"),
+    "custom:Convolution2DTransposeBias",
+)
+"""XNNPACK packs their second input: it copies it into the order in which its kernels read."""
+_BITS = {"FLOAT32": 32, "FLOAT16": 16, "INT4": 4, "INT2": 2}
+
+
+class Packing(NamedTuple):
+    packed_bytes: int
+    largest_bytes: int
+    """Of one layer."""
+    expanded_bytes: int
+    """Quantized or sparse weights that each session keeps as plain floats, cache or no cache."""
+    is_cacheable: bool
+    """Whether XNNPACK's weight cache is safe. It knows weights only by their buffer, so two layers
+    that pack one buffer in different ways would both get the first one's."""
+
+
+def packing_of(root: Any) -> Packing:
+    """`root` is the schema's ModelT."""
+    sizes: list[int] = []
+    expanded, is_cacheable = 0, True
+    uses: defaultdict[int, set[Hashable]] = defaultdict(set)
+    for subgraph in root.subgraphs:
+        tensors, varying = subgraph.tensors or (), computed_from_inputs(subgraph)
+        # For each computed constant, the stored tensor that it is an expansion of, if any.
+        origins: dict[int, int | None] = {}
+        for operator in subgraph.operators or ():
+            name, inputs = operator_name(root, operator), integers(operator.inputs)
+            constants = [index for index in integers(operator.outputs) if index not in varying]
+            if constants and inputs and name in ("DEQUANTIZE", "DENSIFY"):
+                origins.update(dict.fromkeys(constants, origins.get(inputs[0], inputs[0])))
+                source = tensors[inputs[0]]
+                if name == "DENSIFY" or type_name(source) != "FLOAT16":
+                    expanded += 4 * math.prod(integers(source.shape))
+                is_cacheable &= name != "DENSIFY"
+            else:
+                origins.update(dict.fromkeys(constants))
+            if name not in _LAYERS or len(inputs) < 2 or inputs[1] in varying:
+                continue
+            stored = [origins.get(index, index) for index in inputs if index >= 0]
+            if None in stored:
+                is_cacheable = False
+            origin = origins.get(inputs[1])
+            weights = tensors[inputs[1] if origin is None else origin]
+            involved = [i for i in (*stored, *integers(operator.outputs)) if i is not None]
+            use = _use(name, operator, weights, [tensors[index] for index in involved])
+            uses[weights.buffer].add(use)
+            bits = _BITS.get(type_name(tensors[inputs[1]]), 8)
+            sizes.append(max(math.prod(integers(weights.shape)), 0) * bits // 8)
+    is_cacheable &= all(len(each) == 1 for each in uses.values())
+    return Packing(sum(sizes), max(sizes, default=0), max(expanded, 0), is_cacheable)
+
+
+def _use(name: str, operator: Any, weights: Any, tensors: list[Any]) -> Hashable:
+    """All that may decide how a layer's weights are packed."""
+    options = repr(operator.builtinOptions and vars(operator.builtinOptions))
+    parameters = [
+        (each.type, q and (integers(q.scale), integers(q.zeroPoint), q.quantizedDimension))
+        for each in tensors
+        for q in [each.quantization]
+    ]
+    return name, options, integers(operator.customOptions), integers(weights.shape), *parameters
