@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import grpc
 import pytest
 import trustme
 import typer
@@ -15,9 +16,14 @@ import yaml
 
 from nndriver.cli import app
 from nndriver.cli.serve.access_options import checked_access
+from nndriver.server.server import MOST_CALLS_OF_A_CONNECTION
 from nndriver.server.settings import DRAIN_SECONDS
 from nndriver.transport.address import Address
+from nndriver.v1.driver_pb2 import OpenSessionRequest
+from nndriver.v1.driver_pb2_grpc import DriverStub
 from tests.server.supervision.conftest import Service
+from tests.support.balancer import SHIPPED, balancing
+from tests.support.replica import Replica
 from tests.support.service import NNDRIVER
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -109,3 +115,21 @@ def test_nothing_kills_a_service_that_still_drains():
     assert POD["terminationGracePeriodSeconds"] - pause > DRAIN_SECONDS
     assert int(SERVICES["replica1"]["stop_grace_period"].removesuffix("s")) > DRAIN_SECONDS
     assert int(UNIT["TimeoutStopSec"]) > DRAIN_SECONDS and UNIT["KillMode"] == "mixed"
+
+
+def test_one_connection_has_hundreds_of_calls_open_through_the_balancer():
+    """Sessions, bursts and watches stay open, so a call past the balancer's limit never starts."""
+    with (
+        Replica() as replica,
+        balancing(SHIPPED, [replica.address] * 3) as balancer,
+        grpc.insecure_channel(balancer.address) as channel,
+    ):
+        stub = DriverStub(channel)
+        calls = [stub.OpenSession(OpenSessionRequest(), timeout=60) for _ in range(300)]
+        assert len({next(call).session for call in calls}) == len(calls)
+
+
+@pytest.mark.parametrize("name", ["haproxy.cfg", "kubernetes/haproxy.cfg"])
+def test_a_balancer_allows_as_many_open_calls_as_the_service(name):
+    (most,) = re.findall(r"tune.h2.max-concurrent-streams (\d+)", joined(name))
+    assert int(most) == MOST_CALLS_OF_A_CONNECTION
