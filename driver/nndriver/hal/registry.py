@@ -30,12 +30,12 @@ def _entry(name: str) -> Path:
 
 
 def own_socket(name: str) -> str:
-    """An address that no service of another name takes."""
+    """The default address of a named service: a socket beside its registration."""
     return f"unix:{_entry(name).with_suffix('.sock')}"
 
 
 def address_of(name: str) -> str | None:
-    """None unless the service is running."""
+    """The address of the service with this name, or None if it is not running."""
     try:
         with _entry(name).open("rb") as file:
             try:
@@ -59,7 +59,7 @@ def listServices() -> list[str]:
 
 
 class Registration:
-    """Holds a name. The kernel frees it however the process ends."""
+    """Reserves a service name with a file lock, which the kernel frees when the process ends."""
 
     def __init__(self, name: str) -> None:
         self._name, path = name, _entry(name)
@@ -82,7 +82,7 @@ class Registration:
             self._file.write(os.fsencode(str(address)))
 
     def withdraw(self) -> None:
-        """The name stays taken, but nobody is sent to a service that takes no new calls."""
+        """Hides the address while the service drains. The name stays reserved."""
         with suppress(OSError):
             self._file.truncate(0)
 

@@ -14,8 +14,8 @@ from nndriver.graph.ir import Graph
 from nndriver.model.types import Array
 
 
-class _Deferred(Workload):
-    """Compiled only if prepare itself runs it: such a graph runs once, and is not worth tuning."""
+class _LazyWorkload(Workload):
+    """Compiles its graph only when run, which happens only if prepare folds constants with it."""
 
     def __init__(self, backend: Backend, graph: Graph) -> None:
         self.backend, self.graph, self.has_run = backend, graph, False
@@ -29,24 +29,26 @@ class _Deferred(Workload):
         return self._workload.run(inputs)
 
 
-class _Recorder:
-    """A backend in all but `compile`."""
+class _RecordingBackend:
+    """Wraps a backend, and records the graphs that it is asked to compile."""
 
-    def __init__(self, backend: Backend, log: list[_Deferred]) -> None:
+    def __init__(self, backend: Backend, log: list[_LazyWorkload]) -> None:
         self._backend, self._log = backend, log
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
     def compile(self, graph: Graph) -> Workload:
-        self._log.append(_Deferred(self._backend, graph))
+        self._log.append(_LazyWorkload(self._backend, graph))
         return self._log[-1]
 
 
 def planned_graphs(model: Model, backends: Backends, half: bool) -> list[tuple[Backend, Graph]]:
-    """What a run at the likely shapes would use, without compiling it."""
-    log: list[_Deferred] = []
-    recorders = {name: cast(Backend, _Recorder(each, log)) for name, each in backends.items()}
+    """The graphs that a run at the model's stated shapes would use, without compiling them."""
+    log: list[_LazyWorkload] = []
+    recorders = {
+        name: cast(Backend, _RecordingBackend(each, log)) for name, each in backends.items()
+    }
     LocalPreparedModel(model, recorders, half)
     return [(each.backend, each.graph) for each in log if not each.has_run]
 
@@ -60,7 +62,7 @@ def tune_model(
     *,
     by_cost: bool = False,
 ) -> list[str]:
-    """Gives the places where results are kept. `by_cost` is as for `LocalDevice`."""
+    """Tunes a model, and gives where results are kept. `by_cost` is as for `LocalDevice`."""
     places, finished, current = [], 0, 0
 
     def report(done: int, total: int) -> None:

@@ -29,6 +29,8 @@ _STEPPED = ("ROUND", "FLOOR", "CEIL", "FLOOR_DIV", "FLOOR_MOD", "TFLITE_DETECTIO
 
 @dataclass(frozen=True)
 class Check:
+    """How far some operations on a backend are from the reference, and how far they may be."""
+
     stage: str
     """One of: operation, kernel, plan."""
     operations: tuple[int, ...]
@@ -65,6 +67,8 @@ def difference(actual: Array, expected: Array, least_magnitude: float = 0.0) -> 
 
 
 class Verifier:
+    """Compares a model on the given backends with the reference, for one set of inputs."""
+
     def __init__(
         self, model: Model, backends: Backends, judges: Backends, inputs: Inputs, half: bool = False
     ) -> None:
@@ -85,7 +89,7 @@ class Verifier:
     def checks(
         self, track: Callable[[Sequence[tuple[int, ...]], str], Iterable[tuple[int, ...]]]
     ) -> Iterator[Check]:
-        """In the order in which to believe them. `track` may show progress."""
+        """Checks each operation, then each fused kernel, then the whole. `track` shows progress."""
         with only_driver_errors():
             singles = [(position,) for position in range(len(self._main.operations))]
             for (position,) in track(singles, "Operations"):
@@ -113,7 +117,7 @@ class Verifier:
         whole = self._compare("plan", everything, outputs)
         if whole.passed:
             return whole
-        low, high = 0, len(everything)  # The shortest start of the model that already departs.
+        low, high = 0, len(everything)  # Bisects for the shortest prefix that already fails.
         while high - low > 1:
             middle = (low + high) // 2
             check = self._compare(
@@ -123,7 +127,7 @@ class Verifier:
         return whole
 
     def _fused_groups(self, kernels: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
-        """With the operations that passes have removed, which would otherwise split a kernel."""
+        """Each kernel's operations, with those between them that graph passes have removed."""
         operations, running = self._main.operations, {each for kernel in kernels for each in kernel}
         writers = {
             index: p for p, operation in enumerate(operations) for index in operation.outputs
@@ -140,7 +144,7 @@ class Verifier:
         return [group for group in dict.fromkeys(groups) if len(group) > 1]
 
     def _run(self, positions: Collection[int], backends: Backends) -> tuple[dict[int, Array], str]:
-        """Those operations alone, on the reference's values. Also gives the last one's backend."""
+        """Runs operations alone on the reference's values. Also gives the last one's backend."""
         part = self._isolated(positions)
         runner = Runner(part, backends, warn, self._half and backends is not self._judges)
         results = runner.run([self._values[index] for index in part.subgraph.inputs], None)

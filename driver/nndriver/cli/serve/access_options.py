@@ -44,7 +44,7 @@ def checked_access(
     token_file: Path | None,
     allow_insecure: bool,
 ) -> Access:
-    """It reads the files, so that a bad one fails before any backend starts."""
+    """Refuses an unprotected address, and a bad TLS or token file, before any backend starts."""
     access = Access(cert, key, client_ca, token_file, TOKEN_VARIABLE in os.environ)
     interceptors(access)
     has_tls = tls.credentials(access) is not None

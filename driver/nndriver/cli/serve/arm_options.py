@@ -35,7 +35,7 @@ def _option(*names: str, help: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, rich_help_panel="As in android-nn-driver", **settings)
 
 
-def _idle(*names: str) -> Any:
+def _without_effect(*names: str) -> Any:
     return _option(*names, help=f"No effect: {WITHOUT_EFFECT[names[0]]}.", show_default=False)
 
 
@@ -107,11 +107,11 @@ CpuThreads = Annotated[
     int, _option("--number-of-threads", help="Of CpuAcc. 0 measures the best.", min=0, max=64)
 ]
 Verbose = Annotated[bool, _option("--verbose-logging", "-v", help="Log in detail.")]
-FastMath = Annotated[bool, _idle("--enable-fast-math", "-a")]
-MlgoFile = Annotated[Path | None, _idle("--mlgo-cl-tuned-parameters-file", "-g")]
-AsyncExecution = Annotated[bool, _idle("--asyncModelExecution", "-A")]
-Import = Annotated[bool, _idle("--enableImport", "-I")]
-Export = Annotated[bool, _idle("--enableExport", "-E")]
+FastMath = Annotated[bool, _without_effect("--enable-fast-math", "-a")]
+MlgoFile = Annotated[Path | None, _without_effect("--mlgo-cl-tuned-parameters-file", "-g")]
+AsyncExecution = Annotated[bool, _without_effect("--asyncModelExecution", "-A")]
+Import = Annotated[bool, _without_effect("--enableImport", "-I")]
+Export = Annotated[bool, _without_effect("--enableExport", "-E")]
 Help = Annotated[bool, _option("-h", help="As --help.", callback=_print_help, is_eager=True)]
 Version = Annotated[
     bool,
@@ -119,7 +119,7 @@ Version = Annotated[
 ]
 
 
-def note_idle_options(context: typer.Context, notes: list[str]) -> None:
+def note_options_without_effect(context: typer.Context, notes: list[str]) -> None:
     for option in context.command.params:
         if (why := WITHOUT_EFFECT.get(option.opts[0])) and context.params[str(option.name)]:
             notes.append(f"{option.opts[0]} has no effect: {why}")
@@ -133,7 +133,7 @@ def positions(lists: Sequence[str], notes: list[str]) -> frozenset[int]:
 
 
 def set_tuning(file: Path | None, mode: str | None, level: str | None, notes: list[str]) -> None:
-    """The OpenCL backend reads the environment when it starts."""
+    """Sets the environment variables from which the OpenCL backend takes its tuning options."""
 
     def choice(option: str, given: str | None, known: Sequence[str]) -> str:
         if given is not None and file is None:
@@ -158,7 +158,7 @@ def set_cpu_threads(count: int) -> None:
 
 @contextmanager
 def cached_networks(file: Path | None, save: bool, notes: list[str]) -> Iterator[None]:
-    """The file is a zip of the OpenCL backend's cache, whose entries carry versions and sums."""
+    """Gives OpenCL a temporary cache: unzipped from `file`, or with `save` zipped to it later."""
     if file is None:
         if save:
             notes.append("--save-cached-network has no effect without --cached-network-file")
@@ -170,7 +170,7 @@ def cached_networks(file: Path | None, save: bool, notes: list[str]) -> Iterator
             try:
                 with zipfile.ZipFile(file) as archive:
                     archive.extractall(folder)
-            except Exception as error:  # Damage shows as the error of whichever codec meets it.
+            except Exception as error:  # Each decompressor has errors of its own for damage.
                 notes.append(f"--cached-network-file is not used: {error}")
         yield
         if save:

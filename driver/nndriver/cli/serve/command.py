@@ -84,7 +84,7 @@ def serve(
     )
     # Warnings are printed later, because scripts read the address from the first line.
     notes: list[str] = []
-    arm.note_idle_options(context, notes)
+    arm.note_options_without_effect(context, notes)
     arm.set_tuning(tuning_file, tuning_mode, tuning_level, notes)
     arm.set_cpu_threads(cpu_threads)
     if profile and dump_folder is None:

@@ -30,7 +30,7 @@ ModelFolder = Annotated[
 
 
 def model_files(options: Sequence[str] | None) -> dict[str, Path]:
-    """Links stay as they are, since they may be pointed elsewhere later."""
+    """Files by model name. Symbolic links are not resolved, since they may be repointed later."""
     files: dict[str, Path] = {}
     for option in options or ():
         name, _, file = option.partition("=")

@@ -26,10 +26,10 @@ def credentials(access: Access) -> grpc.ServerCredentials | None:
     """None for clear text. Each new connection gets the files as they are by then."""
     if not (access.tls_cert or access.tls_key or access.tls_client_ca):
         return None
-    renewal = _Renewal(access)
+    reloader = _CertificateReloader(access)
     return grpc.dynamic_ssl_server_credentials(
-        renewal.first,
-        renewal.fetch,  # type: ignore[arg-type]  # gRPC takes None, and its stubs do not.
+        reloader.first,
+        reloader.fetch,  # type: ignore[arg-type]  # gRPC takes None, and its stubs do not.
         require_client_authentication=access.tls_client_ca is not None,
     )
 
@@ -40,8 +40,8 @@ class _Pems(NamedTuple):
     client_ca: bytes | None
 
 
-class _Renewal:
-    """A certificate usually expires before a service is restarted."""
+class _CertificateReloader:
+    """Rereads the TLS files for each connection, so that renewing them needs no restart."""
 
     def __init__(self, access: Access) -> None:
         if access.tls_cert is None or access.tls_key is None:
@@ -51,7 +51,7 @@ class _Renewal:
         self.first = self._checked(self._seen)
 
     def fetch(self) -> grpc.ServerCertificateConfiguration | None:
-        """None keeps what is in use."""
+        """The new certificate if the files have changed and are valid. None keeps the old one."""
         try:
             if (pems := self._read()) == self._seen:
                 return None
@@ -73,7 +73,7 @@ class _Renewal:
         return _Pems(pem(self._cert, "--tls-cert"), pem(self._key, "--tls-key"), ca)
 
     def _checked(self, pems: _Pems) -> grpc.ServerCertificateConfiguration:
-        """gRPC itself would say only that it cannot listen."""
+        """Names what is wrong with the files. gRPC would say only that it cannot listen."""
 
         def refuse_password() -> NoReturn:
             raise invalid(f"--tls-key {self._key} is encrypted: decrypt it with openssl pkey")

@@ -1,1 +1,1 @@
-"""Puts Android's NNAPI test cases to a device. See docs/conformance.md."""
+"""Runs Android's NNAPI test cases on a device. See docs/conformance.md."""

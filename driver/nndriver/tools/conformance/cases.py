@@ -17,6 +17,8 @@ _SUFFIX = ".jsonl.gz"
 
 @dataclass(frozen=True, eq=False)
 class Case:
+    """One of Android's test cases: a model, its inputs and the expected outputs."""
+
     spec: str
     """Its file within the folder, without the suffix."""
     name: str

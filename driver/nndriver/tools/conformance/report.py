@@ -18,9 +18,11 @@ _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 @dataclass(frozen=True)
 class Report:
+    """The results of a conformance run on one device."""
+
     capabilities: Capabilities
     results: Sequence[Result]
-    """With those of one spec together."""
+    """Those of one spec are next to each other."""
     strict: bool
     """Whether a declined run counts as a failure."""
 

@@ -38,7 +38,7 @@ def _describe(array: Array) -> str:
 
 
 def _tolerance(case: Case, kind: OperandType) -> tuple[float, float]:
-    """Absolute and relative."""
+    """The absolute and the relative tolerance."""
     if kind.is_quantized:
         return _MOBILENET_STEPS if "mobilenet" in case.name and kind.dtype.itemsize == 1 else 1, 0
     if kind.dtype.kind != "f":

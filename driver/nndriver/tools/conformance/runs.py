@@ -24,6 +24,8 @@ _TIMEOUTS = (ErrorStatus.MISSED_DEADLINE_TRANSIENT, ErrorStatus.MISSED_DEADLINE_
 
 
 class Run(StrEnum):
+    """The ways in which Android runs a case: as stored, and in three derived variants."""
+
     STORED = "stored"
     DYNAMIC_SHAPES = "dynamic-shapes"
     SHORT_BUFFER = "short-buffer"
@@ -38,6 +40,8 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one run of one case."""
+
     spec: str
     case: str
     run: Run
@@ -47,7 +51,7 @@ class Result:
 
 
 def runs_of(case: Case, among: Collection[Run]) -> list[Run]:
-    """Those that apply to the case."""
+    """The kinds of run, out of `among`, that apply to the case."""
     is_dynamic = not case.expects_failure and not case.operations & _STATIC_ONLY
     applies = {
         Run.STORED: True,
@@ -61,20 +65,20 @@ def runs_of(case: Case, among: Collection[Run]) -> list[Run]:
 
 
 def check_case(device: Device, case: Case, among: Collection[Run] = tuple(Run)) -> list[Result]:
-    """It watches the process's warnings, so only one thread may call it at a time."""
+    """Makes each run of a case. It catches warnings, so only one thread may call it at a time."""
     with ExitStack() as prepared_models:
-        trial = _Trial(device, case, prepared_models)
+        runner = _CaseRunner(device, case, prepared_models)
         checks = {
-            Run.STORED: trial.must_fail if case.expects_failure else trial.stored,
-            Run.DYNAMIC_SHAPES: trial.dynamic_shapes,
-            Run.SHORT_BUFFER: trial.short_buffer,
-            Run.SIGNED_TWIN: trial.signed_twin,
+            Run.STORED: runner.must_fail if case.expects_failure else runner.stored,
+            Run.DYNAMIC_SHAPES: runner.dynamic_shapes,
+            Run.SHORT_BUFFER: runner.short_buffer,
+            Run.SIGNED_TWIN: runner.signed_twin,
         }
         results = []
         for run in runs_of(case, among):
-            results.append(_judge(case, run, checks[run]))
+            results.append(_run_check(case, run, checks[run]))
             if results[-1].outcome is Outcome.FAILED:
-                trial.dynamic = None  # If it fell back, the next run must see that too.
+                runner.dynamic = None  # If it fell back, the next run must see that too.
         return results
 
 
@@ -86,7 +90,7 @@ class _Failed(Exception):
     pass
 
 
-def _judge(case: Case, run: Run, check: Callable[[], None]) -> Result:
+def _run_check(case: Case, run: Run, check: Callable[[], None]) -> Result:
     start, outcome, reason = time.perf_counter(), Outcome.PASSED, ""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FallbackWarning)
@@ -108,8 +112,8 @@ def _with_status(error: DriverError) -> str:
     return f"{error.status.name}: {error.message}"
 
 
-class _Trial:
-    """Each run returns if it passes."""
+class _CaseRunner:
+    """Has a method for each kind of run, which raises unless the run passes."""
 
     def __init__(self, device: Device, case: Case, prepared_models: ExitStack) -> None:
         self._device = device

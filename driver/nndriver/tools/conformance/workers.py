@@ -23,22 +23,22 @@ from nndriver.tools.conformance.example import SIGNED, UNSIGNED
 from nndriver.tools.conformance.runs import Outcome, Result, Run, check_case, runs_of
 
 Opener = Callable[[], Device]
-"""Called in each worker, so it must be picklable."""
+"""Opens the device under test. Each worker calls it, so it must be picklable."""
 
 _device: Device  # Set only in a worker.
 
 
-def _obey_parent() -> None:
-    """Ctrl-C is the parent's affair. However the parent ends, its workers must not stay behind."""
+def _exit_with_parent() -> None:
+    """Leaves Ctrl-C to the parent, and exits when the parent ends for any reason."""
 
-    def end_with_parent() -> None:
+    def watch_parent() -> None:
         parent = multiprocessing.parent_process()
         assert parent is not None
         parent.join()
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    threading.Thread(target=watch_parent, daemon=True).start()
 
 
 def _open_device(opener: Opener) -> tuple[int, Capabilities]:
@@ -67,16 +67,20 @@ def batches(cases: Iterable[Case]) -> list[list[Case]]:
 
 
 class _Worker:
+    """One process with an open device. It is restarted after a crash or a timeout."""
+
     def __init__(self, opener: Opener) -> None:
         self._opener = opener
         self.cases: deque[Case] = deque()
-        """What is left of its batch. It is at work on the first."""
+        """The rest of its batch of cases. The first is the one that it is running."""
         self.since = 0.0
         self.start()
 
     def start(self) -> None:
         # Spawned, because neither gRPC nor OpenCL survives a fork.
-        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _obey_parent)
+        self._process = ProcessPoolExecutor(
+            1, multiprocessing.get_context("spawn"), _exit_with_parent
+        )
         self._opened = self._process.submit(_open_device, self._opener)
         self._task: Future[list[Result]] | None = None
 
@@ -101,6 +105,8 @@ class _Worker:
 
 
 class Workers:
+    """A pool of processes that run conformance cases."""
+
     def __init__(self, opener: Opener, count: int) -> None:
         self._workers = [_Worker(opener) for _ in range(count)]
 
@@ -121,14 +127,14 @@ class Workers:
         waiting = deque(batches(cases))
         busy: dict[Future[list[Result]], _Worker] = {}
 
-        def employ(worker: _Worker) -> None:
+        def start_next_case(worker: _Worker) -> None:
             if waiting and not worker.cases:
                 worker.cases.extend(waiting.popleft())
             if worker.cases:
                 busy[worker.begin(runs)] = worker
 
         for worker in self._workers:
-            employ(worker)
+            start_next_case(worker)
         while busy:
             deadline = min(worker.since for worker in busy.values()) + timeout
             wait(busy, max(deadline - time.monotonic(), 0), FIRST_COMPLETED)
@@ -136,7 +142,7 @@ class Workers:
                 if task.done() or time.monotonic() - worker.since >= timeout:
                     del busy[task]
                     results = _collect(task, worker, runs)
-                    employ(worker)
+                    start_next_case(worker)
                     yield results
 
 

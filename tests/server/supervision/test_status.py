@@ -9,7 +9,7 @@ import pytest
 
 import nndriver
 from tests.server.supervision import faulty
-from tests.server.supervision.test_recovery import unary
+from tests.server.supervision.test_worker_supervisor import unary
 from tests.support.models import negation
 from tests.support.service import eventually
 

@@ -19,7 +19,7 @@ from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
 from tests.server.supervision import faulty
-from tests.server.supervision.test_recovery import has_ended
+from tests.server.supervision.test_worker_supervisor import has_ended
 from tests.support.inference import adding, tensors
 from tests.support.models import Builder, negation
 from tests.support.service import eventually
