@@ -26,7 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sources import load_source
 
 import nndriver
-from nndriver.transport import wire
+from nndriver.transport.uploads import Upload
 from nndriver.v1 import driver_pb2 as pb
 
 _INPUTS_EACH, _ROUNDS, _ROUND_SECONDS = 3, 3, 1.0
@@ -64,7 +64,7 @@ class Service:
 
 def way_to_run(cleanup, address, path, name, message, half):
     device = cleanup.enter_context(nndriver.connect(address, 60, shared_memory=path != "grpc"))
-    prepared = device.prepare(wire.decode_model(pb.Model.FromString(message)), half=half)
+    prepared = device.prepare(Upload.from_message(pb.Model.FromString(message)).load(), half=half)
     if path in ("execute", "grpc"):
         return prepared.inputs, prepared.execute
     import tritonclient.grpc as triton  # Here, so that only this path needs it.
@@ -175,7 +175,7 @@ def main(
         rows = []
         for source in sources:
             (model, half), name, warm = load_source(source), Path(source).stem, warm_seconds
-            message = wire.encode_model(model).SerializeToString()
+            message = Upload.of(model).message(inline=True)[0].SerializeToString()
             keeper = cleanup.enter_context(nndriver.connect(services[1].address))
             cleanup.enter_context(keeper.prepare(model, half=half))  # With it, its batches stay.
             for path in paths:

@@ -8,6 +8,7 @@ from importlib.metadata import version
 
 import numpy as np
 
+from nndriver.backend.context import RunLimits
 from nndriver.backend.contract import Backend, DeviceType, Workload
 from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus
@@ -59,11 +60,14 @@ class _FileWorkload(Workload):
         )
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.run_within(inputs, RunLimits())
+
+    def run_within(self, inputs: Sequence[Array], limits: RunLimits) -> list[Array]:
         if self._passes_through:
-            return self._file.run(inputs)
+            return self._file.run_within(inputs, limits)
         given = dict(zip(self._graph.inputs, inputs, strict=True))
         arrays = [given[each] if each.data is None else each.data for each in self._node.inputs]
-        results = dict(zip(self._node.outputs, self._file.run(arrays), strict=True))
+        results = dict(zip(self._node.outputs, self._file.run_within(arrays, limits), strict=True))
         return [results[tensor] for tensor in self._graph.outputs]
 
 

@@ -15,15 +15,15 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import numpy as np
 
 from nndriver import budget, limits
-from nndriver.backend.context import current
+from nndriver.backend.context import RunLimits, endless_loop
 from nndriver.backend.contract import Workload
 from nndriver.backend.pool import Pool, Slot
-from nndriver.compiler import control_flow
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
 from nndriver.graph.ir import Tensor
 from nndriver.model.content import SealedBytes
@@ -127,13 +127,18 @@ class _Process:
         return self.end.alive
 
     def call(
-        self, order: Header, arrays: Sequence[Array], seconds: float, late: DriverError
+        self,
+        order: Header,
+        arrays: Sequence[Array],
+        seconds: float,
+        late: DriverError,
+        run: RunLimits | None = None,
     ) -> tuple[Header, list[Array]]:
-        terms, end = current.terms, time.monotonic() + seconds
+        end = time.monotonic() + seconds
 
         def waiting() -> None:
-            if terms:
-                terms.check_turn() if order["verb"] == "run" else terms.check()
+            if run:
+                run.check()
             if time.monotonic() > end:
                 raise late
 
@@ -245,15 +250,20 @@ class SandboxedFile(Workload):
             "threads": asked_threads(),
             "may_try": not self._loops,  # Blank inputs could keep a loop going for ever.
         }
-        self._processes.use(self._use, None)
+        self._processes.use(partial(self._use, run=RunLimits()), None)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self.run_within(inputs, RunLimits())
+
+    def run_within(self, inputs: Sequence[Array], limits: RunLimits) -> list[Array]:
         try:
-            return self._processes.use(self._use, inputs)
+            return self._processes.use(partial(self._use, run=limits), inputs)
         except RuntimeError as error:
             raise invalid(f"LiteRT stopped: {error}") from None
 
-    def _use(self, slot: Slot[_Process], inputs: Sequence[Array] | None) -> list[Array]:
+    def _use(
+        self, slot: Slot[_Process], inputs: Sequence[Array] | None, run: RunLimits
+    ) -> list[Array]:
         """Loads the file where need be, and runs it if there are inputs."""
         process, slot.resource = slot.resource, None
         if process is None or not process.is_usable:
@@ -261,14 +271,16 @@ class SandboxedFile(Workload):
                 process = _Process()
         # After any other exception, such as KeyboardInterrupt, its reply may still be unread.
         try:
-            outputs = self._use_process(process, inputs)
+            outputs = self._use_process(process, inputs, run)
         except (DriverError, RuntimeError):
             slot.resource = process
             raise
         slot.resource = process
         return outputs
 
-    def _use_process(self, process: _Process, inputs: Sequence[Array] | None) -> list[Array]:
+    def _use_process(
+        self, process: _Process, inputs: Sequence[Array] | None, run: RunLimits
+    ) -> list[Array]:
         if self._number not in process.loaded:
             threads = process.load(self._loading, self._file)["threads"]
             self._loading |= {"threads": threads, "may_try": False}
@@ -276,9 +288,9 @@ class SandboxedFile(Workload):
             self._holders.add(process)
         if inputs is None:
             return []
-        seconds = control_flow.loop_seconds(extended=True) if self._loops else math.inf
+        seconds = run.loop_seconds(extended=True) if self._loops else math.inf
         order = {"verb": "run", "number": self._number}
-        return process.call(order, inputs, seconds, control_flow.endless_loop(seconds))[1]
+        return process.call(order, inputs, seconds, endless_loop(seconds), run)[1]
 
 
 def _drop(holders: weakref.WeakSet[_Process], number: int) -> None:

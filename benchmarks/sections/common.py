@@ -11,7 +11,7 @@ from litert_peer import litert_cpu
 
 import nndriver
 from nndriver.cli.files import random_inputs
-from nndriver.engine.device import describe_model
+from nndriver.compiler.executable import describe_model
 
 
 class WrongOutput(Exception):

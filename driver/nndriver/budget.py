@@ -5,12 +5,14 @@ import threading
 import time
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 from nndriver import limits
-from nndriver.errors import ErrorStatus, OverLimit
+from nndriver.errors import ErrorStatus, OverMemoryLimit
+from nndriver.forking import new_lock
 
 OBJECT_BYTES = 1024
 """What Python takes for one operand, operation or node."""
@@ -19,39 +21,33 @@ _COLLECTION_SECONDS = 1.0
 
 
 class Account:
-    """The charges of one prepared model. What does not fit beside those never will."""
+    """The charges of one model, buffer or stream. What does not fit beside those never will."""
 
-    def __init__(self, size: int = 0) -> None:
+    def __init__(self, size: int = 0, client: Hashable = None) -> None:
         self.size = size
+        self.client = client
+        """Towards whose share of the memory they count. None has it all."""
 
 
-class _Current(threading.local):
-    account: Account | None = None
-
-
-_current = _Current()
-find_client: Callable[[], Hashable] = lambda: None  # noqa: E731
-"""For whom this thread works. The runtime, which knows, replaces it."""
-
-
-def current_account() -> Account | None:
-    return _current.account
+_account: ContextVar[Account | None] = ContextVar("account", default=None)
+current_account = _account.get
+"""That of the model which is being read or compiled."""
 
 
 @contextmanager
 def charging(account: Account | None) -> Iterator[None]:
     """Charges that are made inside belong to the account."""
-    outer, _current.account = _current.account, account
+    token = _account.set(account)
     try:
         yield
     finally:
-        _current.account = outer
+        _account.reset(token)
 
 
-class _Books:
+class _Totals:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.total = 0
+        self.lock = new_lock()
+        self.total = self.freed = 0
         self.by_client: Counter[Hashable] = Counter()
         self.returns: deque[tuple[int, Hashable, Account]] = deque()
         """They wait here, since the collector may free a charge while the lock is held."""
@@ -61,6 +57,7 @@ class _Books:
         while self.returns:
             size, client, account = self.returns.popleft()
             self.enter(-size, client, account)
+            self.freed += size
 
     def enter(self, size: int, client: Hashable, account: Account) -> None:
         self.total += size
@@ -74,13 +71,20 @@ class _Books:
         return min(limits.active.memory_bytes - self.total, _share(client) - self.by_client[client])
 
 
-_books = _Books()
+_totals = _Totals()
 
 
 def bytes_in_use() -> int:
-    with _books.lock:
-        _books.settle()
-        return _books.total
+    with _totals.lock:
+        _totals.settle()
+        return _totals.total
+
+
+def bytes_freed() -> int:
+    """Since the process began."""
+    with _totals.lock:
+        _totals.settle()
+        return _totals.freed
 
 
 def _share(client: Hashable) -> int:
@@ -98,10 +102,10 @@ class Charge:
 
     size = 0
 
-    def __init__(self, size: int = 0, subject: str = "", client: Hashable = None) -> None:
-        self._client = find_client() if client is None else client
-        self._account = _current.account or Account()
-        self._returns, self._resizing = _books.returns, threading.Lock()
+    def __init__(self, size: int = 0, subject: str = "", account: Account | None = None) -> None:
+        self._account = account or current_account() or Account()
+        self._client = self._account.client
+        self._returns, self._resizing = _totals.returns, threading.Lock()
         self.add(size, subject)
 
     def add(self, size: int, subject: str) -> None:
@@ -109,9 +113,9 @@ class Charge:
         if not size or self._try_adding(size):
             return
         # A model that failed may linger in a cycle with its exception.
-        if self._fits_alone(size) and time.monotonic() >= _books.next_collection:
+        if self._fits_alone(size) and time.monotonic() >= _totals.next_collection:
             gc.collect()
-            _books.next_collection = time.monotonic() + _COLLECTION_SECONDS
+            _totals.next_collection = time.monotonic() + _COLLECTION_SECONDS
             if self._try_adding(size):
                 return
         raise self.refusal(size, subject)
@@ -122,21 +126,21 @@ class Charge:
 
     def room(self) -> int:
         """The most that could be added now."""
-        with _books.lock:
-            return _books.room(self._client)
+        with _totals.lock:
+            return _totals.room(self._client)
 
-    def refusal(self, size: int, subject: str) -> OverLimit:
+    def refusal(self, size: int, subject: str) -> OverMemoryLimit:
         active, is_transient = limits.active, self._fits_alone(size)
         limit = f"memory_bytes={active.memory_bytes}"
         if self._client is not None:
             limit += f", with client_memory_percent={active.client_memory_percent}"
         if is_transient:
-            return OverLimit(
+            return OverMemoryLimit(
                 ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT,
                 f"{subject}: about {size} bytes, and {max(self.room(), 0)} are left "
                 f"under the limit {limit}",
             )
-        return OverLimit(
+        return OverMemoryLimit(
             ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT,
             f"{subject}: about {self._account.size + size} bytes in all is over the limit {limit}",
         )
@@ -163,10 +167,10 @@ class Charge:
         return Charge, ()
 
     def _try_adding(self, size: int) -> bool:
-        with _books.lock:
-            if size > max(_books.room(self._client), 0):
+        with _totals.lock:
+            if size > max(_totals.room(self._client), 0):
                 return False
-            _books.enter(size, self._client, self._account)
+            _totals.enter(size, self._client, self._account)
             self.size += size
             return True
 

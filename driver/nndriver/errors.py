@@ -1,5 +1,6 @@
 """The one exception that the driver raises, and the HAL's statuses."""
 
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -37,6 +38,14 @@ class UnknownName(DriverError):
 
 class OverLimit(DriverError):
     """Past one of `nndriver.limits`. No other backend and no other way would change that."""
+
+
+class OverMemoryLimit(OverLimit):
+    """Past `memory_bytes`. Freeing something else may make room."""
+
+
+def missed_deadline() -> DriverError:
+    return DriverError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, "the deadline has passed")
 
 
 def invalid(message: str) -> DriverError:
@@ -85,6 +94,15 @@ def as_driver_error(error: Exception) -> DriverError:
     if isinstance(error, RecursionError):
         return DriverError(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, "it is nested too deeply")
     return DriverError(ErrorStatus.GENERAL_FAILURE, f"{type(error).__name__}: {error}")
+
+
+def detached(cause: Exception) -> DriverError:
+    """For an error that is stored. Its frames would keep models and tensors alive in a cycle."""
+    error = as_driver_error(cause)
+    if error is not cause:
+        error.add_note("".join(traceback.format_exception(cause)))
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
 
 
 def printable(text: str) -> str:

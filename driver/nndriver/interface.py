@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -147,10 +147,14 @@ class Burst(ABC):
 class PreparedModel(ABC):
     """A compiled model. Every method is safe from many threads."""
 
-    placement: list[str]
-    """The backend of each operation."""
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
+
+    if TYPE_CHECKING:  # A subclass may make it an attribute or a property.
+
+        @property
+        def placement(self) -> list[str]:
+            """The backend of each operation."""
 
     @abstractmethod
     def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:

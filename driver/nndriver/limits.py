@@ -27,7 +27,7 @@ def machine_memory(root: Path = Path("/")) -> int:
 
 @dataclass(frozen=True)
 class Limits:
-    model_bytes: int = 2**31
+    model_bytes: int = 2**36
     request_bytes: int = 2**33
     tensor_bytes: int = HAL_TENSOR_BYTES
     operations: int = 1_000_000

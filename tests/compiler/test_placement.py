@@ -7,8 +7,8 @@ from nndriver.compiler import choice, cost
 from nndriver.engine.device import LocalDevice
 from nndriver.graph.validation import validate
 from nndriver.tools.tuning import tune_model
-from nndriver.transport.wire import decode_model, encode_model
 from tests.support.backends import Picky
+from tests.support.messages import decode_model, encode_model
 from tests.support.models import I32, NONE, SAME, Builder, negation, noise
 
 

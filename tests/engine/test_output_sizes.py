@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.engine.state import VariableStore
+from nndriver.engine.state import StreamState
 from nndriver.server.server import Server
 from nndriver.transport.address import Address
 from tests.formats.tflite.stateful import accumulator
@@ -62,7 +62,13 @@ def test_an_output_of_a_stated_shape_needs_its_own_size(driver):
 
 def test_a_short_run_leaves_the_variables(reference):
     content, inputs = built(accumulator)
-    prepared, store = reference.prepare(nndriver.Model.from_tflite(content)), VariableStore()
+    prepared, state = reference.prepare(nndriver.Model.from_tflite(content)), StreamState()
+
+    def step(output_sizes=None):
+        request = prepared.request(inputs)
+        request.state, request.output_sizes = state, output_sizes
+        return reference.scheduler.run(request)
+
     with pytest.raises(nndriver.ShortOutputError):
-        prepared.run(inputs, store, None, [1] * len(prepared.outputs))
-    assert store.values == {}
+        step([1] * len(prepared.outputs))
+    np.testing.assert_array_equal(step(), prepared.execute(inputs))

@@ -15,10 +15,10 @@ from google.protobuf.message import DecodeError
 
 import nndriver
 from nndriver.graph.validation import validate
-from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import model_pb2
 from tests.fuzz import mutations, seeds
+from tests.support.messages import decode_model
 from tests.support.models import noise
 
 MOST_ELEMENTS = 2**22
@@ -66,7 +66,7 @@ def tflite_fields(random, case):
     if random.random() < 0.8:
         return _use(random, case, _loading(case, changed), inputs)
     message = pb.Model(tflite=changed, batch=random.choice((1, 2, 3, 2**16, 2**31)))
-    _use(random, case, lambda: wire.decode_model(message), inputs)
+    _use(random, case, lambda: decode_model(message), inputs)
 
 
 def tflite_walk(random, case):
@@ -133,7 +133,7 @@ def wire_fields(random, case):
     for _ in _times(random):
         _in_list(random, message)
     model = pb.Model(operation_list=message, batch=random.choice((1,) * 9 + (2, 2**31)))
-    _use(random, case, lambda: wire.decode_model(model), inputs)
+    _use(random, case, lambda: decode_model(model), inputs)
 
 
 def wire_walk(random, case):

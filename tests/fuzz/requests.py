@@ -18,6 +18,7 @@ from nndriver.v1.driver_pb2_grpc import DriverStub
 from tests.fuzz import mutations, seeds
 from tests.fuzz.models import device_of
 from tests.support.inference import adding
+from tests.support.messages import encode_model
 from tests.support.models import I32, Builder, negation
 
 X = np.float32([1, 4, 2, 3])
@@ -42,7 +43,7 @@ class Service:
         self.channel = grpc.insecure_channel(str(address))
         self.stub = DriverStub(self.channel)
         stateful = nndriver.Model.from_tflite(seeds.tflite("accumulator")[0])
-        self.models = [*map(wire.encode_model, (negation(), negation([0]), stateful))]
+        self.models = [*map(encode_model, (negation(), negation([0]), stateful))]
 
     @contextmanager
     def session(self):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.transport.wire import decode_model, encode_model
+from tests.support.messages import decode_model, encode_model
 from tests.support.models import (
     F32,
     I32,

@@ -7,12 +7,12 @@ import pytest
 
 import nndriver
 from nndriver import limits
-from nndriver.client.requests import Role
+from nndriver.client.device import Role
 from nndriver.engine.device import LocalDevice
-from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from tests.formats.tflite import stateful
 from tests.support import graphs
+from tests.support.messages import encode_model
 from tests.support.models import I32, Builder, negation, noise, refused
 from tests.support.nets import INT32, built
 from tests.support.service import Watched, eventually
@@ -188,7 +188,7 @@ def test_store_bytes(serve, tmp_path, spare):
     """A model that the store cannot keep still runs."""
     b = Builder()
     model = b.model(b.op("ADD", b.input([2000]), b.constant(np.ones(2000)), 0))
-    assert 4096 < pb.Upload(model=wire.encode_model(model)).ByteSize() <= 8192  # Two blocks.
+    assert 4096 < pb.Upload(model=encode_model(model)).ByteSize() <= 8192  # Two blocks.
     prepared = serve(store_folder=tmp_path, store_bytes=8192 + spare)().prepare(model)
     assert prepared.execute([np.ones(2000, "f")])[0].sum() == 4000
     assert len([*tmp_path.glob("*/[0-9a-f]*")]) == (spare == 0)

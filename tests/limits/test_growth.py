@@ -11,7 +11,7 @@ import pytest
 import nndriver
 from benchmarks.graph_shapes import SHAPES, as_operation_list
 from nndriver.engine.device import LocalDevice
-from nndriver.server.calls.pooled_execution import _Argument, _check_overlaps
+from nndriver.server.calls.hal_execution import _Argument, _check_overlaps
 from nndriver_opencl.planning.arena import Block, aligned, plan_arena
 from nndriver_opencl.planning.plan import plan_of
 from nndriver_opencl.planning.schedule import schedule

@@ -13,14 +13,14 @@ import pytest
 
 import nndriver
 from nndriver import budget, limits
-from nndriver.client.requests import Role as RemoteRole
+from nndriver.client.device import Role as RemoteRole
 from nndriver.engine.buffers import Buffer, Role
 from nndriver.formats.tflite.writer import TfliteWriter
-from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from tests.formats.tflite import stateful
 from tests.fuzz.seeds import sparse_weights
 from tests.support.graphs import from_net
+from tests.support.messages import decode_model
 from tests.support.models import I32, Builder, negation, noise, refused
 from tests.support.nets import FLOAT, INT32, built
 from tests.support.service import eventually
@@ -31,7 +31,7 @@ MIB = 2**20
 @pytest.fixture(autouse=True)
 def books(monkeypatch):
     """Other tests' models must not count."""
-    monkeypatch.setattr(budget, "_books", budget._Books())
+    monkeypatch.setattr(budget, "_totals", budget._Totals())
 
 
 def short(status):
@@ -61,13 +61,13 @@ def variable(n, size):
 
 @pytest.mark.parametrize(("spare", "percent"), [(0, 100), (-1, 100), (0, 50), (-1, 50)])
 def test_just_within_and_just_past(serve, monkeypatch, spare, percent):
-    model, peaks, enter = weighty(1), [], budget._Books.enter
+    model, peaks, enter = weighty(1), [], budget._Totals.enter
     client_side = budget.bytes_in_use()
     with monkeypatch.context() as patch:
-        patch.setattr(budget._Books, "enter", lambda x, *a: enter(x, *a) or peaks.append(x.total))
+        patch.setattr(budget._Totals, "enter", lambda x, *a: enter(x, *a) or peaks.append(x.total))
         serve()().prepare(model).release()
     needed = max(peaks) - client_side
-    monkeypatch.setattr(budget, "_books", budget._Books())
+    monkeypatch.setattr(budget, "_totals", budget._Totals())
     device = serve(memory_bytes=(needed + spare) * 100 // percent, client_memory_percent=percent)()
     if spare == 0:
         assert device.prepare(model).execute([np.int32([7])])[0] == 1
@@ -78,7 +78,7 @@ def test_just_within_and_just_past(serve, monkeypatch, spare, percent):
 
 def test_one_client_leaves_room_for_another_and_can_make_room_for_itself(serve, monkeypatch):
     models = [weighty(1, value) for value in range(20)]
-    monkeypatch.setattr(budget, "_books", budget._Books())
+    monkeypatch.setattr(budget, "_totals", budget._Totals())
     connect, held = serve(memory_bytes=20 * MIB), []
     greedy = connect()
     with short("TRANSIENT"):
@@ -93,7 +93,7 @@ def test_one_client_leaves_room_for_another_and_can_make_room_for_itself(serve, 
 def test_all_comes_back_when_a_client_goes(serve, monkeypatch, compute):
     models = weighty(1), negation([0]), from_net(lambda n: variable(n, MIB))
     models += (from_net(lambda n: n.op("RANGE", 0, n.input((), INT32), 1)),) * (compute == "litert")
-    monkeypatch.setattr(budget, "_books", budget._Books())
+    monkeypatch.setattr(budget, "_totals", budget._Totals())
     device = serve(compute)()
     gc.disable()  # Counting references must be enough.
     try:
@@ -130,7 +130,7 @@ def test_buffers(serve):
 
 
 def test_a_buffer_counts_towards_its_client(reference):
-    roles = [Role(reference.prepare(negation([0])), True, 0)]
+    roles = [Role("handle", reference.compile(negation([0])), True, 0)]
     with limits.applied(limits.Limits(memory_bytes=8 * MIB, client_memory_percent=50)):
         _held = Buffer([MIB], roles, "a"), Buffer([MIB // 2], roles, "b")
         with short("TRANSIENT"):
@@ -239,7 +239,7 @@ def test_a_huge_batch(reference, batch, limit, status):
         refused(f"the limit {limit}=", status or "RESOURCE_EXHAUSTED_PERSISTENT"),
         allocating_little(),
     ):
-        reference.prepare(wire.decode_model(message))
+        reference.prepare(decode_model(message))
 
 
 def test_a_file_whose_tensors_all_have_one_long_name(monkeypatch):

@@ -1,6 +1,7 @@
 """What the validator cannot vouch for runs in a process of its own."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,6 @@ import pytest
 
 import nndriver
 from nndriver import budget, limits
-from nndriver.backend.context import current
 from nndriver_litert import sandbox
 from tests.fuzz import seeds
 from tests.support.graphs import from_net
@@ -87,14 +87,16 @@ def test_a_loop_in_a_file_that_only_runs_whole_is_ended(device, sandboxes, terms
 
 
 def test_a_deadline_that_passes_while_it_loads_does_not_count_against_litert(device, monkeypatch):
-    def giving_up(*_):
-        current.terms.deadline = 0
-        current.terms.check()
+    def slowly(*arguments):
+        time.sleep(0.1)
+        return load(*arguments)
 
+    load = sandbox._Process.load
     prepared = device.prepare(from_net(lambda n: n.op("CUMSUM", n.input((-1,)), 0, table="Cumsum")))
-    with monkeypatch.context() as patch, refused("^the deadline", "MISSED_DEADLINE_TRANSIENT"):
-        patch.setattr(sandbox.SandboxedFile, "_use", giving_up)
-        prepared.execute_async([np.float32([1, 2])]).result()
+    monkeypatch.setattr(sandbox._Process, "load", slowly)
+    error = prepared.execute_async([np.float32([1, 2])], timeout=0.05).exception(60)
+    assert error is None or error.status is nndriver.ErrorStatus.MISSED_DEADLINE_TRANSIENT
+    assert prepared.placement == ["litert"]
     assert prepared.execute([np.float32([1, 2])])[0].tolist() == [1, 3]
 
 

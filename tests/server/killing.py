@@ -14,7 +14,8 @@ from concurrent.futures import Future
 import numpy as np
 
 import nndriver
-from nndriver.client.requests import Argument, Request, Role
+from nndriver.client.device import Role
+from nndriver.client.hal_requests import Argument, Request
 from nndriver.transport.memory import SharedMemory
 from tests.support.models import Builder
 

@@ -20,7 +20,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 from tritonclient.grpc import service_pb2
 
 from nndriver.cli.serve.access_options import checked_access
-from nndriver.server.access.tokens import Access, interceptors
+from nndriver.server.access.tokens import Access
 from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2
 from nndriver.v1.driver_pb2_grpc import DriverStub
@@ -160,7 +160,7 @@ def test_a_token_file_as_editors_save_it(guarded, files, encoding, end):
 
 
 def test_without_a_token_no_call_is_intercepted():
-    assert interceptors(checked_access(LOOPBACK, None, None, None, None, False)) == []
+    assert not checked_access(LOOPBACK, None, None, None, None, False).has_token
 
 
 def test_bad_tokens(files, monkeypatch):

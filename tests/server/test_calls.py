@@ -16,10 +16,10 @@ import nndriver
 from nndriver.engine.device import LocalDevice
 from nndriver.server.server import Server
 from nndriver.transport.address import Address
-from nndriver.transport.wire import encode_model
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
 from tests.support.backends import Picky
+from tests.support.messages import encode_model
 from tests.support.models import NONE, Builder, negation, noise, refused
 from tests.support.service import Watched, eventually, running_service
 

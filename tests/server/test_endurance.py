@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import nndriver
+from nndriver.engine.scheduler import IDLE_SECONDS
 from nndriver.server.server import Server
 from nndriver.transport.address import Address
-from nndriver.transport.threads import IDLE_SECONDS
 from tests.server import killing
 from tests.support.models import RELU, SAME, Builder, noise
 from tests.support.service import eventually, running_service, worker_of

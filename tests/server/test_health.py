@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 from nndriver.server import server as server_module
-from nndriver.server.frontends.standard import health
+from nndriver.server.frontends import health
 from tests.support.inference import adding, serving, tensors
 from tests.support.service import eventually
 

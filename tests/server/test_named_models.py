@@ -177,7 +177,7 @@ def test_replacing_a_model_drops_no_request(local, backend, folder):
             done.set()
         for amounts in (each.result() for each in callers):
             assert amounts == sorted(amounts) and {*amounts} <= {1, 2, 3, 4, 5}
-        assert eventually(lambda: len(server.library) == len(backend.alive) == 1)
+        assert eventually(lambda: len(server.models) == len(backend.alive) == 1)
 
 
 def test_a_bad_new_file_leaves_the_old_model_serving(local, folder):

@@ -8,9 +8,9 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-from nndriver.transport import wire
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
+from tests.support.messages import encode_model
 from tests.support.models import NONE, Builder
 
 SIZE = 2**14
@@ -29,7 +29,7 @@ class Keys:
         self._stub = DriverStub(channel)
 
     def upload(self, number):
-        request = pb.PrepareRequest(model=wire.encode_model(adding(number)), portable=True)
+        request = pb.PrepareRequest(model=encode_model(adding(number)), portable=True)
         key = self._stub.Prepare(request, timeout=120).key
         assert self.knows(key, number)
         return key

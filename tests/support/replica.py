@@ -1,7 +1,6 @@
 """A service in the test's own process, which can vanish and return at the same address."""
 
-import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 import numpy as np
 
@@ -30,18 +29,20 @@ class Replica:
     def start(self, name="watched", watch=None):
         self.backend = Watched()
         self.server = Server(LocalDevice({name: self.backend}), self.address, self.settings, watch)
-        self.address, self.sessions = self.server.address, self.server._listener._sessions
+        self.address, self.sessions = self.server.address, self.server.service.sessions
         self._started.callback(self.server.stop)
         self._started.callback(self.backend.may_finish.set)
 
     def vanish(self):
         """Calls in flight get no answer, as after a crash."""
-        stopped = self.server._server.stop(0)
-        for burst in self.server._listener._bursts.copy():
-            with suppress(OSError):
-                burst._link.shutdown(socket.SHUT_RDWR)
-        self.server._listener.stop()
-        assert stopped.wait(20)
+
+        async def crash(server):
+            server.listener.stop()
+            for slot in [*server.listener.slots]:
+                slot.close()
+            await server._grpc.stop(0)
+
+        self.server.on_loop(crash(self.server))
 
     def hold_runs(self):
         self.backend.running.clear()

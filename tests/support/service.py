@@ -10,6 +10,7 @@ from contextlib import contextmanager
 
 import psutil
 
+from nndriver.client.transports.rpc import GrpcTransport
 from nndriver_reference.backend import ReferenceWorkload
 from tests.support.backends import Picky
 
@@ -67,3 +68,25 @@ def eventually(condition):
             return True
         time.sleep(0.05)
     return False
+
+
+def record_grpc_calls(monkeypatch, method):
+    """Gives a list of the requests for the method that clients send over gRPC."""
+    sent, find = [], GrpcTransport._method
+
+    def finding(self, name):
+        real = find(self, name)
+
+        def call(request, *arguments):
+            sent.append(request)
+            return real(request, *arguments)
+
+        def future(request, *arguments):
+            sent.append(request)
+            return real.future(request, *arguments)
+
+        call.future = future
+        return call if name == method else real
+
+    monkeypatch.setattr(GrpcTransport, "_method", finding)
+    return sent

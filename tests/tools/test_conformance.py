@@ -65,7 +65,7 @@ def test_each_case_gets_the_runs_that_apply():
 
 def test_a_short_buffer_must_be_noticed(monkeypatch):
     assert "short-buffer" not in outcomes(document("", "RELU", [[1]], [1], kind=(QU8, 1.0)))
-    monkeypatch.setattr("nndriver.engine.prepared.check_room", lambda outputs, sizes: None)
+    monkeypatch.setattr("nndriver.engine.execution.check_room", lambda outputs, sizes: None)
     assert outcomes(NEGATION)["short-buffer"] == (
         "failed",
         "it ran, though output 0 had too little room",

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from nndriver.backend.context import RunLimits
 from nndriver.errors import DriverError, invalid
 from nndriver.graph.ir import Graph, Node
 from nndriver.model.types import Array, Shape
@@ -80,6 +81,10 @@ class Workload(ABC):
 
         It leaves the inputs untouched, and returns new arrays that the caller may keep and change.
         """
+
+    def run_within(self, inputs: Sequence[Array], limits: RunLimits) -> list[Array]:
+        """Like `run`. A workload that can be interrupted calls `limits.check()` as it goes."""
+        return self.run(inputs)
 
     def run_on_device(
         self, inputs: Sequence[Array | DeviceTensor], targets: Sequence[DeviceTensor | None]

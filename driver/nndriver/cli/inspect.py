@@ -3,7 +3,7 @@
 from typing import Any
 
 from nndriver.cli import common
-from nndriver.engine.device import describe_model
+from nndriver.compiler.executable import describe_model
 from nndriver.graph.validation import validate
 from nndriver.interface import TensorInfo
 from nndriver.model.types import shape_text

@@ -7,7 +7,7 @@ import typer
 
 from nndriver.backend.discovery import start_backends
 from nndriver.cli import common, files
-from nndriver.engine.device import describe_model
+from nndriver.compiler.executable import describe_model
 from nndriver.errors import require
 from nndriver.formats.model import Model
 from nndriver.tools.verify import Check, Verifier

@@ -1,1 +1,1 @@
-"""The Python client of a service, and its recovery when one goes."""
+"""The Python client of a service: one call path, over gRPC or shared memory."""

@@ -1,72 +1,133 @@
-"""What stands for a prepared model in one session, and how it is made again in another."""
+"""Keeps a model prepared in whichever session is current."""
 
+import math
+import warnings
+from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
+from typing import cast
 
 from nndriver.client.connection import Connection
-from nndriver.client.lanes import Lanes
+from nndriver.client.recovery import UploadPolicy
 from nndriver.client.session import Handle, Session
-from nndriver.errors import UnknownName
-from nndriver.formats.model import Model
-from nndriver.interface import Priority
+from nndriver.client.transports.base import Fields
+from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid
+from nndriver.forking import new_lock
+from nndriver.interface import FallbackWarning, Priority
+from nndriver.model.types import is_known
 from nndriver.transport import wire
+from nndriver.transport.memory import aligned
+from nndriver.transport.uploads import Upload
 from nndriver.v1 import driver_pb2 as pb
 
 
 class Binding:
-    def __init__(
-        self, session: Session, response: pb.PrepareResponse, is_cleared: bool = False
-    ) -> None:
-        self.session = session
+    """A model's names in one session."""
+
+    def __init__(self, session: Session, response: pb.PrepareResponse, is_cleared: bool) -> None:
+        self.session, self.name, self.key = session, response.handle, response.key
+        self.fields: Fields = {"handle": self.name}
+        """Of a plain run."""
         self.is_cleared = is_cleared
         """Whether its worker has said that a run which was cut off may be repeated."""
-        self.name, self.key = response.handle, response.key
         self.handle = None if self.name == self.key else Handle(session, self.name)
         """None if another replica than the session's has prepared it."""
         if self.handle is None:
             session.note_unknown()
-        self.lanes = Lanes(session, self.name)
-
-    def release(self) -> None:
-        self.lanes.close()
-        if self.handle:
-            self.handle.release()
 
 
-@dataclass(frozen=True)
-class Recipe:
-    model: Model
-    half: bool
-    priority: Priority
+class BoundModel:
+    def __init__(
+        self, connection: Connection, upload: Upload | None, priority: Priority = Priority.MEDIUM
+    ) -> None:
+        """Without an upload, a service that has lost the model cannot be given it again."""
+        self.connection, self._upload, self._priority = connection, upload, priority
+        self.uploads = UploadPolicy()
+        self.is_released = False
+        self._lock = new_lock()
+        self._warnings_shown: Counter[str] = Counter()
 
-    def prepare(
-        self, connection: Connection, session: str, interrupted: bool, key: str = ""
-    ) -> pb.PrepareResponse:
-        """A key that the service knows saves the upload."""
+    @property
+    def upload(self) -> Upload:
+        if self._upload is None:
+            message = f"the service at {self.connection.address} no longer has the model"
+            raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message)
+        return self._upload
 
-        def call(key: str = "", model: pb.Model | None = None) -> pb.PrepareResponse:
-            request = pb.PrepareRequest(
-                session=session,
-                model=model,
-                half=self.half,
-                priority=self.priority,
-                key=key,
-                portable=True,
-                interrupted=interrupted,
-            )
-            with connection.calling():
-                response: pb.PrepareResponse = connection.stub.Prepare(request)
+    def prepare(self, interrupted: bool, key: str = "") -> None:
+        session = self.connection.session()
+        # Once calls are spread, a handle would be of no use, and hard to release.
+        response = self._prepare(
+            session, "" if session.is_spread else session.name, interrupted, key
+        )
+        self.adopt(session, response, is_cleared=interrupted)
+
+    def adopt(
+        self, session: Session, response: pb.PrepareResponse, is_cleared: bool = False
+    ) -> None:
+        self.binding = Binding(session, response, is_cleared)
+        self.inputs = [*map(wire.decode_tensor_info, response.inputs)]
+        self.outputs = [*map(wire.decode_tensor_info, response.outputs)]
+        self.plain_types = [None if x.dtype.hasobject else (x.dtype,) for x in self.inputs]
+        """Strings are never sent as they come."""
+        known = (each for each in self.outputs if is_known(each.shape))
+        self.output_bytes = sum(aligned(math.prod(x.shape or ()) * x.dtype.itemsize) for x in known)
+        if self.is_released:  # Meanwhile, by another thread.
+            self.release()
+        self.note_placement(response)
+
+    def current(self, may_prepare: bool = False, interrupted: bool = False) -> Binding:
+        """In a forked child, or with `may_prepare`, one whose session has ended is made anew."""
+        self.check_usable()
+        if may_prepare or self.binding.session.is_inherited:
+            with self._lock:
+                if not self.binding.session.is_open:
+                    self.prepare(interrupted, self.binding.key)
+        return self.binding
+
+    def in_session(self, session: Session) -> Binding:
+        """With a handle in that very session, which a stream needs."""
+
+        def prepare() -> pb.PrepareResponse:
+            response = self._prepare(session, session.name, False, self.binding.key)
+            if response.handle == response.key:
+                raise UnknownName(ErrorStatus.INVALID_ARGUMENT, "unknown session")
             return response
 
+        with self._lock:
+            if self.binding.session is not session or self.binding.handle is None:
+                self.adopt(session, session.at_home(prepare))
+            return self.binding
+
+    def check_usable(self) -> None:
+        if self.is_released:
+            raise invalid("the prepared model has been released")
+        if self.connection.is_closed:
+            self.connection.check_open()
+
+    def release(self) -> None:
+        self.is_released, self._upload = True, None
+        if handle := self.binding.handle:
+            handle.release()
+
+    def note_placement(self, response: pb.PrepareResponse | pb.ExecuteResponse) -> None:
+        self.placement = list(response.placement)
+        fresh = Counter(response.warnings) - self._warnings_shown
+        self._warnings_shown += fresh
+        for message in fresh.elements():
+            warnings.warn(message, FallbackWarning, stacklevel=4)
+
+    def _prepare(
+        self, session: Session, name: str, interrupted: bool, key: str
+    ) -> pb.PrepareResponse:
+        """A key that the service knows saves the upload."""
+        self.check_usable()
+        request = pb.PrepareRequest(
+            session=name, priority=self._priority, key=key, portable=True, interrupted=interrupted
+        )
         if key:
             with suppress(UnknownName):
-                return call(key)
-        return call(model=wire.encode_model(self.model))
-
-    def upload(self) -> pb.Upload:
-        return pb.Upload(model=wire.encode_model(self.model), half=self.half)
-
-
-def session_for_models(session: Session) -> str:
-    """Once calls are spread, a handle would be of no use, and hard to release."""
-    return "" if session.is_spread else session.name
+                return cast(pb.PrepareResponse, session.call("Prepare", request))
+        model, attachment = self.upload.message()
+        request.key, request.half = "", self.upload.half
+        request.model.CopyFrom(model)
+        return cast(pb.PrepareResponse, session.call("Prepare", request, attachment))

@@ -5,6 +5,7 @@ import re
 import socket
 import ssl
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -19,13 +20,8 @@ FilePath = str | os.PathLike[str]
 _SOCKET_HOST = "localhost"
 """The name that a certificate must have for a Unix socket."""
 _LOOK_SECONDS = 2
-_HANDSHAKE_FAULTS = {
-    "WRONG_VERSION_NUMBER": "it does not use TLS",
-    "CERTIFICATE_VERIFY_FAILED": "its certificate is not trusted; see tls_ca or NNDRIVER_TLS_CA",
-    "Hostname Verification|not in peer certificate": "its certificate is for another host name",
-    "SSL_ERROR_SSL|security handshaker": "the two sides do not agree",
-}
-_HANG_UP = re.compile("closed|reset|broken pipe", re.IGNORECASE)
+_HOST_MISMATCHES = (62, 64)  # OpenSSL's codes, for a name and for an IP address.
+_HTTP2_SETTINGS = 4
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
 
 
@@ -60,15 +56,14 @@ class Credentials:
             options = [*options, ("grpc.default_authority", _SOCKET_HOST)]
         return grpc.secure_channel(str(self._address), self._tls, options)
 
-    def check_handshake(self, failure: str) -> None:
-        """Raises if no wait would end this failure to connect."""
-        causes = (why for sign, why in _HANDSHAKE_FAULTS.items() if re.search(sign, failure))
-        if cause := next(causes, None):
-            cause += f" ({failure.rpartition('last error: ')[2]})"
-        elif _HANG_UP.search(failure):
-            cause = self._why_it_hangs_up()
-        if cause:
-            raise invalid(f"the TLS handshake with {self._address} failed: {cause}") from None
+    def check_handshake(self) -> None:
+        """After a failure to connect. Raises if no wait would end it.
+
+        gRPC gives every such failure one code, so this makes a connection of its own to see.
+        """
+        with suppress(OSError):
+            if cause := self._tls_fault() if self._tls else self._clear_text_fault():
+                raise invalid(f"the TLS handshake with {self._address} failed: {cause}") from None
 
     def _authorization(self, token: str | None) -> tuple[tuple[str, str], ...]:
         source = TOKEN_VARIABLE if token is None else "the token"
@@ -94,6 +89,7 @@ class Credentials:
             if bundle is None:
                 raise invalid("this system has no bundle of root certificates; give tls_ca")
             roots = read_secret(Path(bundle), f"the system's root certificates, {bundle}")
+        self._roots = roots
         if self._identity is None:
             return grpc.ssl_channel_credentials(roots)
         cert, key = self._identity
@@ -117,24 +113,32 @@ class Credentials:
             context.load_cert_chain(*self._identity, refuse_password)
         return context
 
-    def _why_it_hangs_up(self) -> str | None:
-        """gRPC says the same of a forwarded port whose service is not yet up, so look again."""
+    def _clear_text_fault(self) -> str | None:
+        with self._open_socket() as plain, self._trusting_context().wrap_socket(plain):
+            return "it uses TLS; give tls=True, tls_ca or NNDRIVER_TLS_CA"
+
+    def _tls_fault(self) -> str | None:
+        context, host = self._trusting_context(), self._address.endpoint[0] or _SOCKET_HOST
+        context.load_verify_locations(cadata=self._roots.decode("ascii", errors="ignore"))
+        context.verify_mode, context.check_hostname = ssl.CERT_REQUIRED, True
+        context.verify_flags = ssl.VERIFY_X509_TRUSTED_FIRST  # No stricter than gRPC.
         try:
             with self._open_socket() as plain:
-                link = self._trusting_context().wrap_socket(plain)
-        except OSError:
-            return None
+                link = context.wrap_socket(plain, server_hostname=host)
+        except ssl.SSLCertVerificationError as error:
+            if error.verify_code in _HOST_MISMATCHES:
+                return f"its certificate is for another host name ({error.verify_message})"
+            advice = "see tls_ca or NNDRIVER_TLS_CA"
+            return f"its certificate is not trusted; {advice} ({error.verify_message})"
+        except (ssl.SSLError, ConnectionResetError) as error:
+            with self._open_socket() as plain:
+                if _answers_greeting(plain):
+                    return "it does not use TLS"
+            is_alert = type(error) is ssl.SSLError  # A forwarded port with no service just closes.
+            return f"the two sides do not agree ({error})" if is_alert else None
         with link:
-            if self._tls is None:
-                return "it uses TLS; give tls=True, tls_ca or NNDRIVER_TLS_CA"
-            try:
-                link.sendall(_HTTP2_GREETING)
-                if link.recv(1):
-                    return None
-            except TimeoutError:
+            if _answers_greeting(link):
                 return None
-            except OSError:
-                pass
         if self._identity:
             return f"it does not accept the certificate {self._identity[0]}"
         return (
@@ -148,8 +152,19 @@ class Credentials:
             return socket.create_connection(address.endpoint, _LOOK_SECONDS)
         link = socket.socket(socket.AF_UNIX)
         link.settimeout(_LOOK_SECONDS)
-        link.connect_ex(str(address.socket_path))  # A failure shows in the handshake.
+        if code := link.connect_ex(str(address.socket_path)):
+            link.close()
+            raise OSError(code, os.strerror(code))
         return link
+
+
+def _answers_greeting(link: socket.socket) -> bool:
+    """Whether an HTTP/2 server is there. Silence raises, since it proves nothing."""
+    try:
+        link.sendall(_HTTP2_GREETING)
+        return link.recv(9)[3:4] == bytes([_HTTP2_SETTINGS])
+    except (ConnectionError, ssl.SSLError):
+        return False
 
 
 def _path(given: FilePath, name: str) -> Path:

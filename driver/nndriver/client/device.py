@@ -1,20 +1,18 @@
 """The driver behind a socket, with the interface that it has in process and the HAL's calls."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 
-import numpy as np
-
-from nndriver.client.binding import Recipe, session_for_models
-from nndriver.client.burst import RemoteBurst as RemoteBurst
+from nndriver.client.background import in_thread, settle
+from nndriver.client.binding import BoundModel
 from nndriver.client.connection import RECONNECT_SECONDS, Connection
 from nndriver.client.credentials import Credentials, FilePath
-from nndriver.client.futures import beside_call, next_message
-from nndriver.client.model import RemoteExecution as RemoteExecution
-from nndriver.client.model import RemotePreparedModel as RemotePreparedModel
-from nndriver.client.requests import UNLIMITED, CacheFiles, Role, encoding, time_left_ns
-from nndriver.client.session import Handle, Session
-from nndriver.client.sharing import LEAST_IN_PLACE_BYTES
+from nndriver.client.hal_calls import RemoteBuffer
+from nndriver.client.hal_requests import UNLIMITED, encoding, time_left_ns
+from nndriver.client.prepared import RemotePreparedModel
+from nndriver.client.transports.tensor_pool import LEAST_IN_PLACE_BYTES
 from nndriver.errors import invalid, require
 from nndriver.formats.model import Model
 from nndriver.interface import (
@@ -26,38 +24,21 @@ from nndriver.interface import (
     level_of,
 )
 from nndriver.model.types import Array
-from nndriver.transport import cache as caching
-from nndriver.transport import wire
+from nndriver.transport import hal_cache, wire
 from nndriver.transport.address import DEFAULT_ADDRESS, Address
+from nndriver.transport.hal_cache import CacheFiles
 from nndriver.transport.memory import SharedMemory
+from nndriver.transport.uploads import Upload
 from nndriver.v1 import driver_pb2 as pb
 
 
-class RemoteBuffer:
-    def __init__(
-        self, connection: Connection, session: Session, response: pb.AllocateResponse
-    ) -> None:
-        self._connection = connection
-        self._handle = Handle(session, response.handle)
-        self.token = response.token
+@dataclass(frozen=True)
+class Role:
+    """An input or an output in which a buffer may be used."""
 
-    def copy_from(self, memory: SharedMemory, dimensions: Sequence[int] = ()) -> None:
-        wire.check_fits_message([memory.array])
-        with encoding():
-            request = pb.WriteBufferRequest(
-                handle=self._handle.name, data=memory.array.tobytes(), dimensions=dimensions
-            )
-        with self._connection.calling():
-            self._connection.stub.WriteBuffer(request)
-
-    def copy_to(self, memory: SharedMemory) -> None:
-        request = pb.ReadBufferRequest(handle=self._handle.name, size=memory.size)
-        with self._connection.calling():
-            response = self._connection.stub.ReadBuffer(request)
-        memory.array[...] = np.frombuffer(response.data, np.uint8)
-
-    def release(self) -> None:
-        self._handle.release()
+    model: RemotePreparedModel | None
+    index: int
+    probability: float = 1.0
 
 
 class RemoteDevice(Device):
@@ -65,35 +46,31 @@ class RemoteDevice(Device):
         self._connection = connection
 
     def get_capabilities(self) -> Capabilities:
-        def attempt(_: bool) -> Capabilities:
-            with self._connection.calling():
-                response = self._connection.stub.GetCapabilities(pb.GetCapabilitiesRequest())
-            return wire.decode_capabilities(response)
-
-        return self._connection.persist(attempt)
+        connection, request = self._connection, pb.GetCapabilitiesRequest()
+        response = connection.persist(
+            lambda _: connection.session().call("GetCapabilities", request)
+        )
+        return wire.decode_capabilities(response)
 
     def explain_support(self, model: Model) -> list[OperationSupport]:
-        request = pb.GetSupportedOperationsRequest(model=wire.encode_model(model))
+        message, attachment = Upload.of(model).message()
+        request = pb.GetSupportedOperationsRequest(model=message)
 
         def attempt(interrupted: bool) -> list[OperationSupport]:
             request.interrupted = interrupted
-            with self._connection.calling():
-                response = self._connection.stub.GetSupportedOperations(request)
-            return [wire.decode_support(each) for each in response.operations]
+            response = self._connection.session().call(
+                "GetSupportedOperations", request, attachment
+            )
+            return [*map(wire.decode_support, response.operations)]
 
         return self._connection.persist(attempt)
 
     def prepare(
         self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
     ) -> RemotePreparedModel:
-        connection, recipe = self._connection, Recipe(model, half, level_of(Priority, priority))
-
-        def attempt(interrupted: bool) -> RemotePreparedModel:
-            session = connection.session()
-            response = recipe.prepare(connection, session_for_models(session), interrupted)
-            return RemotePreparedModel(connection, session, response, recipe)
-
-        return connection.persist(attempt)
+        bound = BoundModel(self._connection, Upload.of(model, half), level_of(Priority, priority))
+        self._connection.persist(bound.prepare)
+        return RemotePreparedModel(bound, model.variables.read + model.variables.written)
 
     def prepare_in_background(
         self,
@@ -107,7 +84,7 @@ class RemoteDevice(Device):
     ) -> Future[RemotePreparedModel]:
         """Bad arguments raise at once. Keep the cache files open until the future is done."""
         request = pb.PrepareRequest(
-            model=wire.encode_model(model),
+            model=Upload.of(model).message(inline=True)[0],
             half=half,
             preference=level_of(Preference, preference),
             priority=level_of(Priority, priority),
@@ -125,7 +102,7 @@ class RemoteDevice(Device):
         request = pb.PrepareRequest(
             timeout_ns=time_left_ns(deadline_ns),
             cache_token=bytes(cache.token),
-            cache=caching.read_file(cache.model[0]),
+            cache=hal_cache.read_file(cache.model[0]),
         )
         return self._prepare_in_background(request, None)
 
@@ -138,49 +115,58 @@ class RemoteDevice(Device):
                 input_roles=[*map(_encode_role, input_roles)],
                 output_roles=[*map(_encode_role, output_roles)],
             )
-        connection, session = self._connection, self._connection.session()
-        request.session = session.name
-        with connection.calling():
-            return RemoteBuffer(connection, session, connection.stub.Allocate(request))
+        return RemoteBuffer(self._connection, request)
 
     def link_to_death(self, callback: Callable[[], None]) -> None:
         """It is called once, on a thread of its own, if the service goes before `close`."""
-        self._connection.link_to_death(callback)
+        if_alive = weakref.ref(self._connection)
+
+        def notify() -> None:
+            if (connection := if_alive()) and not connection.is_closed:
+                callback()
+
+        self._connection.once(self._connection.session).on_end(notify)
 
     def close(self) -> None:
         self._connection.close()
 
     def _host_bytes(self, size: int) -> Array | None:
         connection = self._connection
-        is_shared = (
+        if (
             size >= LEAST_IN_PLACE_BYTES
-            and connection.persist(lambda _: connection.session()).shares_memory
-        )
-        return SharedMemory(size).array if is_shared else None
+            and connection.persist(lambda _: connection.session()).slots
+        ):
+            return SharedMemory(size).array
+        return None
 
     def _prepare_in_background(
         self, request: pb.PrepareRequest, cache_file: int | None
     ) -> Future[RemotePreparedModel]:
-        connection, session = self._connection, self._connection.session()
+        connection = self._connection
+        session, grpc = connection.once(connection.session), connection.grpc
         request.session = session.name
-        with connection.calling():
-            call = connection.stub.PrepareInBackground(request)
-            next_message(call)
+        call = connection.once(lambda: grpc.open_stream("PrepareInBackground", request))
+        connection.once(lambda: grpc.next_message(call))
 
-        def finish(last: pb.PrepareProgress) -> RemotePreparedModel:
-            if cache_file is not None:
-                caching.write_file(cache_file, last.prepared.cache)
-            return RemotePreparedModel(connection, session, last.prepared)
+        def finish() -> RemotePreparedModel:
+            response, bound = grpc.next_message(call).prepared, BoundModel(connection, None)
+            bound.adopt(session, response)
+            if cache_file is not None and not future.cancelled():
+                hal_cache.write_file(cache_file, response.cache)
+            return RemotePreparedModel(bound)
 
-        return beside_call(connection, call, finish)
+        future = Future[RemotePreparedModel]()
+        future.add_done_callback(lambda done: done.cancelled() and call.cancel())
+        in_thread("nndriver-prepare", lambda: settle(future, lambda: connection.once(finish)))
+        return future
 
 
 def _encode_role(role: Role) -> pb.BufferRole:
     if not isinstance(role.model, RemotePreparedModel):
         raise invalid("a role needs a model that this driver prepared")
-    return pb.BufferRole(
-        model=role.model.held_name(), index=role.index, probability=role.probability
-    )
+    model = role.model.model
+    name = model.connection.once(model.current).name
+    return pb.BufferRole(model=name, index=role.index, probability=role.probability)
 
 
 def connect(

@@ -1,170 +1,148 @@
-"""A client's session, and the handles that it holds there."""
+"""A client's session: it picks the transport of each call, and holds the handles."""
 
-import threading
+import select
+import socket
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
-import grpc
-from tenacity import Retrying, retry_if_exception_type, stop_after_attempt, wait_random
+from google.protobuf.message import Message
 
-from nndriver.client.cleanup import deferrer
-from nndriver.client.losses import Lost, error_of
-from nndriver.client.sharing import Sharing
-from nndriver.errors import DriverError, ErrorStatus, UnknownName
-from nndriver.transport import wire
-from nndriver.transport.address import Address
+from nndriver.client.background import defer, in_thread
+from nndriver.client.recovery import repeat_at_home
+from nndriver.client.transports.base import Lost, Transport, lost
+from nndriver.client.transports.local_socket import SharedPools, ask
+from nndriver.client.transports.rpc import GrpcTransport
+from nndriver.client.transports.slots import Slots
+from nndriver.errors import DriverError
+from nndriver.model.content import SealedBytes
+from nndriver.transport.event_loop import background_loop
 from nndriver.v1 import driver_pb2 as pb
-from nndriver.v1.driver_pb2_grpc import DriverStub
-
-if TYPE_CHECKING:
-    from nndriver.client.burst import SharedBurst
-    from nndriver.client.lanes import Lanes
-
-TRIES_FOR_HOME = 64
-"""Among 3 replicas, all of them miss by chance once in 10^11 calls."""
-_PAUSE_SECONDS = 0.002
-_RELEASE_SECONDS = 10
-
-_Result = TypeVar("_Result")
-
-_releases: set[object] = set()
-"""gRPC cancels a call that nothing refers to."""
-
-
-class OutOfReach(DriverError):
-    """A balancer sends this client's calls everywhere but to its session."""
+from nndriver.v1.local_pb2 import ShareRequest
 
 
 class Session:
-    """It ends with its call, and so also when it is dropped."""
+    """It lasts for as long as one connection or one gRPC call, and so ends when it is dropped."""
 
-    def __init__(self, stub: DriverStub, address: Address, shared_memory: bool) -> None:
-        self._stub, self._address, self._defer = stub, address, deferrer()
-        self.call: Any = stub.OpenSession(pb.OpenSessionRequest())
-        opened = next(self.call, None)
-        if opened is None:
-            raise self._ended()
-        self.name: str = opened.session
-        path = address.local_socket(opened.local_socket) if shared_memory else None
-        self.sharing = Sharing(self.name, path, partial(_release_if_alive, weakref.ref(self)))
+    def __init__(self, grpc: GrpcTransport, local_socket: str | None, secret: str) -> None:
+        """It is opened on the local socket if that can be reached, and otherwise over gRPC."""
+        self.grpc, self.address = grpc, grpc.address
+        self.slots: Slots | None = None
         self.is_spread = False
-        """Whether calls have reached other replicas than its own."""
-        self.is_out_of_reach = False
-        self.lanes_lock = threading.Lock()
-        self.lanes: weakref.WeakSet[SharedBurst] = weakref.WeakSet()
-        self.lane_holders: weakref.WeakSet[Lanes] = weakref.WeakSet()
+        """Whether a balancer has sent calls to other replicas than this session's."""
+        self.is_out_of_reach = self.is_inherited = False
+        self._link: socket.socket | None = None
+        self._call: Any = None
+        self._ends: list[None] = []
+        """Not empty once it has ended. A callback holds this, and so does not keep the session."""
+        self._on_end: list[Callable[[], None]] = []
+        request = ShareRequest(open_session=True, secret=secret, client=grpc.client)
+        if local_socket and (granted := ask(local_socket, request)):
+            self._link, self.name = granted.link, granted.response.handle
+            weakref.finalize(self, _hang_up, granted.link).atexit = False
+            pools = SharedPools(local_socket, self.name, partial(_release_soon, weakref.ref(self)))
+            self.slots = Slots(pools, self.address)
+        else:
+            self._call = grpc.open_stream("OpenSession", pb.OpenSessionRequest())
+            self._call.add_done_callback(partial(_note_end, self._ends))
+            self.name = grpc.next_message(self._call).session
 
     @property
     def is_open(self) -> bool:
-        return not self.call.done()
-
-    @property
-    def shares_memory(self) -> bool:
-        """For calls that need no session, which may go to any replica."""
-        return self.sharing.is_possible and not self.is_spread
+        if self._link and not self._ends:
+            events = select.poll()
+            events.register(self._link, select.POLLIN)  # The service sends nothing on it.
+            self._ends += [None] * len(events.poll(0))
+        return not self._ends
 
     def check_open(self) -> None:
-        if self.call.done():
-            raise self._ended()
+        if not self.is_open:
+            raise lost(self.address, "the session has ended: the service has stopped", Lost)
+
+    def transport(
+        self, model: str = "", otherwise: Callable[[], Transport] | None = None
+    ) -> Transport:
+        """For one call: a slot if one can be had, or else gRPC."""
+        if self.slots and (slot := self.slots.take(model)):
+            return slot
+        self.check_open()
+        return otherwise() if otherwise else self.grpc
+
+    def call(self, method: str, request: Message, attachment: SealedBytes | None = None) -> Any:
+        return self.transport().call(method, request, attachment)
 
     def note_unknown(self) -> None:
         """One of its names was unknown where a call arrived."""
         self.check_open()
         self.is_spread = True
 
-    def at_home(self, call: Callable[[], _Result]) -> _Result:
-        """Repeats a call that only this session's replica can serve, until it arrives there."""
-
-        def attempt() -> _Result:
-            try:
-                return call()
-            except UnknownName:
-                self.note_unknown()
-                raise
-
-        with suppress(UnknownName):
-            return attempt()
-        with suppress(UnknownName):
-            return Retrying(
-                retry=retry_if_exception_type(UnknownName),
-                stop=stop_after_attempt(TRIES_FOR_HOME - 1),
-                wait=wait_random(0, _PAUSE_SECONDS),
-                reraise=True,
-            )(attempt)
-        self.is_out_of_reach = True
-        raise OutOfReach(
-            ErrorStatus.DEVICE_UNAVAILABLE,
-            f"a stream's state lives in one replica, and {TRIES_FOR_HOME} calls to {self._address} "
-            f"reached others: have the balancer route by the header {wire.CLIENT_KEY}",
-        )
+    def at_home(self, call: Callable[[], Any]) -> Any:
+        """For a call that only this session's replica can serve."""
+        return repeat_at_home(call, self)
 
     def release(self, handle: str) -> None:
-        """Whatever goes wrong, it is gone with the session."""
-        for _ in range(TRIES_FOR_HOME):
-            call = self._start_release(handle)
-            if call is None or not self._has_missed(call):
-                return
+        """Whatever goes wrong, what the handle names is gone with the session."""
+        if self.slots and not self.is_inherited:
+            self.slots.forget(handle)
+        with suppress(DriverError):
+            self.at_home(lambda: self.call("Release", pb.ReleaseRequest(handle=handle)))
 
-    def release_soon(self, handle: str, tries: int = TRIES_FOR_HOME) -> None:
-        """Never waits or fails: it runs in the garbage collector."""
+    def on_end(self, callback: Callable[[], None]) -> None:
+        """It is called once, on a thread of its own."""
+        notify = partial(in_thread, "nndriver-death", callback)
+        if self._link is None:
+            self._call.add_done_callback(lambda _: notify())
+            return
+        loop, link = background_loop("nndriver-client"), self._link
+        callbacks = self._on_end
 
-        def start() -> None:
-            if call := self._start_release(handle):
-                _releases.add(call)
-                call.add_done_callback(finish)
+        def on_readable() -> None:
+            loop.remove_reader(link)
+            while callbacks:
+                callbacks.pop()()
 
-        def finish(call: Any) -> None:
-            _releases.discard(call)
-            if tries > 1 and self._has_missed(call):
-                self.release_soon(handle, tries - 1)
-
-        self._defer(start)
+        callbacks.append(notify)
+        loop.call_soon_threadsafe(loop.add_reader, link, on_readable)
 
     def close(self) -> None:
-        """What closing the channel leaves."""
-        self.sharing.close()
-        with self.lanes_lock:
-            lanes, holders = [*self.lanes], [*self.lane_holders]
-        for lane in lanes:
-            lane.hang_up()
-        for holder in holders:
-            holder.close()
-
-    def _start_release(self, handle: str) -> Any:
-        if not self.is_open:
-            return None
-        try:
-            request = pb.ReleaseRequest(handle=handle)
-            return self._stub.Release.future(request, timeout=_RELEASE_SECONDS)
-        except ValueError:  # The channel is closed.
-            return None
-
-    def _has_missed(self, release: grpc.Call) -> bool:
-        return isinstance(error_of(release, self._address), UnknownName)
-
-    def _ended(self) -> Lost:
-        message = f"the session with {self._address} has ended: the service has stopped"
-        return Lost(ErrorStatus.DEVICE_UNAVAILABLE, message)
-
-
-def _release_if_alive(session: weakref.ref[Session], handle: str) -> None:
-    """Memory does not keep a session, whose end frees it all anyway."""
-    if alive := session():
-        alive.release_soon(handle)
+        self._ends.append(None)
+        if self._link and self.slots:
+            if self.is_inherited:  # A shutdown would end the parent's session.
+                self._link.close()
+            else:
+                _hang_up(self._link)
+            self.slots.close(is_inherited=self.is_inherited)
 
 
 class Handle:
     """Something that the service keeps until this is released or dropped."""
 
     def __init__(self, session: Session, name: str) -> None:
-        self.session = session
-        self.name = name
-        self._finalizer = weakref.finalize(self, session.release_soon, name)
-        self._finalizer.atexit = False
+        self.session, self.name = session, name
+        self._release_soon = weakref.finalize(self, defer, partial(session.release, name))
+        self._release_soon.atexit = False
 
     def release(self) -> None:
-        if self._finalizer.detach():
-            self.session.release(self.name)
+        try:
+            if self._release_soon.alive:
+                self.session.release(self.name)
+                self._release_soon.detach()
+        finally:
+            self._release_soon()  # After an interrupt, another thread finishes the job.
+
+
+def _hang_up(link: socket.socket) -> None:
+    with suppress(OSError):
+        link.shutdown(socket.SHUT_RDWR)
+
+
+def _note_end(ends: list[None], call: object) -> None:
+    ends.append(None)
+
+
+def _release_soon(session: weakref.ref[Session], handle: str) -> None:
+    """Memory does not keep its session alive, since the session's end frees it anyway."""
+    if alive := session():
+        defer(partial(alive.release, handle))

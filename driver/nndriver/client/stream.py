@@ -1,20 +1,19 @@
 """A stream behind a socket. Its variables live in one session, and end with it."""
 
-import threading
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
+from nndriver.client.binding import BoundModel
 from nndriver.client.connection import Connection
-from nndriver.client.losses import Lost
-from nndriver.client.session import Handle, OutOfReach
+from nndriver.client.execution import Execution, delivered, input_arrays
+from nndriver.client.recovery import OutOfReach
+from nndriver.client.session import Handle
+from nndriver.client.transports.base import Lost, Outcome
 from nndriver.errors import DriverError, ErrorStatus, invalid
+from nndriver.forking import new_lock
 from nndriver.interface import Inputs, Stream
 from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX
 from nndriver.model.types import Array
 from nndriver.v1 import driver_pb2 as pb
-
-if TYPE_CHECKING:
-    from nndriver.client.model import RemotePreparedModel
 
 
 class RemoteVariables:
@@ -22,12 +21,12 @@ class RemoteVariables:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._handle: Handle | None = None
         """None for as long as no model has variables."""
         self._spoiled = ""
         """The handle of variables that a run may or may not have changed."""
-        self._has_resources = False
+        self._has_resources = self._has_run = False
 
     def join(self, names: tuple[str, ...]) -> None:
         with self._lock:
@@ -35,27 +34,26 @@ class RemoteVariables:
             if self._handle is None:
                 self._open()
 
-    def execute(self, prepared: "RemotePreparedModel", inputs: Inputs) -> list[Array]:
-        prepared.check_usable()
-        handle, arrays = self._handle, prepared.arrays(inputs)
-        assert handle is not None
+    def execute(self, model: BoundModel, inputs: Inputs) -> list[Array]:
+        model.check_usable()
+        arrays, handle = input_arrays(model, inputs), self._own_handle()
         session = handle.session
 
         def bind(_: bool) -> str:
             if not self._is_intact(handle):
                 raise self._loss()
-            return prepared.bind_at_home(session).name
+            return model.in_session(session).name
 
-        def run() -> list[Array]:
-            prepared.check_usable()
-            request = pb.ExecuteRequest(handle=model, stream=handle.name)
-            tray = prepared.load(session.sharing, request, arrays)
-            return prepared.unload(session.sharing, self.connection.execute(request), tray)
+        def run() -> Outcome:
+            model.check_usable()
+            fields = {"handle": name, "stream": handle.name}
+            return session.transport(name).execute(fields, arrays, model.output_bytes)
 
-        model = self.connection.persist(bind)
+        name, self._has_run = self.connection.persist(bind), True
         try:
-            return session.at_home(run)
+            return delivered(model, session.at_home(run)).outputs
         except Lost:
+            self.connection.check_open()
             self._spoiled = handle.name
             raise self._loss() from None
 
@@ -67,68 +65,69 @@ class RemoteVariables:
             if self._is_intact(handle):
                 request = pb.ResetStreamRequest(handle=handle.name, keep_resources=keep_resources)
                 with suppress(Lost, OutOfReach):
-                    return handle.session.at_home(lambda: self._send_reset(request))
+                    handle.session.at_home(lambda: handle.session.call("ResetStream", request))
+                    self._has_run &= keep_resources and self._has_resources
+                    return
                 self._spoiled = handle.name
-            if keep_resources and self._has_resources:
+            if keep_resources and self._has_resources and self._has_run:
                 raise self._loss("its resource variables cannot be kept")
             self._open()
 
-    def _send_reset(self, request: pb.ResetStreamRequest) -> None:
-        with self.connection.calling():
-            self.connection.stub.ResetStream(request)
+    def _own_handle(self) -> Handle:
+        """A forked child gets variables of its own, if no run has changed the initial ones."""
+        with self._lock:
+            assert self._handle is not None
+            if self._handle.session.is_inherited and not self._has_run:
+                self._open()
+            return self._handle
 
     def _open(self) -> None:
-        connection = self.connection
-
         def attempt(_: bool) -> Handle:
-            session = connection.session()
-
-            def call() -> Handle:
-                with connection.calling():
-                    opened = connection.stub.OpenStream(pb.OpenStreamRequest(session=session.name))
-                return Handle(session, opened.handle)
-
-            return session.at_home(call)
+            session = self.connection.session()
+            request = pb.OpenStreamRequest(session=session.name)
+            return Handle(
+                session, session.at_home(lambda: session.call("OpenStream", request)).handle
+            )
 
         try:
-            self._handle = connection.persist(attempt)
+            self._handle = self.connection.persist(attempt)
         except OutOfReach:  # If the balancer has only moved this client, a new session works.
-            self._handle = connection.persist(attempt)
+            self._handle = self.connection.persist(attempt)
+        self._has_run = False
 
     def _is_intact(self, handle: Handle) -> bool:
         return handle.session.is_open and handle.name != self._spoiled
 
     def _loss(self, advice: str = "reset() starts it afresh") -> DriverError:
-        return DriverError(
-            ErrorStatus.DEVICE_UNAVAILABLE,
-            f"the stream's state is lost, since the service at {self.connection.address} "
-            f"has stopped or was cut off; {advice}",
-        )
+        cause = f"the service at {self.connection.address} has stopped or was cut off"
+        if self._handle and self._handle.session.is_inherited:
+            cause = "it stays with the process that this one was forked from"
+        message = f"the stream's state is lost, since {cause}; {advice}"
+        return DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message)
 
 
 class RemoteStream(Stream):
-    def __init__(self, prepared: "RemotePreparedModel", sharing: Stream | None) -> None:
+    def __init__(
+        self, model: BoundModel, names: tuple[str, ...] | None, sharing: Stream | None
+    ) -> None:
+        """`names` are those of the model's variables, or None if they are not known."""
         if sharing is None:
-            variables = RemoteVariables(prepared.connection)
-        elif (
-            isinstance(sharing, RemoteStream) and sharing._held().connection is prepared.connection
-        ):
+            variables = RemoteVariables(model.connection)
+        elif isinstance(sharing, RemoteStream) and sharing._held().connection is model.connection:
             variables = sharing._held()
         else:
             raise invalid("streams can share variables only within one device")
-        prepared.connection.check_open()
-        names = prepared.variable_names
-        self._is_stateful = names is None or bool(names)
+        model.connection.check_open()
+        self._model, self._is_stateful = model, names is None or bool(names)
         if self._is_stateful:
             variables.join(names or ())
-        self._prepared = prepared
         self._variables: RemoteVariables | None = variables
 
     def execute(self, inputs: Inputs) -> list[Array]:
         variables = self._held()
         if self._is_stateful:
-            return variables.execute(self._prepared, inputs)
-        return self._prepared.execute(inputs)
+            return variables.execute(self._model, inputs)
+        return Execution(self._model, inputs).run().outputs
 
     def reset(self, *, keep_resources: bool = False) -> None:
         self._held().reset(keep_resources)

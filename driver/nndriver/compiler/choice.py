@@ -2,47 +2,44 @@
 
 import hashlib
 import statistics
-import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
 
 import numpy as np
 
 from nndriver.backend.contract import DeviceType
 from nndriver.backend.discovery import Backends
 from nndriver.compiler import cost
+from nndriver.compiler.context import RunContext
+from nndriver.compiler.executable import Executable
 from nndriver.errors import DriverError
+from nndriver.forking import new_lock
 from nndriver.formats.model import Model, TfliteSource
 from nndriver.graph.validation import validate
-from nndriver.interface import PreparedModel
 
 _TRIAL_RUNS, _TRIAL_US = 30, 10_000
 _REMEMBERED_MODELS = 4096
 
-_Prepared = TypeVar("_Prepared", bound=PreparedModel)
-
 
 @dataclass(frozen=True)
-class Choice(Generic[_Prepared]):
+class Choice:
     backends: Backends
     reason: str = ""
     """Why the others are left out."""
-    prepared: _Prepared | None = None
+    executable: Executable | None = None
     """On `backends`, if choosing needed that."""
 
 
 class Chooser:
-    """It remembers what it timed, so that every answer about a model is the same."""
+    """Picks the CPU or the GPU for a model. Timings are kept, so that the answer never changes."""
 
     def __init__(self, backends: Backends) -> None:
         self._all = backends
         self._cpus = {n: each for n, each in backends.items() if each.device_type is DeviceType.CPU}
         self._cpu_us: dict[bytes, float | None] = {}
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
-    def choose(self, model: Model, prepare: Callable[[Backends], _Prepared]) -> Choice[_Prepared]:
+    def choose(self, model: Model, half: bool = False) -> Choice:
         first, valid = next(iter(self._all)), validate(model)
         if first in self._cpus or not self._cpus or not valid.likely_shapes_fit():
             return Choice(self._all)
@@ -54,40 +51,40 @@ class Chooser:
         if (self._cpu_us.get(key) or 0) * estimate.gpu_share > needed_us:
             return Choice(self._all)
         try:
-            prepared = prepare(self._cpus)
+            executable = Executable(model, self._cpus, half)
         except DriverError:
             return Choice(self._all)
         # Blank inputs could keep a loop going.
-        cpu_us = None if valid.callees else self._remembered_us(key, model, prepared)
+        cpu_us = None if valid.callees else self._remembered_us(key, model, executable)
         if (cpu_us or 0) * estimate.gpu_share > needed_us:
             return Choice(self._all)
         reason = f"the model is too small for it: about {estimate.gpu_us:.0f} µs there"
         if cpu_us is not None:
             reason += f", against {cpu_us * estimate.gpu_share:.0f} µs on the CPU"
-        return Choice(self._cpus, reason, prepared)
+        return Choice(self._cpus, reason, executable)
 
-    def _remembered_us(self, key: bytes, model: Model, prepared: PreparedModel) -> float | None:
+    def _remembered_us(self, key: bytes, model: Model, executable: Executable) -> float | None:
         with self._lock:
             if key not in self._cpu_us:
                 if len(self._cpu_us) >= _REMEMBERED_MODELS:
                     del self._cpu_us[next(iter(self._cpu_us))]
-                self._cpu_us[key] = trial_us(model, prepared)
+                self._cpu_us[key] = trial_us(model, executable)
             return self._cpu_us[key]
 
 
-def trial_us(model: Model, prepared: PreparedModel) -> float | None:
+def trial_us(model: Model, executable: Executable) -> float | None:
     """A typical run on zeros, or None where the model cannot run on those."""
     shapes = validate(model).likely()[0].shapes
     blanks = [
-        np.zeros(shapes[index] or (), info.dtype)
-        for index, info in zip(model.inputs, prepared.inputs, strict=True)
+        np.full(shapes[index] or (), b"" if info.dtype.hasobject else 0, info.dtype)
+        for index, info in zip(model.inputs, executable.inputs, strict=True)
     ]
     samples: list[float] = []
     while len(samples) < 2 or (len(samples) < _TRIAL_RUNS and sum(samples) < _TRIAL_US):
         start = time.perf_counter()
         try:
-            prepared.execute(blanks)
-        except DriverError:
+            executable.run(blanks, RunContext())
+        except Exception:  # Zeros are not legal for every model.
             return None
         samples.append((time.perf_counter() - start) * 1e6)
     return statistics.median_low(samples)

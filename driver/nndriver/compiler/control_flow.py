@@ -1,37 +1,23 @@
-"""IF and WHILE. The runtime decides, and the backends run the bodies."""
+"""IF and WHILE. The driver decides, and the backends run the bodies."""
 
 import time
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from nndriver.backend.context import current as current_run
+from nndriver.backend.context import endless_loop
+from nndriver.compiler.context import RunContext, Stopwatch
 from nndriver.compiler.partition import Part
-from nndriver.compiler.plans import Stopwatch, Values, compilations
-from nndriver.errors import DriverError, ErrorStatus, located, require
+from nndriver.compiler.plans import Values
+from nndriver.errors import located, require
 from nndriver.graph.validation import ValidSubgraph
 from nndriver.model.types import Array
 
-HAL_LOOP_SECONDS = 2.0
-EXTENDED_LOOP_SECONDS = 15.0
 # Compiling is not the loop's doing, yet a loop whose shapes keep growing must still end.
 _COMPILING_TURN_SECONDS = 0.02
 
 
 class Callee(Protocol):
-    def run(self, inputs: Sequence[Array | None], stopwatch: Stopwatch | None) -> list[Array]: ...
-
-
-def loop_seconds(extended: bool) -> float:
-    """The limit of a loop in this thread's run."""
-    terms = current_run.terms
-    if terms and terms.loop_seconds is not None:
-        return terms.loop_seconds
-    return EXTENDED_LOOP_SECONDS if extended else HAL_LOOP_SECONDS
-
-
-def endless_loop(seconds: float) -> DriverError:
-    message = f"the loop did not end in {seconds:g} s"
-    return DriverError(ErrorStatus.MISSED_DEADLINE_TRANSIENT, message)
+    def run(self, inputs: Sequence[Array | None], context: RunContext) -> list[Array]: ...
 
 
 def _is_true(condition: Array | None) -> bool:
@@ -53,35 +39,36 @@ class ControlStep:
         self._callees = callees
         self._constants = constants
 
-    def run(self, values: Values, stopwatch: Stopwatch | None = None) -> None:
+    def run(self, values: Values, context: RunContext) -> None:
         subgraph, binding = self._valid.subgraph, self._valid.bindings[self._position]
         assert binding is not None
         inputs = [values[i] if i in values else self._constants.get(i) for _, i in binding.data]
-        inner = stopwatch and Stopwatch(stopwatch.per_kernel)
-        with located(subgraph.describe_operation(self._position)):
-            if binding.operator.name == "IF":
-                results = self._callees[0 if _is_true(inputs[0]) else 1].run(inputs[1:], inner)
-            else:
-                results = self._loop(inputs, inner)
-        if stopwatch and inner:
-            stopwatch.absorb(inner, binding.operator.name, self._position)
+        outer = context.stopwatch
+        inner = context.stopwatch = outer and Stopwatch(outer.per_kernel)
+        try:
+            with located(subgraph.describe_operation(self._position)):
+                if binding.operator.name == "IF":
+                    branch = self._callees[0 if _is_true(inputs[0]) else 1]
+                    results = branch.run(inputs[1:], context)
+                else:
+                    results = self._loop(inputs, context)
+        finally:
+            context.stopwatch = outer
+        if outer and inner:
+            outer.absorb(inner, binding.operator.name, self._position)
         values.update(zip(binding.outputs, results, strict=False))
 
-    def _loop(self, current: list[Array | None], stopwatch: Stopwatch | None) -> list[Array]:
+    def _loop(self, current: list[Array | None], context: RunContext) -> list[Array]:
         condition, body = self._callees
-        limit, terms, spent = loop_seconds(self._valid.extended), current_run.terms, 0.0
+        limit, spent = context.loop_seconds(self._valid.extended), 0.0
         while spent <= limit:
-            if terms:
-                terms.check_turn()
-            start, compiled = time.monotonic(), compilations.count
-            if not _is_true(condition.run(current, stopwatch)[0]):
+            context.check()
+            start, compilations = time.monotonic(), context.compilations
+            if not _is_true(condition.run(current, context)[0]):
                 require(all(each is not None for each in current), "an argument is omitted")
                 return [each.copy() for each in current if each is not None]
-            carried = body.run(current, stopwatch)
+            carried = body.run(current, context)
             current[: len(carried)] = carried
-            spent += (
-                time.monotonic() - start
-                if compilations.count == compiled
-                else _COMPILING_TURN_SECONDS
-            )
+            has_compiled = context.compilations > compilations
+            spent += _COMPILING_TURN_SECONDS if has_compiled else time.monotonic() - start
         raise endless_loop(limit)

@@ -1,20 +1,20 @@
 """Compiles a part for the shapes and parameters that arrive, and keeps the latest plans."""
 
-import threading
 import time
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import numpy as np
 
 from nndriver import budget
-from nndriver.backend.context import current
-from nndriver.backend.contract import Backend, DeviceTensor, KernelTime, Workload
+from nndriver.backend.contract import Backend, DeviceTensor, Workload
+from nndriver.compiler.context import RunContext
 from nndriver.compiler.partition import Part
 from nndriver.compiler.support import first_refusal
-from nndriver.errors import DriverError, ErrorStatus, OverLimit, as_driver_error
+from nndriver.errors import DriverError, ErrorStatus, OverLimit, OverMemoryLimit, as_driver_error
+from nndriver.forking import new_lock
 from nndriver.graph.footprint import constant_bytes, total_bytes
 from nndriver.graph.ir import Graph, Tensor
 from nndriver.graph.lowering import Lowering
@@ -23,21 +23,9 @@ from nndriver.graph.validation import Facts, ValidSubgraph
 from nndriver.model.types import Array, Shape, is_known
 
 MAX_PLANS = 8
-WHOLE_GRAPH = "whole graph"
-"""The name of the one kernel of a workload that cannot tell its kernels apart."""
-
-budget.find_client = lambda: current.terms and current.terms.client
 
 Values = dict[int, Array | None]
 """Arrays by operand index. None is an omitted operand."""
-
-
-class _Tally(threading.local):
-    count = 0
-
-
-compilations = _Tally()
-"""How many plans this thread has compiled."""
 
 
 class CompileFailure(Exception):
@@ -48,43 +36,6 @@ class CompileFailure(Exception):
         self.backend = backend
         self.operations = operations
         self.cause = cause
-
-
-@dataclass
-class Stopwatch:
-    per_kernel: bool
-    device_ns: int = 0
-    kernels: list[KernelTime] = field(default_factory=list)
-    _end_ns: int = 0
-
-    def run(
-        self, workload: Workload, inputs: list[Array], operations: tuple[int, ...]
-    ) -> list[Array]:
-        start = time.perf_counter_ns()
-        outputs, kernels = (
-            workload.profile(inputs) if self.per_kernel else (workload.run(inputs), [])
-        )
-        self.device_ns += time.perf_counter_ns() - start
-        self._append(
-            [replace(k, operations=operations) if k.name == WHOLE_GRAPH else k for k in kernels]
-        )
-        return outputs
-
-    def absorb(self, inner: "Stopwatch", name: str, position: int) -> None:
-        """Counts a subgraph's kernels as one, since their number varies from run to run."""
-        self.device_ns += inner.device_ns
-        if self.per_kernel:
-            moved = sum(each.bytes_moved for each in inner.kernels)
-            arithmetic = sum(each.arithmetic for each in inner.kernels)
-            self._append([KernelTime(name, (position,), inner._end_ns, 0, moved, arithmetic)])
-
-    def _append(self, kernels: list[KernelTime]) -> None:
-        """After all earlier ones. Where the backend gives no starts, they ran one by one."""
-        origin, has_starts = self._end_ns, any(each.start_ns for each in kernels)
-        for kernel in kernels:
-            start = origin + kernel.start_ns if has_starts else self._end_ns
-            self.kernels.append(replace(kernel, start_ns=start))
-            self._end_ns = max(self._end_ns, start + kernel.duration_ns)
 
 
 @dataclass
@@ -101,15 +52,15 @@ class Plan:
     """For its nodes and its outputs. The workload has its own for the rest."""
     last_use: int = 0
 
-    def run(self, values: Values, stopwatch: Stopwatch | None) -> None:
+    def run(self, values: Values, context: RunContext) -> None:
         for index, tensor in self.empty_outputs.items():
             values[index] = np.empty(tensor.shape, tensor.dtype)
         if self.workload is not None:
             inputs = [array for index in self.inputs if (array := values[index]) is not None]
             results = (
-                stopwatch.run(self.workload, inputs, self.operations)
-                if stopwatch
-                else self.workload.run(inputs)
+                context.stopwatch.run(self.workload, inputs, context, self.operations)
+                if context.stopwatch
+                else self.workload.run_within(inputs, context)
             )
             values.update(zip(self.outputs, results, strict=True))
 
@@ -117,11 +68,11 @@ class Plan:
         self,
         values: dict[int, Any],
         room: Callable[[int, Shape], DeviceTensor | None],
-        stopwatch: Stopwatch | None,
+        context: RunContext,
     ) -> None:
         """The values may be on a device. `room` is asked by operand index."""
         if self.workload is None:
-            return self.run(values, stopwatch)
+            return self.run(values, context)
         for index, tensor in self.empty_outputs.items():
             values[index] = np.empty(tensor.shape, tensor.dtype)
         inputs = [value for index in self.inputs if (value := values[index]) is not None]
@@ -129,10 +80,12 @@ class Plan:
             room(index, shape) if is_known(shape) else None
             for index, shape in zip(self.outputs, self.shapes, strict=True)
         ]
+        if not any(isinstance(each, DeviceTensor) for each in (*inputs, *targets)):
+            return self.run(values, context)
         start = time.perf_counter_ns()
         values.update(zip(self.outputs, self.workload.run_on_device(inputs, targets), strict=True))
-        if stopwatch:
-            stopwatch.device_ns += time.perf_counter_ns() - start
+        if context.stopwatch:
+            context.stopwatch.device_ns += time.perf_counter_ns() - start
 
 
 def _fingerprint(parameter: Array | None) -> Hashable:
@@ -153,23 +106,25 @@ class PlanCache:
         self._account = budget.current_account()
         self._plans: dict[Hashable, Plan] = {}
         self._clock = count(1)
-        self._compiling = threading.Lock()
+        self._compiling = new_lock()
 
-    def run(self, values: Values, stopwatch: Stopwatch | None = None) -> None:
+    def run(self, values: Values, context: RunContext) -> None:
         """Reads the part's inputs from `values`, and adds its outputs."""
-        self.plan_for(values).run(values, stopwatch)
+        self.plan_for(values, context).run(values, context)
 
-    def plan_for(self, values: Values) -> Plan:
+    def plan_for(self, values: Values, context: RunContext) -> Plan:
         shapes = {i: None if (array := values[i]) is None else array.shape for i in self.part.data}
         parameters = {i: values[i] for i in self.part.parameters} if self.part.parameters else {}
-        return self.plan(shapes, parameters)
+        return self.plan(shapes, parameters, context)
 
-    def plan(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
+    def plan(
+        self, shapes: Mapping[int, Shape | None], parameters: Values, context: RunContext
+    ) -> Plan:
         key = (*shapes.values(), *map(_fingerprint, parameters.values()))
         plan = self._plans.get(key)
         if plan is None:
             # Locked only here, so that runs of other shapes go on meanwhile.
-            with current.compiling(), self._compiling, budget.charging(self._account):
+            with context.compiling(), self._compiling, budget.charging(self._account):
                 plan = self._plans.get(key) or self._compile_in_room(shapes, parameters)
                 if key not in self._plans and len(self._plans) >= MAX_PLANS:
                     del self._plans[min(self._plans, key=lambda old: self._plans[old].last_use)]
@@ -181,14 +136,13 @@ class PlanCache:
         """Where memory is short, the plans for other shapes give way."""
         try:
             return self._compile(shapes, parameters)
-        except OverLimit as error:
-            if not self._plans or "memory_bytes" not in error.message:
+        except OverMemoryLimit:
+            if not self._plans:
                 raise
         self._plans = {}
         return self._compile(shapes, parameters)
 
     def _compile(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
-        compilations.count += 1
         operations = self._valid.subgraph.operations
         facts = self._constants.about(
             [i for p in self.part.operations for i in operations[p].inputs]
@@ -227,7 +181,5 @@ class PlanCache:
         except OverLimit:
             raise
         except Exception as error:
-            if current.terms:  # A caller's giving up must not count against the backend.
-                current.terms.check()
             cause = as_driver_error(error)
             raise CompileFailure(self.part.backend, self.part.operations, cause) from error

@@ -8,9 +8,10 @@ from nndriver.backend.contract import DeviceTensor
 from nndriver.backend.discovery import Backends
 from nndriver.backend.residency import Resident, Room, on_host
 from nndriver.budget import Charge
+from nndriver.compiler.context import RunContext
 from nndriver.compiler.control_flow import Callee, ControlStep
 from nndriver.compiler.partition import partition
-from nndriver.compiler.plans import CompileFailure, Plan, PlanCache, Stopwatch, Values
+from nndriver.compiler.plans import CompileFailure, Plan, PlanCache, Values
 from nndriver.errors import OverLimit
 from nndriver.graph.lowering import dequantized
 from nndriver.graph.validation import ValidSubgraph
@@ -24,7 +25,7 @@ class Replay(NamedTuple):
 
     shapes: list[Shape | None]
     """Of the inputs that it is for."""
-    run: Callable[[Sequence[Array]], list[Array]]
+    run: Callable[[Sequence[Array], RunContext], list[Array]]
 
 
 def _positions(indexes: Sequence[int], among: Sequence[int]) -> list[int]:
@@ -80,7 +81,8 @@ class Program:
             ):
                 continue
             try:
-                plans.append(step.plan({index: facts.shapes[index] for index in part.data}, {}))
+                likely = {index: facts.shapes[index] for index in part.data}
+                plans.append(step.plan(likely, {}, RunContext()))
             except (CompileFailure, OverLimit):
                 # A guess may be stale, so only real shapes count against a backend.
                 if all(index in self.static.shapes for index in part.data):
@@ -92,19 +94,19 @@ class Program:
     def run(
         self,
         inputs: Sequence[Array | None],
-        stopwatch: Stopwatch | None,
+        context: RunContext,
         plans: Sequence[Plan] | None = None,
     ) -> list[Array]:
         subgraph = self._valid.subgraph
         values = dict(zip(subgraph.inputs, inputs, strict=True))
         for step in plans or self._steps:
-            step.run(values, stopwatch)
+            step.run(values, context)
         for index, constant in self._constant_outputs.items():
             values[index] = constant.copy()
         return [array for index in subgraph.outputs if (array := values[index]) is not None]
 
     def run_on_device(
-        self, inputs: Sequence[Resident | None], room: Room, stopwatch: Stopwatch | None
+        self, inputs: Sequence[Resident | None], room: Room, context: RunContext
     ) -> list[Resident]:
         subgraph = self._valid.subgraph
         values: dict[int, Any] = dict(zip(subgraph.inputs, inputs, strict=True))
@@ -116,11 +118,11 @@ class Program:
         for step in self._steps:
             part, is_plan = step.part, isinstance(step, PlanCache)
             for index in values.keys() & {*part.parameters, *(() if is_plan else part.data)}:
-                values[index] = on_host(values[index])  # The runtime itself reads these.
+                values[index] = on_host(values[index])  # The driver itself reads these.
             if isinstance(step, PlanCache):
-                step.plan_for(values).run_on_device(values, room_of_operand, stopwatch)
+                step.plan_for(values, context).run_on_device(values, room_of_operand, context)
             else:
-                step.run(values, stopwatch)
+                step.run(values, context)
         for index, constant in self._constant_outputs.items():
             values[index] = constant.copy()
         return [value for index in subgraph.outputs if (value := values[index]) is not None]
@@ -129,19 +131,19 @@ class Program:
         binding = self._valid.bindings[plan.operations[0]]
         return binding is not None and binding.operator.runs_alone
 
-    def _replayer(self, plans: list[Plan]) -> Callable[[Sequence[Array]], list[Array]]:
+    def _replayer(self, plans: list[Plan]) -> Callable[[Sequence[Array], RunContext], list[Array]]:
         subgraph = self._valid.subgraph
         workload = plans[0].workload if len(plans) == 1 else None
         if workload is None or not {*subgraph.outputs} <= {*plans[0].outputs}:
-            return partial(self.run, stopwatch=None, plans=plans)
-        (plan,), run = plans, workload.run
+            return partial(self.run, plans=plans)
+        (plan,), run = plans, workload.run_within
         if (plan.inputs, plan.outputs) == (subgraph.inputs, subgraph.outputs):
             return run
         sources = _positions(plan.inputs, subgraph.inputs)
         targets = _positions(subgraph.outputs, plan.outputs)
 
-        def reordered(inputs: Sequence[Array]) -> list[Array]:
-            results = run([inputs[position] for position in sources])
+        def reordered(inputs: Sequence[Array], context: RunContext) -> list[Array]:
+            results = run([inputs[position] for position in sources], context)
             return [results[position] for position in targets]
 
         return reordered
@@ -184,7 +186,7 @@ class Program:
     def _evaluate(self, positions: set[int]) -> None:
         values: Values = {}
         for step in self._cut(positions, half=False) if positions else ():
-            step.run(values)
+            step.run(values, RunContext())
         self._learn(values)
         positions.clear()
 

@@ -8,8 +8,8 @@ from itertools import count
 
 from nndriver.backend.contract import DeviceTensor
 from nndriver.backend.residency import Resident, device_tensor, on_host
-from nndriver.budget import Charge
-from nndriver.engine.prepared import LocalPreparedModel
+from nndriver.budget import Account, Charge
+from nndriver.compiler.executable import Executable
 from nndriver.errors import DriverError, ErrorStatus, invalid, located, require
 from nndriver.model.structure import check_size
 from nndriver.model.subgraph import Operand, array_from_bytes
@@ -38,24 +38,28 @@ def combined(first: Shape | None, second: Shape | None) -> Shape | None:
 
 @dataclass(frozen=True)
 class Role:
-    model: LocalPreparedModel
+    """One input or output of one prepared model."""
+
+    handle: str
+    executable: Executable
     is_input: bool
     index: int
 
     @property
-    def key(self) -> tuple[int, bool, int]:
-        """It does not keep the model alive."""
-        return self.model.serial, self.is_input, self.index
+    def key(self) -> tuple[str, bool, int]:
+        """Identifies the role without keeping the model alive."""
+        return self.handle, self.is_input, self.index
 
     def operand(self) -> Operand:
-        operands = self.model.input_operands if self.is_input else self.model.output_operands
+        model = self.executable
+        operands = model.input_operands if self.is_input else model.output_operands
         side = "input" if self.is_input else "output"
         require(0 <= self.index < len(operands), f"the model has no {side} {self.index}")
         return operands[self.index]
 
 
 class Buffer:
-    """Runs that overlap may leave it any of their values, but never a shape that is not its own."""
+    """A tensor that the driver keeps. If runs overlap, it may end up with the value of either."""
 
     def __init__(
         self, dimensions: Sequence[int], roles: Sequence[Role], client: Hashable = None
@@ -76,8 +80,10 @@ class Buffer:
                 self.shape = combined(self.shape, operand.shape)
         self.dtype = first.type.dtype
         require(not self.dtype.hasobject, "a buffer cannot hold strings")
-        self._backends = [backend for role in roles for backend in role.model.backends_in_use()]
-        self._charge = Charge(client=client)
+        self._backends = [
+            backend for role in roles for backend in role.executable.backends_in_use()
+        ]
+        self._charge = Charge(account=Account(client=client))
         self._tensor: DeviceTensor | None = None
         self._value: Resident | None = None
         if is_known(self.shape):  # So that a lack of memory shows now.

@@ -1,8 +1,8 @@
-"""The driver in this process. The service is this behind gRPC."""
+"""The driver in this process: its backends and its scheduler. A service puts front ends on it."""
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -10,10 +10,11 @@ from nndriver import budget
 from nndriver.backend.contract import DeviceType
 from nndriver.backend.discovery import Backends, start_backends
 from nndriver.compiler.choice import Choice, Chooser
+from nndriver.compiler.executable import Executable, whole_file
 from nndriver.compiler.support import ask_backends
 from nndriver.engine.capabilities import describe_driver
-from nndriver.engine.prepared import LocalPreparedModel, whole_file
-from nndriver.engine.prepared import describe_model as describe_model
+from nndriver.engine.model import LoadedModel
+from nndriver.engine.prepared import LocalPreparedModel
 from nndriver.engine.scheduler import Scheduler
 from nndriver.errors import DriverError, ErrorStatus, only_driver_errors, require
 from nndriver.formats.model import Model
@@ -31,8 +32,9 @@ from nndriver.model.types import Array
 _LEAST_CONCURRENT_RUNS = 4
 
 
-def _charging(model: Model) -> AbstractContextManager[None]:
-    return budget.charging(budget.Account(model.charge.size if isinstance(model, Model) else 0))
+def _charging(model: Model, client: Hashable) -> AbstractContextManager[None]:
+    size = model.charge.size if isinstance(model, Model) else 0
+    return budget.charging(budget.Account(size, client))
 
 
 def _explain(model: Model, backends: Backends) -> list[OperationSupport]:
@@ -66,8 +68,8 @@ class LocalDevice(Device):
     def get_capabilities(self) -> Capabilities:
         return describe_driver(self._open_backends(), self._fp16_enabled)
 
-    def explain_support(self, model: Model) -> list[OperationSupport]:
-        with only_driver_errors(), _charging(model):
+    def explain_support(self, model: Model, client: Hashable = None) -> list[OperationSupport]:
+        with only_driver_errors(), _charging(model, client):
             choice = self._choose(model, half=False)
             answers = _explain(model, choice.backends)
             for name in reversed([each for each in self._backends if each not in choice.backends]):
@@ -82,13 +84,18 @@ class LocalDevice(Device):
         self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
     ) -> LocalPreparedModel:
         priority = level_of(Priority, priority)
-        with only_driver_errors(), _charging(model):
-            half = half or (self._fp16_enabled and isinstance(model, Model) and model.relaxed)
-            choice = self._choose(model, half)
-            prepared = choice.prepared or LocalPreparedModel(model, choice.backends, half)
-        prepared.scheduler, prepared.priority = self.scheduler, priority
+        prepared = LocalPreparedModel(
+            LoadedModel(self.compile(model, half)), self.scheduler, priority
+        )
         self._prepared.add(prepared)
         return prepared
+
+    def compile(self, model: Model, half: bool = False, client: Hashable = None) -> Executable:
+        """`client` is charged for its memory."""
+        with only_driver_errors(), _charging(model, client):
+            half = half or (self._fp16_enabled and isinstance(model, Model) and model.relaxed)
+            choice = self._choose(model, half)
+            return choice.executable or Executable(model, choice.backends, half)
 
     def close(self) -> None:
         self._closed = True
@@ -102,11 +109,11 @@ class LocalDevice(Device):
                 return memory
         return None
 
-    def _choose(self, model: Model, half: bool) -> Choice[LocalPreparedModel]:
+    def _choose(self, model: Model, half: bool) -> Choice:
         backends = self._open_backends()
         if self._chooser is None:
             return Choice(backends)
-        return self._chooser.choose(model, lambda cpus: LocalPreparedModel(model, cpus, half))
+        return self._chooser.choose(model, half)
 
     def _open_backends(self) -> Backends:
         if self._closed:

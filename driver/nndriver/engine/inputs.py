@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from nndriver.backend.contract import DeviceTensor
 from nndriver.errors import DriverError, invalid
 from nndriver.interface import Inputs
 from nndriver.model.structure import check_size
@@ -67,7 +68,9 @@ def checked_inputs(operands: Sequence[Operand], given: Inputs) -> list[Array | N
     return arrays
 
 
-def _checked(value: ArrayLike, operand: Operand) -> Array:
+def _checked(value: Any, operand: Operand) -> Any:
+    if isinstance(value, DeviceTensor):  # A buffer, which was checked against its role.
+        return value
     array = as_array(value, operand.type.dtype)
     if array.shape == operand.shape:
         return array

@@ -10,7 +10,7 @@ from nndriver.model.types import Array, Shape, is_known, shape_text
 
 
 class ShortOutputError(DriverError):
-    """It has the actual shape of every output, and whether each fitted."""
+    """An output is larger than its room. This has every output's shape, and whether it fitted."""
 
     def __init__(self, shapes: Sequence[Shape], sufficient: Sequence[bool]) -> None:
         short = (

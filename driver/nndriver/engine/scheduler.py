@@ -1,173 +1,381 @@
-"""Decides which of the waiting runs goes next."""
+"""One device's queue, and the threads that empty it. Every run goes through `submit` or `run`."""
 
+import atexit
 import math
+import sys
 import threading
 import time
 import weakref
-from bisect import insort
-from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
+from contextlib import contextmanager, nullcontext, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol
 
-from nndriver import limits
-from nndriver.backend.context import Terms, current, missed_deadline
-from nndriver.errors import as_driver_error
+from nndriver.backend.context import cancelled
+from nndriver.engine.admission import admit
+from nndriver.engine.batch_sizes import BatchSizes
+from nndriver.engine.execution import run_alone, run_batch
+from nndriver.engine.model import LoadedModel
+from nndriver.engine.queue import RequestQueue
+from nndriver.engine.request import Request
+from nndriver.errors import DriverError, detached, missed_deadline
+from nndriver.forking import new_lock, notify_after_fork
 
-_CHECK_SECONDS = 0.05  # How soon a waiting run notices that its caller or its time has gone.
-_CHECKS_A_SECOND = 500
+IDLE_SECONDS = 2.0
+"""After this, a thread with nothing to do ends."""
+_EXPIRY_SECONDS = 0.02
+_FILL_POLL_SECONDS = 50e-6
+_SHORT_RUN_NS = 1_000_000
+_INTERRUPTED_EXIT_SECONDS = 0.5
 
-_Result = TypeVar("_Result")
-
-
-def pause(terms: Terms, waiting: int) -> float:
-    """Until a waiting call next looks for its caller. In a crowd, each looks more rarely."""
-    longest = max(_CHECK_SECONDS, waiting / _CHECKS_A_SECOND)
-    return max(min(longest, terms.deadline - time.monotonic()), 0)
-
-
-def check_queue_length(length: int) -> None:
-    limits.check("queue_length", length, "this client's waiting calls", transient=True)
+_Worker = SimpleQueue[None]
+"""A thread that runs requests, known by the queue on which it sleeps."""
 
 
-@dataclass(eq=False)
-class _Waiter:
-    terms: Terms
-    start: Callable[[], object]
-    expire: Callable[[], object] | None = None
-    """For one that has a deadline, and no thread of its own to notice it."""
+class RequestSource(Protocol):
+    """Requests that workers fetch between runs, since waking a thread can cost more than a run."""
+
+    def poll(self) -> list[Request]:
+        """Those that have arrived. It does not wait."""
+
+    def wait(self, running: Sized, news: Sized) -> bool:
+        """Until there may be something to poll, or there is `news`. False if none is expected."""
+
+    def pause(self) -> None:
+        """No worker will poll for a while, so it must submit its requests by itself."""
 
 
 class Scheduler:
-    """Clients take turns. Within one client, a higher priority goes first, then the oldest."""
-
     def __init__(self, concurrent_runs: int) -> None:
         self._limit = concurrent_runs
-        self.running = 0
-        self._lock = threading.Lock()
-        self._queues: dict[Hashable, list[_Waiter]] = {}
-        """The first client is the next."""
-        self._threads = ThreadPoolExecutor(concurrent_runs, "nndriver-run")
-        self._is_watching = False
+        self._lock = new_lock()
+        self.source: RequestSource | None = None
+        self.observer: Callable[[Request], None] | None = None
+        """Sees every request that is done, refused ones too."""
+        self.after_fork()
+        notify_after_fork(self)
+        _schedulers.add(self)
+
+    def after_fork(self) -> None:
+        """A child has no workers, and its parent's requests are not its to run."""
+        self._queue = RequestQueue()
+        # Sets and not counts, so that clearing up after an interrupt can safely be done twice.
+        self._running: set[Request] = set()
+        self._by_model: dict[LoadedModel, set[Request]] = {}
+        self._sequences: dict[Hashable, Request] = {}
+        self._workers: set[_Worker] = set()
+        self._searching: set[_Worker] = set()
+        """Those that will look at the queue before they sleep."""
+        self._sleeping: list[_Worker] = []
+        self._news: list[None] = []
+        """Not empty if the queue has something for a searching worker."""
+        self._expiry: threading.Thread | None = None
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def is_idle(self) -> bool:
+        """Every worker is asleep, and no caller's thread is running a request."""
+        return len(self._workers) <= len(self._sleeping) and not (self._searching or self._running)
 
     @property
     def waiting(self) -> int:
         with self._lock:
-            return sum(map(len, self._queues.values()))
+            return len(self._queue.requests())
 
-    def run(self, terms: Terms, work: Callable[[], _Result]) -> _Result:
-        """On this thread, when its turn comes."""
-        with self._lock:
-            if is_free := self.running < self._limit:
-                self.running += 1
-        if not is_free:
-            self._wait(terms)
-        return self._use_turn(terms, work)
-
-    def submit(self, terms: Terms, work: Callable[[], _Result]) -> Future[_Result]:
-        """On another thread. It holds none while it waits."""
-        future: Future[_Result] = Future()
-
-        def run() -> None:
-            if not future.set_running_or_notify_cancel():
-                return self._end_turn()
-            try:
-                result = self._use_turn(terms, work)
-            except Exception as error:
-                future.set_exception(as_driver_error(error))
-            else:
-                future.set_result(result)
-
-        def withdraw(done: Future[_Result]) -> None:
-            if done.cancelled() and (waiting := if_waiting()) and self._withdraw(waiting):
-                done.set_running_or_notify_cancel()
-
-        def expire() -> None:
-            if future.set_running_or_notify_cancel():
-                future.set_exception(missed_deadline())
-
-        has_deadline = terms.deadline < math.inf
-        waiter = _Waiter(terms, lambda: self._threads.submit(run), expire if has_deadline else None)
-        if_waiting = weakref.ref(waiter)  # Or a kept future would keep its model and inputs.
-        future.add_done_callback(withdraw)
-        self._enqueue(waiter)
-        return future
-
-    def _use_turn(self, terms: Terms, work: Callable[[], _Result]) -> _Result:
-        guard, outer = terms.guard, current.terms
-        if guard:
-            guard.begin(terms)
-        try:
-            current.terms = terms
-            terms.check()
-            return work()
-        except Exception as cause:
-            if guard:
-                guard.failed(cause)
-            raise
-        finally:
-            current.terms = outer
-            if guard:
-                guard.end(terms)
-            self._end_turn()
-
-    def _wait(self, terms: Terms) -> None:
-        started = threading.Event()
-        waiter = _Waiter(terms, started.set)
-        self._enqueue(waiter)
-        try:
-            while not started.wait(pause(terms, self.waiting)):
-                terms.check()
-        except BaseException:
-            if not self._withdraw(waiter):
-                self._end_turn()
-            raise
-
-    def _enqueue(self, waiter: _Waiter) -> None:
-        with self._lock:
-            if self.running >= self._limit:
-                if waiter.expire and not self._is_watching:
-                    threading.Thread(None, self._watch, "nndriver-deadlines", daemon=True).start()
-                    self._is_watching = True
-                client = waiter.terms.client
-                if client is not None:  # A program's own calls may wait in any number.
-                    check_queue_length(len(self._queues.get(client, ())) + 1)
-                queue = self._queues.setdefault(client, [])
-                return insort(queue, waiter, key=lambda each: -each.terms.priority)
-            self.running += 1
-        waiter.start()
-
-    def _watch(self) -> None:
-        while True:
-            time.sleep(_CHECK_SECONDS)
+    def submit(self, request: Request) -> None:
+        """Returns at once. `request.done` is called in every case, also for a refusal."""
+        if self._admit(request):
             with self._lock:
-                watched = [each for queue in self._queues.values() for each in queue if each.expire]
-                if not watched:
-                    self._is_watching = False
+                self._enqueue(request)
+                self._wake_worker()
+
+    def run(self, request: Request) -> list[Any]:
+        """Submits and waits. If nothing else is waiting, the run is done on this thread."""
+        try:
+            if self._admit(request):
+                with self._lock:
+                    if starts_now := not self._queue.clients and self._can_start(request):
+                        self._start(request)
+                    else:
+                        done: SimpleQueue[Request] = SimpleQueue()
+                        request.done = done.put
+                        self._enqueue(request)
+                        self._wake_worker()
+                if starts_now:
+                    request.done = None
+                    run_alone(request)
+                    self._end(request, wake=True)
+                    self._finish(request)
+                else:
+                    done.get()
+        except BaseException:  # Ctrl-C, which can arrive between any two lines.
+            self.cancel(request)
+            if request.done is None:
+                self._end(request, wake=True)
+            raise
+        return request.result()
+
+    def cancel(self, request: Request) -> None:
+        """A waiting request leaves the queue. One that runs stops at its next loop turn."""
+        request.is_cancelled = True
+        with self._lock:
+            was_waiting = self._queue.remove(request)
+        if was_waiting:
+            request.error = cancelled()
+            self._finish(request)
+
+    def withdraw(
+        self, matches: Callable[[Request], bool], error: Callable[[], DriverError]
+    ) -> None:
+        """Fails the waiting requests that match."""
+        with self._lock:
+            requests = [x for x in self._queue.requests() if matches(x) and self._queue.remove(x)]
+        for request in requests:
+            request.error = error()
+            self._finish(request)
+
+    def wake_worker(self) -> None:
+        """For a `done` that may take long, so that the queue does not wait for it."""
+        with self._lock:
+            self._wake_worker()
+
+    def shut_down(self, is_interrupted: bool) -> None:
+        """Before Python exits, since a thread that is still inside a backend could crash it."""
+        self.withdraw(lambda _: True, cancelled)
+        end = time.monotonic() + _INTERRUPTED_EXIT_SECONDS if is_interrupted else math.inf
+        while len(self._workers) > len(self._sleeping) and time.monotonic() < end:
+            for request in [*self._running] * is_interrupted:
+                request.is_cancelled = True
+            time.sleep(0.001)
+
+    def _admit(self, request: Request) -> bool:
+        request.arrival_ns, request.while_compiling = time.perf_counter_ns(), self._compiling
+        try:
+            admit(request, self._queue)
+        except Exception as cause:
+            request.error = detached(cause)
+            self._finish(request)
+            return False
+        return True
+
+    def _finish(self, request: Request) -> None:
+        request.charge = None
+        if self.observer:
+            self.observer(request)
+        if request.done:
+            done, request.done = request.done, _finished
+            done(request)
+
+    # The lock is held in the next four.
+
+    def _enqueue(self, request: Request) -> None:
+        self._queue.add(request)
+        if request.deadline < math.inf and self._expiry is None:
+            self._expiry = _start_thread("nndriver-deadlines", self._expire)
+
+    def _can_start(self, request: Request) -> bool:
+        if not self._running:
+            return request.sequence not in self._sequences
+        return (
+            len(self._running) < self._limit
+            and len(self._by_model.get(request.model, ())) < request.model.concurrency
+            and request.sequence not in self._sequences
+        )
+
+    def _start(self, request: Request) -> None:
+        self._running.add(request)
+        self._by_model.setdefault(request.model, set()).add(request)
+        if request.sequence is not None:
+            self._sequences[request.sequence] = request
+
+    def _wake_worker(self) -> None:
+        if self._searching:
+            self._news[:] = [None]
+        elif self._queue.clients and self._queue.peek(self._can_start):
+            if self._sleeping:
+                (worker := self._sleeping.pop()).put(None)
+            else:
+                _start_thread("nndriver-run", self._work, worker := _Worker())
+            self._searching.add(worker)
+
+    def _end(self, request: Request, *, wake: bool, keep_sequence: bool = False) -> None:
+        with self._lock:
+            self._running.discard(request)
+            if (peers := self._by_model.get(request.model)) is not None:
+                peers.discard(request)
+                if not peers:
+                    del self._by_model[request.model]
+            if not keep_sequence and self._sequences.get(request.sequence) is request:
+                del self._sequences[request.sequence]
+            if wake and self._queue.clients:
+                self._wake_worker()
+
+    @contextmanager
+    def _compiling(self, request: Request) -> Iterator[None]:
+        """A run that meets new shapes gives up its turn meanwhile, so that others go on."""
+        self._end(request, wake=True, keep_sequence=True)
+        if self.source:
+            self.source.pause()
+        monitor = request.model.monitor
+        try:
+            with monitor.compiling(request) if monitor else nullcontext():
+                yield
+        finally:
+            with self._lock:
+                self._start(request)
+
+    def _expire(self) -> None:
+        while True:
+            time.sleep(_EXPIRY_SECONDS)
+            now = time.monotonic()
+            self.withdraw(lambda request: request.deadline <= now, missed_deadline)  # noqa: B023
+            with self._lock:
+                if all(request.deadline == math.inf for request in self._queue.requests()):
+                    self._expiry = None
                     return
-            for each in watched:
-                if each.expire and time.monotonic() >= each.terms.deadline and self._withdraw(each):
-                    each.expire()
 
-    def _withdraw(self, waiter: _Waiter) -> bool:
-        """False if its turn has already come."""
-        with self._lock:
-            queue = self._queues.get(waiter.terms.client, [])
-            if waiter not in queue:
+    def _work(self, worker: _Worker) -> None:
+        self._workers.add(worker)
+        try:
+            while self._serve_next(worker) or self._sleep(worker):
+                pass
+        finally:
+            self._workers.discard(worker)
+
+    def _serve_next(self, worker: _Worker) -> bool:
+        """False if nothing came."""
+        source = self.source
+        self._searching.add(worker)
+        while not (requests := self._take(worker, source.poll() if source else ())):
+            if not source or not source.wait(self._running, self._news):
                 return False
-            queue.remove(waiter)
-            if not queue:
-                del self._queues[waiter.terms.client]
-            return True
+        first = requests[0]
+        batches = first.model.batches
+        if batches and first.is_batchable and (len(requests) > 1 or batches.running.locked()):
+            requests = self._run_as_batch(requests, batches)
+            self._searching.add(worker)  # Or a third thread would wake, and contend for the GIL.
+        else:
+            if source and first.model.last_run_ns > _SHORT_RUN_NS:
+                source.pause()
+            run_alone(first)
+        self._end(first, wake=False)  # This thread looks at the queue next.
+        for request in requests:
+            self._finish(request)
+        return True
 
-    def _end_turn(self) -> None:
+    def _take(self, worker: _Worker, arrivals: Sequence[Request]) -> list[Request]:
+        """The most urgent request that can start, with those that can be rows of its batch."""
+        queue, arrivals = self._queue, [*filter(self._admit, arrivals)]
         with self._lock:
-            if not self._queues:
-                self.running -= 1
-                return
-            client = next(iter(self._queues))
-            queue = self._queues.pop(client)
-            waiter = queue.pop(0)
-            if queue:
-                self._queues[client] = queue
-        waiter.start()
+            self._news.clear()
+            if len(arrivals) == 1 and not queue.clients and self._can_start(arrivals[0]):
+                requests = arrivals
+            else:
+                for request in arrivals:
+                    self._enqueue(request)
+                if not queue.clients or not (first := queue.peek(self._can_start)):
+                    return []
+                batches = first.model.batches if first.is_batchable else None
+                if batches and batches.untried:
+                    batches.note_demand(queue.count_like(first) + batches.last_size)
+                requests = queue.take(first, batches.largest if batches else 1)
+            self._start(requests[0])
+            self._searching.discard(worker)
+            if queue.clients:
+                self._wake_worker()
+        return requests
+
+    def _sleep(self, worker: _Worker) -> bool:
+        """False if the thread should end."""
+        with self._lock:
+            if self._queue.clients and self._queue.peek(self._can_start):
+                return True
+            self._searching.discard(worker)
+            self._sleeping.append(worker)
+        with suppress(Empty):
+            worker.get(timeout=IDLE_SECONDS)
+            return True
+        with self._lock:
+            if worker in self._sleeping:
+                self._sleeping.remove(worker)
+            return not worker.empty()
+
+    def _run_as_batch(self, requests: list[Request], batches: BatchSizes) -> list[Request]:
+        """Gives those that are done. The others are back in the queue."""
+        try:
+            with batches.filling:
+                rows = self._fill(requests, batches)
+        except DriverError:  # There is no memory for the rows.
+            return self._run_again_alone(requests)
+        try:
+            size = batches.size_for(len(requests))
+            requests, surplus = requests[:size], requests[size:]
+            if surplus:
+                with self._lock:
+                    self._queue.put_back(surplus)
+                    self._wake_worker()
+            batches.last_size = len(requests)
+            has_run = run_batch(requests, batches.executables[size], [x[:size] for x in rows])
+        finally:
+            batches.running.release()
+        batches.return_rows(rows)
+        return requests if has_run else self._run_again_alone(requests)
+
+    def _fill(self, requests: list[Request], batches: BatchSizes) -> list[Any]:
+        """Adds requests, and copies in their rows, until it holds `batches.running`.
+
+        So a batch grows only while the device is busy, and never waits for a request to arrive.
+        """
+        most, source, copied = batches.largest, self.source, 0
+        rows, has_turn = batches.take_rows(most), False
+        while True:
+            has_turn = has_turn or batches.running.acquire(blocking=False)
+            arrivals = [*filter(self._admit, source.poll())] if source else ()
+            with self._lock:
+                for request in arrivals:
+                    self._enqueue(request)
+                if self._queue.clients:
+                    requests += self._queue.take(requests[0], most - len(requests))
+                    self._wake_worker()
+            for row in range(copied, len(requests)):
+                for array, given in zip(rows, requests[row].inputs, strict=True):
+                    array[row] = given[0]
+            if has_turn:
+                return rows
+            if copied == len(requests):
+                has_turn = batches.running.acquire(timeout=_FILL_POLL_SECONDS)
+            copied = len(requests)
+
+    def _run_again_alone(self, requests: list[Request]) -> list[Request]:
+        """So that only the request at fault fails."""
+        first, *others = requests
+        for request in requests:
+            request.is_batchable = False
+        with self._lock:
+            self._queue.put_back(others)
+            self._wake_worker()
+        run_alone(first)
+        return [first]
+
+
+def _finished(request: Request) -> None:
+    """Takes the place of a `done` that has been called, and so frees what that referred to."""
+
+
+def _start_thread(name: str, target: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(None, target, name, arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+_schedulers: weakref.WeakSet[Scheduler] = weakref.WeakSet()
+
+
+@atexit.register
+def _shut_down() -> None:
+    is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    for scheduler in [*_schedulers]:
+        scheduler.shut_down(is_interrupted)

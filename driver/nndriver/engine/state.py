@@ -1,50 +1,88 @@
-"""The variables of one stream of runs."""
+"""The variables that one stream carries from run to run."""
 
 import math
-import threading
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
 
 from nndriver.backend.contract import DeviceTensor
-from nndriver.backend.residency import Resident
-from nndriver.budget import Charge
-from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX
+from nndriver.backend.residency import Resident, device_tensor
+from nndriver.budget import Account, Charge
+from nndriver.compiler.context import RunContext
+from nndriver.compiler.executable import Executable, variable_inputs
+from nndriver.engine.outputs import check_room
+from nndriver.forking import new_lock
+from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX, Operand
+from nndriver.model.types import Array, Shape, is_known
+
+DEVICE_VARIABLE_BYTES = 2**16
+"""A smaller variable costs more in copies of its own than in travelling with the other tensors."""
 
 
-class VariableStore:
+class StreamState:
     """Values by name. A variable that is absent has its model's initial value."""
 
-    def __init__(self) -> None:
-        self.values: dict[str, Resident] = {}
-        self.spares: dict[str, DeviceTensor] = {}
+    def __init__(self, client: Hashable = None) -> None:
+        self._values: dict[str, Resident] = {}
+        self._spares: dict[str, DeviceTensor] = {}
         """For each variable on a device, where the next run writes it, in case that run fails."""
-        self.uses_device = False
-        self.lock = threading.Lock()
-        """Held for a whole run, so that a stream's runs follow one another."""
-        self.charged_for: Hashable = None
-        """The same for runs that leave variables of the same size."""
-        self._charge: Charge | None = None
+        self._uses_device = False
+        self._lock = new_lock()
+        self._charge = Charge(account=Account(client=client))
 
-    def charge(self, coming: Iterable[tuple[str, Resident]], key: Hashable) -> None:
-        """For these values and the others that it has. One on a device also has a spare."""
-        size = sum(
-            math.prod(each.shape) * each.dtype.itemsize * (1 + isinstance(each, DeviceTensor))
-            for each in (self.values | dict(coming)).values()
-        )
-        self._charge = self._charge or Charge()  # Only a run tells whose stream this is.
-        self._charge.resize(size, "the variables of a stream")
-        self.charged_for = key
-
-    def replace(self, name: str, value: Resident) -> None:
-        old, self.values[name] = self.values.get(name), value
-        if isinstance(old, DeviceTensor):
-            self.spares[name] = old
-        else:
-            self.spares.pop(name, None)
+    def step(
+        self,
+        executable: Executable,
+        inputs: Sequence[Array | None],
+        context: RunContext,
+        output_sizes: Sequence[int] | None,
+    ) -> list[Array]:
+        """Runs the model from these variables. A run that fails leaves them as they were."""
+        model, count = executable.model, len(executable.outputs)
+        with self._lock:
+            given = variable_inputs(model, executable.initial_variables | self._values)
+            written = [model.main.operands[index] for index in model.main.outputs[count:]]
+            self._uses_device |= any(_is_large(x, x.shape or x.default_shape) for x in written)
+            room = partial(self._room, executable) if self._uses_device else None
+            results = executable.runner.run([*inputs, *given], context, room)
+            if output_sizes is not None:
+                check_room(results[:count], output_sizes)
+            self._keep(dict(zip(model.variables.written, results[count:], strict=True)))
+        return results[:count]
 
     def reset(self, keep_resources: bool) -> None:
-        with self.lock:
-            self.values = {
+        with self._lock:
+            self._values = {
                 name: value
-                for name, value in self.values.items()
+                for name, value in self._values.items()
                 if keep_resources and not name.startswith(VARIABLE_TENSOR_PREFIX)
             }
+
+    def _room(self, executable: Executable, position: int, shape: Shape) -> DeviceTensor | None:
+        model, number = executable.model, position - len(executable.outputs)
+        operand = model.main.operands[model.main.outputs[position]]
+        if number < 0 or not _is_large(operand, shape):
+            return None
+        spare = self._spares.get(model.variables.written[number])
+        if spare is not None and (spare.dtype, spare.shape) == (operand.type.dtype, shape):
+            return spare
+        return device_tensor(executable.backends_in_use(), operand.type.dtype, shape)
+
+    def _keep(self, changed: dict[str, Any]) -> None:
+        values = self._values | changed
+        size = sum(
+            math.prod(each.shape) * each.dtype.itemsize * (1 + isinstance(each, DeviceTensor))
+            for each in values.values()
+        )
+        self._charge.resize(size, "the variables of a stream")
+        for name in changed:
+            if isinstance(old := self._values.get(name), DeviceTensor):
+                self._spares[name] = old
+            else:
+                self._spares.pop(name, None)
+        self._values = values
+
+
+def _is_large(operand: Operand, shape: Shape | None) -> bool:
+    itemsize = operand.type.dtype.itemsize
+    return is_known(shape) and math.prod(shape) * itemsize >= DEVICE_VARIABLE_BYTES

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 
 from nndriver import interface
-from nndriver.client import requests
+from nndriver.client import hal_requests as requests
 from nndriver.errors import invalid, require
 from nndriver.formats.model import Model as DriverModel
 from nndriver.hal.types import (

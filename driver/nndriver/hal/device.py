@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Protocol, Self
 
 from nndriver.backend.contract import DeviceType
-from nndriver.client import requests
-from nndriver.client.device import RemoteBuffer, RemoteDevice, RemotePreparedModel, connect
+from nndriver.client.device import RemoteDevice, Role, connect
+from nndriver.client.hal_calls import RemoteBuffer
+from nndriver.client.prepared import RemotePreparedModel
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
 from nndriver.hal import registry
 from nndriver.hal.conversion import check_hints, driver_model, pooled_constants
 from nndriver.hal.execution import IPreparedModel
-from nndriver.hal.proxy import Life, Proxy
+from nndriver.hal.proxy import Liveness, Proxy
 from nndriver.hal.types import (
     BufferDesc,
     BufferRole,
@@ -28,6 +29,7 @@ from nndriver.hal.types import (
     PerformanceInfo,
     PrepareModelConfig,
 )
+from nndriver.transport.hal_cache import CacheFiles
 
 _log = logging.getLogger(__name__)
 
@@ -75,7 +77,7 @@ class IDevice(Proxy[RemoteDevice]):
 
     def __init__(self, address: str, timeout: float = 10, *, shared_memory: bool = True) -> None:
         remote = connect(address, timeout, shared_memory=shared_memory, reconnect=0)
-        super().__init__(remote, Life())
+        super().__init__(remote, Liveness())
         self._remote.link_to_death(self._life.end)
 
     def getCapabilities(self) -> Capabilities:
@@ -122,7 +124,7 @@ class IDevice(Proxy[RemoteDevice]):
     ) -> None:
         def start() -> Future[RemotePreparedModel]:
             check_hints(config.compilationHints)
-            files = requests.CacheFiles(config.cacheToken, config.modelCache, config.dataCache)
+            files = CacheFiles(config.cacheToken, config.modelCache, config.dataCache)
             return self._remote.prepare_in_background(
                 driver_model(model),
                 preference=config.preference,
@@ -141,7 +143,7 @@ class IDevice(Proxy[RemoteDevice]):
         token: bytes,
         callback: IPreparedModelCallback,
     ) -> None:
-        files = requests.CacheFiles(token, modelCache, dataCache)
+        files = CacheFiles(token, modelCache, dataCache)
         _prepare(
             self._life,
             lambda: self._remote.prepare_from_cache(files, deadline_ns=deadlineNs),
@@ -156,14 +158,14 @@ class IDevice(Proxy[RemoteDevice]):
         inputRoles: Sequence[BufferRole],
         outputRoles: Sequence[BufferRole],
     ) -> DeviceBuffer:
-        def role(each: BufferRole) -> requests.Role:
+        def role(each: BufferRole) -> Role:
             require(
                 0 <= each.modelIndex < len(preparedModels),
                 f"a role names model {each.modelIndex}, but there are {len(preparedModels)}",
             )
             model = preparedModels[each.modelIndex]
             remote = None if model is None else model._target
-            return requests.Role(remote, each.ioIndex, each.probability)
+            return Role(remote, each.ioIndex, each.probability)
 
         buffer = self._remote.allocate(
             tuple(desc.dimensions), [*map(role, inputRoles)], [*map(role, outputRoles)]
@@ -171,7 +173,7 @@ class IDevice(Proxy[RemoteDevice]):
         return DeviceBuffer(IBuffer(buffer, self._life), buffer.token)
 
     def isAlive(self) -> bool:
-        return self._life.goes_on
+        return self._life.is_alive
 
     def linkToDeath(self, recipient: Callable[[], None]) -> None:
         """`recipient` is called once, on another thread, when the service goes."""
@@ -182,7 +184,7 @@ class IDevice(Proxy[RemoteDevice]):
 
     def close(self) -> None:
         """Frees all that was made through this proxy. No recipient is called."""
-        self._life.goes_on = False
+        self._life.is_alive = False
         self._target.close()
 
     def __enter__(self) -> Self:
@@ -193,7 +195,7 @@ class IDevice(Proxy[RemoteDevice]):
 
 
 def _prepare(
-    life: Life,
+    life: Liveness,
     start: Callable[[], Future[RemotePreparedModel]],
     model: Model | None,
     callback: IPreparedModelCallback,

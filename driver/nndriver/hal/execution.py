@@ -5,11 +5,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from nndriver.client import requests
-from nndriver.client.device import RemoteBurst, RemoteExecution, RemotePreparedModel
+from nndriver.client import hal_requests as requests
+from nndriver.client.hal_calls import RemoteExecution
+from nndriver.client.prepared import RemoteBurst, RemotePreparedModel
 from nndriver.errors import DriverError, ErrorStatus, require
 from nndriver.hal.conversion import check_hints, driver_request, hal_result, hal_timing
-from nndriver.hal.proxy import Life, Proxy
+from nndriver.hal.proxy import Liveness, Proxy
 from nndriver.hal.types import (
     DataLocation,
     ExecutionConfig,
@@ -58,7 +59,7 @@ class IPreparedModel(Proxy[RemotePreparedModel]):
     def __init__(
         self,
         remote: RemotePreparedModel,
-        life: Life,
+        life: Liveness,
         constants: Sequence[tuple[Memory, DataLocation]],
     ) -> None:
         super().__init__(remote, life)

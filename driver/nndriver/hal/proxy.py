@@ -12,14 +12,16 @@ _log = logging.getLogger(__name__)
 _Remote = TypeVar("_Remote")
 
 
-class Life:
+class Liveness:
+    """Whether a service is still there, and who is to be told when it goes."""
+
     def __init__(self) -> None:
-        self.goes_on = True
+        self.is_alive = True
         self._lock = threading.Lock()
         self._recipients: list[Callable[[], None]] = []
 
     def check(self) -> None:
-        if not self.goes_on:
+        if not self.is_alive:
             message = "the service has gone, or the device has been closed"
             raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message)
 
@@ -35,7 +37,7 @@ class Life:
 
     def end(self) -> None:
         with self._lock:
-            self.goes_on, recipients = False, list(self._recipients)
+            self.is_alive, recipients = False, list(self._recipients)
         for recipient in recipients:
             try:
                 recipient()
@@ -44,7 +46,7 @@ class Life:
 
 
 class Proxy(Generic[_Remote]):
-    def __init__(self, remote: _Remote, life: Life) -> None:
+    def __init__(self, remote: _Remote, life: Liveness) -> None:
         self._target, self._life = remote, life
 
     @property

@@ -1,55 +1,57 @@
-"""Starts and stops the gRPC server."""
+"""Puts a worker's front ends on its device, and starts and stops them."""
 
-import threading
+import asyncio
+import ctypes
 import time
-from concurrent.futures import ThreadPoolExecutor
-from typing import Self, cast
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, Self, TypeVar
 
 import grpc
 
-from nndriver import budget, limits
+from nndriver import budget
 from nndriver.engine.device import LocalDevice
-from nndriver.server.access import tokens as access
 from nndriver.server.access.binding import bind_server
 from nndriver.server.access.inherited import InheritedListeners
-from nndriver.server.calls.preparation import Models
-from nndriver.server.calls.sessions import MAX_SESSIONS, Sessions
-from nndriver.server.frontends.driver.servicer import Servicer
-from nndriver.server.frontends.idle_calls import IdleCalls
+from nndriver.server.access.tokens import TokenCheck
+from nndriver.server.calls.awaiting import free_in_background
+from nndriver.server.calls.service import DriverService
+from nndriver.server.frontends.driver.servicer import DriverServicer
+from nndriver.server.frontends.grpc_calls import OpenStreams
+from nndriver.server.frontends.health import Health
+from nndriver.server.frontends.inference.servicer import InferenceServicer
+from nndriver.server.frontends.registration import DRIVER, HEALTH, INFERENCE, add_services
 from nndriver.server.frontends.shared_memory.listener import Listener
-from nndriver.server.frontends.standard.registration import add_standard_services
-from nndriver.server.models.cache import Library
+from nndriver.server.models.cache import ModelCache
 from nndriver.server.models.named import NamedModels
 from nndriver.server.monitoring import metrics
 from nndriver.server.monitoring.watch import Watch
-from nndriver.server.settings import DRAIN_SECONDS, Settings
+from nndriver.server.settings import DRAIN_SECONDS, Settings, largest_message
 from nndriver.transport.address import Address
-from nndriver.transport.threads import Threads
+from nndriver.transport.event_loop import background_loop
 from nndriver.transport.wire import MAX_MESSAGE_BYTES, PING_OPTIONS
-from nndriver.v1.driver_pb2_grpc import add_DriverServicer_to_server
 
-# Every open session, burst and waiting call has one. They are made on demand.
-_MOST_THREADS = 4 * MAX_SESSIONS
-MOST_CALLS_OF_A_CONNECTION = _MOST_THREADS // 4
+MOST_CALLS_OF_A_CONNECTION = 1024
 """Further ones wait in the client."""
 _HOUSEKEEPING_SECONDS = 1
-_ENVELOPE_BYTES = 2**20
 _OPTIONS = [
     ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
     ("grpc.max_concurrent_streams", MOST_CALLS_OF_A_CONNECTION),
-    ("grpc.http.overload_protection", 0),  # Or it refuses calls that keep within that number.
+    # Or gRPC refuses calls that keep within that number.
+    ("grpc.http.overload_protection", 0),
+    ("grpc.server.max_pending_requests", 64 * MOST_CALLS_OF_A_CONNECTION),
+    ("grpc.server.max_pending_requests_hard_limit", 64 * MOST_CALLS_OF_A_CONNECTION),
     *PING_OPTIONS,
 ]
 
+_Result = TypeVar("_Result")
 
-def _largest_message() -> int:
-    """gRPC refuses a larger one by its header."""
-    content = max(limits.active.model_bytes, limits.active.request_bytes)
-    return min(content + _ENVELOPE_BYTES, MAX_MESSAGE_BYTES)
+# glibc keeps freed memory until it is asked. Other C libraries give it back by themselves.
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", int)
 
 
 class Server:
-    """Serves from construction until `stop`."""
+    """Serves from construction until `stop`. One event loop waits on all its sockets."""
 
     def __init__(
         self,
@@ -62,56 +64,41 @@ class Server:
         inherited: InheritedListeners | None = None,
     ) -> None:
         settings = settings or Settings()
-        self._threads = Threads(_MOST_THREADS)
-        self.library, self._idle = Library(device, watch or Watch(), settings), IdleCalls()
-        models = Models(Sessions(), self.library)
-        servicer = Servicer(device, models, settings, self._idle)
-        options = [
-            *_OPTIONS,
-            ("grpc.max_receive_message_length", _largest_message()),
-            ("grpc.so_reuseport", 0),  # Or a second service would silently share the port.
-        ]
-        self._server = grpc.server(
-            cast(ThreadPoolExecutor, self._threads),
-            interceptors=access.interceptors(settings.access),
-            options=options,
+        self._loop = background_loop("nndriver-server")
+        device.get_capabilities()  # The first time, it reads the driver's source.
+        self.models = ModelCache(device, watch or Watch(), settings)
+        self.service = DriverService(device, self.models, settings.unsupported_operations)
+        self.named_models = NamedModels(
+            lambda upload: self.on_loop(self.models.open(upload)),
+            device.scheduler,
+            settings.model_files,
+            settings.model_folder,
         )
-        add_DriverServicer_to_server(servicer, self._server)
-        self.named_models = NamedModels(self.library, settings.model_files, settings.model_folder)
-        self._health = add_standard_services(self._server, self.named_models, self._idle)
-        self.address = bind_server(self._server, address, settings.access, inherited)
+        self._health, self._streams = Health((DRIVER, INFERENCE)), OpenStreams()
+        self.address = self.on_loop(self._start(address, settings, is_one_of_many, inherited))
         """With the real port, where 0 asked for any."""
-        self._listener = Listener(models, self._threads)
-        self._listener.start(None if is_one_of_many else address.socket_path)
-        servicer.local_socket = self._listener.name
         if metrics.is_on:
-            metrics.QUEUE.set_function(self.library.count_waiting)
+            device.scheduler.observer = metrics.count_request
+            metrics.QUEUE.set_function(lambda: device.scheduler.waiting)
             metrics.MEMORY.set_function(budget.bytes_in_use)
-            metrics.MODELS.set_function(self.library.__len__)
-            metrics.SESSIONS.set_function(models.sessions.__len__)
-        self._server.start()
-        self._stopped = threading.Event()
-        self._housekeeper = threading.Thread(None, self._keep_house, "nndriver-house", daemon=True)
-        self._housekeeper.start()
+            metrics.MODELS.set_function(self.models.__len__)
+            metrics.SESSIONS.set_function(self.service.sessions.__len__)
 
     def load_models(self, strict: bool) -> None:
         """Warms the named models, and then reports ready. See `NamedModels.load`."""
         self.named_models.load(strict)
-        self._health.begin_serving()
+        self.on_loop(self._health.begin_serving())
 
     def stop(self) -> None:
         """Takes no new calls, and lets those in flight finish."""
         end = time.monotonic() + DRAIN_SECONDS
-        self._health.drain()
         self.named_models.stop()
-        self._listener.stop()
-        stopped = self._server.stop(DRAIN_SECONDS)
-        self._idle.end()
-        stopped.wait()
-        self._threads.wait_until_idle(end - time.monotonic())
+        self.on_loop(self._stop(DRAIN_SECONDS))
         self.named_models.join(end - time.monotonic())
-        self._stopped.set()
-        self._housekeeper.join()
+
+    def on_loop(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """For other threads."""
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     def __enter__(self) -> Self:
         return self
@@ -119,6 +106,59 @@ class Server:
     def __exit__(self, *exception: object) -> None:
         self.stop()
 
-    def _keep_house(self) -> None:
-        while not self._stopped.wait(_HOUSEKEEPING_SECONDS):
-            self.library.drop_idle()
+    async def _start(
+        self,
+        address: Address,
+        settings: Settings,
+        is_one_of_many: bool,
+        inherited: InheritedListeners | None,
+    ) -> Address:
+        access, service = settings.access, self.service
+        tokens = [TokenCheck(access)] if access.has_token else []
+        options = [
+            *_OPTIONS,
+            ("grpc.max_receive_message_length", largest_message()),
+            ("grpc.so_reuseport", 0),  # Or a second service would silently share the port.
+        ]
+        self._grpc = grpc.aio.server(interceptors=tokens, options=options)
+        inference = InferenceServicer(
+            self.named_models, service.scheduler, self._health, self._streams
+        )
+        driver = DriverServicer(service, self._streams)
+        add_services(
+            self._grpc, {DRIVER: driver, INFERENCE: inference, HEALTH: self._health}, self._streams
+        )
+        address = bind_server(self._grpc, address, access, inherited)
+        self.listener = Listener(
+            service,
+            lambda token: not access.tls_client_ca and all(x.accepts(token) for x in tokens),
+        )
+        self.listener.start(address, is_one_of_many)
+        if self.named_models.is_loaded:
+            await self._health.begin_serving()
+        await self._grpc.start()
+        self._housekeeping = asyncio.create_task(self._keep_house())
+        return address
+
+    async def _stop(self, grace: float) -> None:
+        self._health.drain()
+        self.listener.stop()
+        stopped = asyncio.create_task(self._grpc.stop(grace))
+        await asyncio.sleep(0)  # So that a client whose stream ends finds no way back in.
+        self._streams.stop()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.listener.drain(), grace)
+        await stopped
+        self._housekeeping.cancel()
+        self.service.sessions.close_all()
+        self.models.close()
+
+    async def _keep_house(self) -> None:
+        """Frees the models that have expired, and gives freed memory back to the system."""
+        freed = budget.bytes_freed()
+        while True:
+            await asyncio.sleep(_HOUSEKEEPING_SECONDS)
+            if expired := self.models.take_expired():
+                await free_in_background(expired)
+            if freed != (freed := budget.bytes_freed()):
+                await asyncio.to_thread(_trim_heap, 0)

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from nndriver import limits
 from nndriver.limits import Limits
 from nndriver.server.access.tokens import Access
+from nndriver.transport.wire import MAX_MESSAGE_BYTES
 
 DRAIN_SECONDS = 30
+_ENVELOPE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -25,3 +28,10 @@ class Settings:
     model_folder: Path | None = None
     access: Access = field(default_factory=Access)
     limits: Limits = field(default_factory=Limits)
+
+
+def largest_message() -> int:
+    """A larger one is refused by its header, before any memory is taken for it."""
+    active = limits.active
+    content = min(max(active.model_bytes, active.request_bytes), active.memory_bytes)
+    return min(content + _ENVELOPE_BYTES, MAX_MESSAGE_BYTES)

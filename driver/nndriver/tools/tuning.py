@@ -7,7 +7,7 @@ from typing import Any, cast
 from nndriver.backend.contract import Backend, Progress, TuningLevel, Workload
 from nndriver.backend.discovery import Backends
 from nndriver.compiler.choice import Chooser
-from nndriver.engine.prepared import LocalPreparedModel
+from nndriver.compiler.executable import Executable
 from nndriver.errors import only_driver_errors
 from nndriver.formats.model import Model
 from nndriver.graph.ir import Graph
@@ -49,7 +49,7 @@ def planned_graphs(model: Model, backends: Backends, half: bool) -> list[tuple[B
     recorders = {
         name: cast(Backend, _RecordingBackend(each, log)) for name, each in backends.items()
     }
-    LocalPreparedModel(model, recorders, half)
+    Executable(model, recorders, half)
     return [(each.backend, each.graph) for each in log if not each.has_run]
 
 
@@ -72,7 +72,7 @@ def tune_model(
 
     with only_driver_errors():
         if by_cost:
-            choice = Chooser(backends).choose(model, lambda cpus: LocalPreparedModel(model, cpus))
+            choice = Chooser(backends).choose(model)
             backends = choice.backends
         for backend, graph in planned_graphs(model, backends, half):
             places.append(backend.tune(graph, level, report))

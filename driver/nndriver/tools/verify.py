@@ -12,10 +12,10 @@ from warnings import warn
 import numpy as np
 
 from nndriver.backend.discovery import Backends
-from nndriver.compiler.plans import WHOLE_GRAPH
+from nndriver.compiler.context import WHOLE_GRAPH, RunContext, Stopwatch
+from nndriver.compiler.executable import Executable, initial_variables, variable_inputs
 from nndriver.compiler.runner import Runner
 from nndriver.engine.inputs import checked_inputs
-from nndriver.engine.prepared import LocalPreparedModel, initial_variables, variable_inputs
 from nndriver.errors import only_driver_errors
 from nndriver.formats.model import Model
 from nndriver.graph.validation import ValidSubgraph, validate
@@ -81,7 +81,7 @@ class Verifier:
         )
         self._main, self._half = model.main, half
         self._inputs = checked_inputs([model.main.operands[i] for i in model.inputs], inputs)
-        self._prepared = LocalPreparedModel(model, backends, half)
+        self._executable = Executable(model, backends, half)
         state = variable_inputs(model, initial_variables(model, judges, warn))
         self._values = dict(zip(model.main.inputs, [*self._inputs, *state], strict=True))
         self._constant = set(self._valid.constants().shapes)
@@ -94,7 +94,9 @@ class Verifier:
             singles = [(position,) for position in range(len(self._main.operations))]
             for (position,) in track(singles, "Operations"):
                 yield from self._check_operation(position)
-            outputs, timing = self._prepared.execute_timed(self._inputs, kernels=True)
+            stopwatch = Stopwatch(per_kernel=True)
+            outputs = self._executable.run(self._inputs, RunContext(stopwatch=stopwatch))
+            timing = self._executable.timing(stopwatch, 0)
             kernels = [each.operations for each in timing.kernels if each.name != WHOLE_GRAPH]
             for group in track(self._fused_groups(kernels), "Kernels"):
                 yield self._compare("kernel", group, self._run(group, self._backends)[0])
@@ -106,7 +108,7 @@ class Verifier:
         self._values.update(expected)
         if self._constant.issuperset(operation.inputs):
             self._constant.update(operation.outputs)
-        if self._prepared.placement[position] != judge:
+        if self._executable.placement[position] != judge:
             # A file that runs whole may hold an operation that its backend cannot take alone.
             actual, runs_on = self._run([position], self._backends | self._judges)
             if runs_on != judge:
@@ -147,7 +149,7 @@ class Verifier:
         """Runs operations alone on the reference's values. Also gives the last one's backend."""
         part = self._isolated(positions)
         runner = Runner(part, backends, warn, self._half and backends is not self._judges)
-        results = runner.run([self._values[index] for index in part.subgraph.inputs], None)
+        results = runner.run([self._values[index] for index in part.subgraph.inputs], RunContext())
         return dict(zip(part.subgraph.outputs, results, strict=True)), runner.placement[-1]
 
     def _isolated(self, positions: Collection[int]) -> ValidSubgraph:
@@ -179,7 +181,7 @@ class Verifier:
 
     def _compare(self, stage: str, positions: tuple[int, ...], actual: dict[int, Array]) -> Check:
         """The check of the output that is furthest past its bound."""
-        names = dict.fromkeys(self._prepared.placement[position] for position in positions)
+        names = dict.fromkeys(self._executable.placement[position] for position in positions)
         last = self._main.operations[positions[-1]]
         # A sum can cancel to almost nothing, and keep the rounding of its terms.
         terms = [self._values.get(index) for index in last.inputs[:1]]
@@ -203,7 +205,7 @@ class Verifier:
         return found
 
     def _bound(self, positions: list[int], output: Operand) -> float | None:
-        exact = all(self._backends[self._prepared.placement[p]].exact_integers for p in positions)
+        exact = all(self._backends[self._executable.placement[p]].exact_integers for p in positions)
         kinds = [self._kind(position) for position in positions]
         is_float, alone = output.type.dtype.kind == "f", len(kinds) == 1
         if "opaque" in kinds or (not alone and ("stepped" in kinds or "hybrid" in kinds)):

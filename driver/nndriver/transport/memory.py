@@ -4,11 +4,11 @@ import fcntl
 import mmap
 import os
 import weakref
-from functools import cache
 
 import numpy as np
 
 from nndriver.errors import DriverError, ErrorStatus, invalid, require
+from nndriver.model.content import memfd_device
 from nndriver.model.types import Array
 
 ALIGNMENT = 64
@@ -86,7 +86,7 @@ def map_pool(descriptor: int) -> Pool:
     # Only after the seal is the size a promise. Huge pages can run out even so, and they are on a
     # device of their own.
     status = os.fstat(descriptor) if is_sealed else None
-    if status is None or status.st_dev != _memfd_device() or not status.st_size:
+    if status is None or status.st_dev != memfd_device() or not status.st_size:
         raise invalid("a pool must be an ordinary memfd that is not empty and has F_SEAL_SHRINK")
     try:
         return Pool(descriptor, status.st_size)
@@ -99,15 +99,6 @@ def map_pool(descriptor: int) -> Pool:
 def check_region(offset: int, length: int, size: int) -> None:
     if offset + length > size:
         raise invalid(f"{length} bytes at offset {offset} are beyond its pool of {size}")
-
-
-@cache
-def _memfd_device() -> int:
-    descriptor = sealed_descriptor(0)
-    try:
-        return os.fstat(descriptor).st_dev
-    finally:
-        os.close(descriptor)
 
 
 def _exhausted(error: OSError) -> DriverError:

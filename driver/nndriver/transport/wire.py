@@ -9,8 +9,6 @@ import numpy as np
 
 from nndriver.backend.contract import DeviceType, KernelTime
 from nndriver.errors import DriverError, ErrorStatus, UnknownName, invalid, require
-from nndriver.formats.model import Model, TfliteSource
-from nndriver.graph.batching import with_batch
 from nndriver.interface import (
     BackendInfo,
     Capabilities,
@@ -60,32 +58,6 @@ GRPC_CODES = {
 
 _DTYPES = {kind.dtype.name.replace("object", "string"): kind.dtype for kind in OperandType}
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-
-
-def encode_model(model: Model) -> pb.Model:
-    require(isinstance(model, Model), f"expected a nndriver.Model, not {type(model).__name__}")
-    source = model.source
-    if not isinstance(source, TfliteSource):
-        return pb.Model(operation_list=source, batch=model.batch)
-    shapes = [model_pb2.Shape(extents=shape) for shape in source.input_shapes or ()]
-    return pb.Model(
-        tflite=source.content, signature=source.signature, input_shapes=shapes, batch=model.batch
-    )
-
-
-def decode_model(message: pb.Model) -> Model:
-    return with_batch(_source_model(message), message.batch or 1)
-
-
-def _source_model(message: pb.Model) -> Model:
-    if message.HasField("tflite"):
-        return Model.from_tflite(
-            message.tflite,
-            signature=message.signature if message.HasField("signature") else None,
-            input_shapes=[shape.extents for shape in message.input_shapes] or None,
-        )
-    require(message.HasField("operation_list"), "the request has no model")
-    return Model.from_operation_list(message.operation_list)
 
 
 def check_fits_message(arrays: Iterable[Array | None]) -> None:

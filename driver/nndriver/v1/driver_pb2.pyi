@@ -21,6 +21,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from nndriver.v1 import model_pb2 as _model_pb2
 import builtins as _builtins
 import sys
@@ -33,17 +34,121 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Attachment:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _AttachmentEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Attachment.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ATTACHMENT_UNSPECIFIED: _Attachment.ValueType  # 0
+    ATTACHMENT_OPERATION_LIST: _Attachment.ValueType  # 1
+    """A serialized OperationList."""
+    ATTACHMENT_TFLITE: _Attachment.ValueType  # 2
+
+class Attachment(_Attachment, metaclass=_AttachmentEnumTypeWrapper):
+    """A model whose bytes travel beside the call: in chunks, or as a descriptor through local.proto."""
+
+ATTACHMENT_UNSPECIFIED: Attachment.ValueType  # 0
+ATTACHMENT_OPERATION_LIST: Attachment.ValueType  # 1
+"""A serialized OperationList."""
+ATTACHMENT_TFLITE: Attachment.ValueType  # 2
+Global___Attachment: _TypeAlias = Attachment  # noqa: Y015
+
+@_typing.final
+class Call(_message.Message):
+    """Any call above that takes one message and gives one."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    METHOD_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    ATTACHMENT_SIZE_FIELD_NUMBER: _builtins.int
+    method: _builtins.str
+    """Such as "Prepare"."""
+    request: _builtins.bytes
+    """Its request, serialized."""
+    attachment_size: _builtins.int
+    """Set if the request's model is an Attachment: the number of its bytes."""
+    def __init__(
+        self,
+        *,
+        method: _builtins.str = ...,
+        request: _builtins.bytes = ...,
+        attachment_size: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attachment_size", b"_attachment_size", "attachment_size", b"attachment_size"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attachment_size", b"_attachment_size", "attachment_size", b"attachment_size", "method", b"method", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__attachment_size: _TypeAlias = _typing.Literal["attachment_size"]  # noqa: Y015
+    _WhichOneofArgType__attachment_size: _TypeAlias = _typing.Literal["_attachment_size", b"_attachment_size"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attachment_size) -> _WhichOneofReturnType__attachment_size | None: ...
+
+Global___Call: _TypeAlias = Call  # noqa: Y015
+
+@_typing.final
+class Reply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    response: _builtins.bytes
+    """The call's response, serialized."""
+    @_builtins.property
+    def failure(self) -> Global___Failure:
+        """Only in a slot of local.proto, and then alone."""
+
+    def __init__(
+        self,
+        *,
+        response: _builtins.bytes = ...,
+        failure: Global___Failure | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "response", b"response"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reply: _TypeAlias = Reply  # noqa: Y015
+
+@_typing.final
+class Chunk(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The attachment's next bytes. 1 MiB at a time is quickest."""
+    @_builtins.property
+    def call(self) -> Global___Call: ...
+    def __init__(
+        self,
+        *,
+        call: Global___Call | None = ...,
+        data: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["call", b"call"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "data", b"data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Chunk: _TypeAlias = Chunk  # noqa: Y015
+
 @_typing.final
 class Model(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     OPERATION_LIST_FIELD_NUMBER: _builtins.int
     TFLITE_FIELD_NUMBER: _builtins.int
+    ATTACHMENT_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     INPUT_SHAPES_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     tflite: _builtins.bytes
     """The bytes of a .tflite file."""
+    attachment: Global___Attachment.ValueType
     signature: _builtins.str
     """For a .tflite: the signature to run. Unset means the first subgraph."""
     batch: _builtins.int
@@ -61,17 +166,18 @@ class Model(_message.Message):
         *,
         operation_list: _model_pb2.OperationList | None = ...,
         tflite: _builtins.bytes = ...,
+        attachment: Global___Attachment.ValueType = ...,
         signature: _builtins.str | None = ...,
         input_shapes: _abc.Iterable[_model_pb2.Shape] | None = ...,
         batch: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "format", b"format", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "attachment", b"attachment", "format", b"format", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "batch", b"batch", "format", b"format", "input_shapes", b"input_shapes", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "attachment", b"attachment", "batch", b"batch", "format", b"format", "input_shapes", b"input_shapes", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__signature: _TypeAlias = _typing.Literal["signature"]  # noqa: Y015
     _WhichOneofArgType__signature: _TypeAlias = _typing.Literal["_signature", b"_signature"]  # noqa: Y015
-    _WhichOneofReturnType_format: _TypeAlias = _typing.Literal["operation_list", "tflite"]  # noqa: Y015
+    _WhichOneofReturnType_format: _TypeAlias = _typing.Literal["operation_list", "tflite", "attachment"]  # noqa: Y015
     _WhichOneofArgType_format: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__signature) -> _WhichOneofReturnType__signature | None: ...
@@ -242,6 +348,8 @@ class GetCapabilitiesResponse(_message.Message):
     PERFORMANCE_FIELD_NUMBER: _builtins.int
     MODEL_CACHE_FILES_FIELD_NUMBER: _builtins.int
     DATA_CACHE_FILES_FIELD_NUMBER: _builtins.int
+    LOCAL_SOCKET_FIELD_NUMBER: _builtins.int
+    LOCAL_SECRET_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The driver's version."""
     device_type: _builtins.str
@@ -251,6 +359,10 @@ class GetCapabilitiesResponse(_message.Message):
     model_cache_files: _builtins.int
     """The HAL's getNumberOfCacheFilesNeeded. PrepareResponse.cache is the one model file."""
     data_cache_files: _builtins.int
+    local_socket: _builtins.str
+    """As in OpenSessionResponse."""
+    local_secret: _builtins.str
+    """Lets a client that has passed this call's access checks open a session on that socket."""
     @_builtins.property
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendInfo]:
         """In order of preference."""
@@ -274,10 +386,12 @@ class GetCapabilitiesResponse(_message.Message):
         performance: _abc.Iterable[Global___Performance] | None = ...,
         model_cache_files: _builtins.int = ...,
         data_cache_files: _builtins.int = ...,
+        local_socket: _builtins.str = ...,
+        local_secret: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "build", b"build", "data_cache_files", b"data_cache_files", "device_type", b"device_type", "extensions", b"extensions", "model_cache_files", b"model_cache_files", "performance", b"performance", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backends", b"backends", "build", b"build", "data_cache_files", b"data_cache_files", "device_type", b"device_type", "extensions", b"extensions", "local_secret", b"local_secret", "local_socket", b"local_socket", "model_cache_files", b"model_cache_files", "performance", b"performance", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -462,7 +576,9 @@ class OpenSessionResponse(_message.Message):
     LOCAL_SOCKET_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     local_socket: _builtins.str
-    """Where a client on the same host can share memory: see local.proto. Empty if it cannot."""
+    """The socket of local.proto, for a client on the same host. "@NAME" is in Linux's abstract
+    namespace. Any other value is a suffix to the path of the service's own socket.
+    """
     def __init__(
         self,
         *,

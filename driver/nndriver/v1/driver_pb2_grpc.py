@@ -109,6 +109,11 @@ class DriverStub:
                 request_serializer=nndriver_dot_v1_dot_driver__pb2.ReleaseRequest.SerializeToString,
                 response_deserializer=nndriver_dot_v1_dot_driver__pb2.ReleaseResponse.FromString,
                 _registered_method=True)
+        self.CallInChunks = channel.stream_unary(
+                '/nndriver.v1.Driver/CallInChunks',
+                request_serializer=nndriver_dot_v1_dot_driver__pb2.Chunk.SerializeToString,
+                response_deserializer=nndriver_dot_v1_dot_driver__pb2.Reply.FromString,
+                _registered_method=True)
 
 
 class DriverServicer:
@@ -227,6 +232,14 @@ class DriverServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CallInChunks(self, request_iterator, context):
+        """Makes a call whose model is an Attachment, and so may be of any size. The first chunk has the
+        call. A service that will not take so large a model ends the call before it reads the rest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DriverServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -304,6 +317,11 @@ def add_DriverServicer_to_server(servicer, server):
                     servicer.Release,
                     request_deserializer=nndriver_dot_v1_dot_driver__pb2.ReleaseRequest.FromString,
                     response_serializer=nndriver_dot_v1_dot_driver__pb2.ReleaseResponse.SerializeToString,
+            ),
+            'CallInChunks': grpc.stream_unary_rpc_method_handler(
+                    servicer.CallInChunks,
+                    request_deserializer=nndriver_dot_v1_dot_driver__pb2.Chunk.FromString,
+                    response_serializer=nndriver_dot_v1_dot_driver__pb2.Reply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -711,6 +729,33 @@ class Driver:
             '/nndriver.v1.Driver/Release',
             nndriver_dot_v1_dot_driver__pb2.ReleaseRequest.SerializeToString,
             nndriver_dot_v1_dot_driver__pb2.ReleaseResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CallInChunks(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/nndriver.v1.Driver/CallInChunks',
+            nndriver_dot_v1_dot_driver__pb2.Chunk.SerializeToString,
+            nndriver_dot_v1_dot_driver__pb2.Reply.FromString,
             options,
             channel_credentials,
             insecure,

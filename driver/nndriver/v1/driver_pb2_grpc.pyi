@@ -88,6 +88,10 @@ class DriverStub:
     """Sets a stream's variables back to their initial values."""
     Release: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ReleaseRequest, _driver_pb2.ReleaseResponse]
     """Frees whatever has a handle. Executions that have begun still finish."""
+    CallInChunks: _grpc.StreamUnaryMultiCallable[_driver_pb2.Chunk, _driver_pb2.Reply]
+    """Makes a call whose model is an Attachment, and so may be of any size. The first chunk has the
+    call. A service that will not take so large a model ends the call before it reads the rest.
+    """
 
 @_typing.type_check_only
 class DriverAsyncStub(DriverStub):
@@ -135,6 +139,10 @@ class DriverAsyncStub(DriverStub):
     """Sets a stream's variables back to their initial values."""
     Release: _aio.UnaryUnaryMultiCallable[_driver_pb2.ReleaseRequest, _driver_pb2.ReleaseResponse]  # type: ignore[assignment]
     """Frees whatever has a handle. Executions that have begun still finish."""
+    CallInChunks: _aio.StreamUnaryMultiCallable[_driver_pb2.Chunk, _driver_pb2.Reply]  # type: ignore[assignment]
+    """Makes a call whose model is an Attachment, and so may be of any size. The first chunk has the
+    call. A service that will not take so large a model ends the call before it reads the rest.
+    """
 
 class DriverServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -269,5 +277,15 @@ class DriverServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_driver_pb2.ReleaseResponse, _abc.Awaitable[_driver_pb2.ReleaseResponse]]:
         """Frees whatever has a handle. Executions that have begun still finish."""
+
+    @_abc_1.abstractmethod
+    def CallInChunks(
+        self,
+        request_iterator: _MaybeAsyncIterator[_driver_pb2.Chunk],
+        context: _ServicerContext,
+    ) -> _typing.Union[_driver_pb2.Reply, _abc.Awaitable[_driver_pb2.Reply]]:
+        """Makes a call whose model is an Attachment, and so may be of any size. The first chunk has the
+        call. A service that will not take so large a model ends the call before it reads the rest.
+        """
 
 def add_DriverServicer_to_server(servicer: DriverServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from nndriver.v1 import driver_pb2 as nndriver_dot_v1_dot_driver__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nndriver/v1/local.proto\x12\x0bnndriver.v1\x1a\x18nndriver/v1/driver.proto\"1\n\x0cShareRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x08\x62urst_of\x18\x02 \x01(\t\"f\n\rShareResponse\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.nndriver.v1.Failure\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12\x0c\n\x04spin\x18\x03 \x01(\x08\x12\x10\n\x08is_burst\x18\x04 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nndriver/v1/local.proto\x12\x0bnndriver.v1\x1a\x18nndriver/v1/driver.proto\"z\n\x0cShareRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x08\x62urst_of\x18\x02 \x01(\t\x12\x11\n\topen_slot\x18\x03 \x01(\x08\x12\x14\n\x0copen_session\x18\x04 \x01(\x08\x12\x0e\n\x06secret\x18\x05 \x01(\t\x12\x0e\n\x06\x63lient\x18\x06 \x01(\t\"\x94\x01\n\rShareResponse\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.nndriver.v1.Failure\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12\x0c\n\x04spin\x18\x03 \x01(\x08\x12\x10\n\x08is_burst\x18\x04 \x01(\x08\x12\x16\n\x0elayout_version\x18\x05 \x01(\r\x12\x14\n\x0clocal_socket\x18\x06 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,7 +33,7 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'nndriver.v1.local_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SHAREREQUEST']._serialized_start=66
-  _globals['_SHAREREQUEST']._serialized_end=115
-  _globals['_SHARERESPONSE']._serialized_start=117
-  _globals['_SHARERESPONSE']._serialized_end=219
+  _globals['_SHAREREQUEST']._serialized_end=188
+  _globals['_SHARERESPONSE']._serialized_start=191
+  _globals['_SHARERESPONSE']._serialized_end=339
 # @@protoc_insertion_point(module_scope)

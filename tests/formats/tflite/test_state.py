@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.compiler import control_flow
+from nndriver.backend import context
 from tests.formats.tflite.stateful import STATEFUL, accumulator, opaque_lstm, two_signatures
 from tests.support.litert import litert_stream, run_litert
 from tests.support.models import assert_agree, noise, refused
@@ -97,7 +97,7 @@ def test_an_endless_loop_is_stopped(device, monkeypatch):
             bodySubgraphIndex=negate,
         )
 
-    monkeypatch.setattr(control_flow, "EXTENDED_LOOP_SECONDS", 0.05)
+    monkeypatch.setattr(context, "EXTENDED_LOOP_SECONDS", 0.05)
     content, inputs = built(build)
     with refused(r"operation 0 \(WHILE\): the loop did not end", "MISSED_DEADLINE_TRANSIENT"):
         device.prepare(nndriver.Model.from_tflite(content)).execute(inputs)

@@ -6,8 +6,7 @@ import time
 import pytest
 
 from nndriver import DriverError, ErrorStatus
-from nndriver.backend.context import Terms
-from nndriver.engine.scheduler import Scheduler
+from nndriver.backend.context import RunLimits
 from nndriver.server.monitoring.ledger import Entry
 from nndriver.server.monitoring.watch import Watch
 from nndriver.server.supervision.crash_history import (
@@ -64,7 +63,7 @@ def test_only_a_repeat_of_an_interrupted_call_is_turned_away():
 
 
 def test_suspects_never_run_together():
-    watch, scheduler = Watch(verdicts=CrashHistory().record(crash(KILLER, BYSTANDER))), Scheduler(3)
+    watch = Watch(verdicts=CrashHistory().record(crash(KILLER, BYSTANDER)))
     seen = []
 
     def look():
@@ -72,9 +71,11 @@ def test_suspects_never_run_together():
         seen.append({each.digest for each in watch.ledger.entries()})
 
     def work(digest):
-        terms = Terms(guard=watch.guard(digest, is_run=True))
+        monitor = watch.monitor(digest)
         for _ in range(50):
-            scheduler.run(terms, look)
+            monitor.begin(run := RunLimits())
+            look()
+            monitor.end(run, None)
 
     threads = [threading.Thread(target=work, args=[each]) for each in (KILLER, BYSTANDER, OTHER)]
     for each in threads:

@@ -8,7 +8,7 @@ import typer
 
 from nndriver.errors import require
 from nndriver.server.access import tls
-from nndriver.server.access.tokens import Access, interceptors
+from nndriver.server.access.tokens import Access, TokenCheck
 from nndriver.transport.address import Address
 from nndriver.transport.secrets import TOKEN_VARIABLE
 
@@ -46,7 +46,8 @@ def checked_access(
 ) -> Access:
     """Refuses an unprotected address, and a bad TLS or token file, before any backend starts."""
     access = Access(cert, key, client_ca, token_file, TOKEN_VARIABLE in os.environ)
-    interceptors(access)
+    if access.has_token:
+        TokenCheck(access)
     has_tls = tls.credentials(access) is not None
     if address.is_local or allow_insecure:
         return access

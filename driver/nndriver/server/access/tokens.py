@@ -39,25 +39,21 @@ class Access:
         return self.token_file is not None or self.token_in_environment
 
 
-def interceptors(access: Access) -> list[grpc.ServerInterceptor]:
-    return [_TokenCheck(_read_token(access))] if access.has_token else []
+class TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, access: Access) -> None:
+        self._digest = _digest(_read_token(access))
 
+    def accepts(self, token: str) -> bool:
+        return hmac.compare_digest(_digest(token.strip()), self._digest)
 
-class _TokenCheck(grpc.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._digest = _digest(token)
-
-    def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Any], details: Any
-    ) -> Any:
+    async def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
         if details.method in _OPEN_METHODS:
-            return continuation(details)
+            return await continuation(details)
         given = next((v for key, v in details.invocation_metadata if key == "authorization"), "")
         scheme, _, token = given.partition(" ")
         if scheme.lower() != "bearer":
             return _NO_TOKEN
-        is_right = hmac.compare_digest(_digest(token.strip()), self._digest)
-        return continuation(details) if is_right else _WRONG_TOKEN
+        return await continuation(details) if self.accepts(token) else _WRONG_TOKEN
 
 
 def _digest(token: str) -> bytes:
@@ -67,9 +63,11 @@ def _digest(token: str) -> bytes:
 
 def _refusing(message: str) -> Any:
     """As a stream, whatever the method: gRPC then reads no request first."""
-    return grpc.stream_stream_rpc_method_handler(
-        lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
-    )
+
+    async def refuse(requests: object, context: Any) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 _NO_TOKEN = _refusing("the service needs a token, as the metadata authorization: Bearer TOKEN")

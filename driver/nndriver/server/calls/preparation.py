@@ -1,118 +1,108 @@
-"""Prepares models for clients."""
+"""One Prepare call: first its quick checks, and then the compilation."""
 
+import asyncio
 import logging
 import math
+import time
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from nndriver.backend.context import Terms
-from nndriver.engine.prepared import LocalPreparedModel
-from nndriver.errors import UnknownName, require
+from nndriver.backend.context import deadline_after
+from nndriver.errors import UnknownName, missed_deadline, require
 from nndriver.interface import Preference, Priority, level_of
-from nndriver.server.callers import Caller
+from nndriver.model.content import Content
+from nndriver.server.calls.execution import ClientModel, timeout_of
 from nndriver.server.calls.sessions import Session, Sessions
-from nndriver.server.models.cache import Library
-from nndriver.server.shared_model import KEY_PREFIX, SharedModel
-from nndriver.transport import cache, wire
+from nndriver.server.models.cache import ModelCache
+from nndriver.transport import hal_cache, wire
+from nndriver.transport.uploads import Upload
 from nndriver.v1 import driver_pb2 as pb
-
-_USUAL_PREFERENCE = Preference.FAST_SINGLE_ANSWER
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass
-class ServedModel:
-    shared: SharedModel
-    prepared: LocalPreparedModel
-    """This client's twin of it."""
+@dataclass(frozen=True)
+class Caller:
+    """What a transport knows of a call, beside its message."""
+
     client: Hashable
-    """Whose turn its runs take."""
-    preference: Preference
+    """For a call with no session. It decides turns and shares of memory, and grants nothing."""
+    attachment: Content | None = None
 
-    def add_warnings(self, response: pb.ExecuteResponse) -> None:
-        if self.prepared.warnings:
-            response.placement.extend(self.prepared.placement)
-            response.warnings.extend(self.prepared.warnings)
-
-
-class Models:
-    """Finds what a request names: a session's model, or by its key anybody's."""
-
-    def __init__(self, sessions: Sessions, library: Library) -> None:
-        self.sessions, self.library = sessions, library
-
-    def of(self, request: pb.ExecuteRequest, caller: Caller) -> ServedModel:
-        library, handle = self.library, request.handle
-        if not request.HasField("upload") and not handle.startswith(KEY_PREFIX):
-            return self.sessions.find(handle, ServedModel)
-        terms = Terms(caller.identify(), is_wanted=caller.is_wanted)
-        if request.HasField("upload"):
-            candidate = library.check(request.upload, terms, request.interrupted)
-        else:
-            candidate = library.recall(handle, terms, request.interrupted)
-        library.keep_a_while(shared := library.prepare(candidate, terms))
-        return ServedModel(shared, shared.prepared, terms.client, _USUAL_PREFERENCE)
+    async def upload(self, model: pb.Model, half: bool = False) -> Upload:
+        return await asyncio.to_thread(Upload.from_message, model, self.attachment, half)
 
 
 class Preparation:
-    """Making one checks its arguments, which is quick beside `finish`."""
-
-    def __init__(self, models: Models, request: pb.PrepareRequest, caller: Caller) -> None:
-        self._models = models
+    def __init__(
+        self, sessions: Sessions, models: ModelCache, request: pb.PrepareRequest, caller: Caller
+    ) -> None:
+        self._sessions, self._models, self._request, self._caller = (
+            sessions,
+            models,
+            request,
+            caller,
+        )
         self._session: Session | None = None
         try:
-            self._session = models.sessions.named(request.session)
+            self._session = sessions.named(request.session)
             self._session.check_room(is_model=True)
         except UnknownName:
             if not request.portable:
                 raise
-        client = self._session.client if self._session else caller.identify()
-        self._terms = terms = Terms(client, is_wanted=caller.is_wanted)
-        terms.limit(request.timeout_ns / 1e9 if request.HasField("timeout_ns") else None)
+        self._client = self._session.client if self._session else caller.client
+        self._deadline = deadline_after(timeout_of(request))
+
+    async def validate(self) -> None:
+        request, interrupted = self._request, self._request.interrupted
         sources = request.HasField("model") + request.HasField("cache") + bool(request.key)
         require(sources <= 1, "the request has more than one of a model, a cache and a key")
         if request.HasField("cache_token") or request.HasField("cache"):
-            cache.check_token(request.cache_token)
+            hal_cache.check_token(request.cache_token)
             require(not request.key, "a cache is made from a model, and not from its key")
-        interrupted = request.interrupted
         if request.HasField("cache"):
-            request = cache.unpack(request.cache, request.cache_token)
-        self._request = request
-        self._preference, self._priority = _USUAL_PREFERENCE, Priority.MEDIUM
+            request = self._request = await asyncio.to_thread(
+                hal_cache.unpack, request.cache, request.cache_token
+            )
+        self._preference, self._priority = Preference.FAST_SINGLE_ANSWER, Priority.MEDIUM
         if request.HasField("preference"):
             self._preference = level_of(Preference, request.preference)
         if request.HasField("priority"):
             self._priority = level_of(Priority, request.priority)
-        checking = replace(terms, deadline=math.inf)  # A missed one is for `finish` to report.
         if request.key:
-            self._candidate = models.library.recall(request.key, checking, interrupted)
+            self._candidate = await self._models.recall(request.key, self._client, interrupted)
         else:
-            upload = pb.Upload(model=request.model, half=request.half)
-            self._candidate = models.library.check(upload, checking, interrupted)
+            self._upload = await self._caller.upload(request.model, request.half)
+            self._candidate = await self._models.validate(self._upload, self._client, interrupted)
 
-    def finish(self) -> pb.PrepareResponse:
-        request, models, client = self._request, self._models, self._terms.client
-        self._terms.check()
-        shared = models.library.prepare(self._candidate, self._terms)
-        prepared = shared.prepared.twin(self._priority)
+    async def compile(self) -> pb.PrepareResponse:
+        request, session = self._request, self._session
+        left = self._deadline - time.monotonic()
+        if left <= 0:
+            raise missed_deadline()
+        try:
+            async with asyncio.timeout(left if left < math.inf else None):
+                model = await self._models.compile(self._candidate, self._client)
+        except TimeoutError:
+            raise missed_deadline() from None
+        executable = model.executable
         response = pb.PrepareResponse(
-            handle=shared.key,
-            key=shared.key,
-            placement=prepared.placement,
-            inputs=map(wire.encode_tensor_info, prepared.inputs),
-            outputs=map(wire.encode_tensor_info, prepared.outputs),
-            warnings=prepared.warnings,
+            handle=model.key,
+            key=model.key,
+            placement=executable.placement,
+            inputs=map(wire.encode_tensor_info, executable.inputs),
+            outputs=map(wire.encode_tensor_info, executable.outputs),
+            warnings=executable.warnings,
         )
         if request.HasField("cache_token"):
-            response.cache = cache.pack(request, self._preference, self._priority)
-        self._terms.check()
-        if self._session is None:
-            models.library.keep_a_while(shared)
+            response.cache = await asyncio.to_thread(
+                hal_cache.pack, self._upload, request.cache_token, self._preference, self._priority
+            )
+        if session is None:
+            self._models.keep_a_while(model)
             return response
-        served = ServedModel(shared, prepared, client, self._preference)
-        response.handle = models.sessions.add(self._session, served, is_model=True)
-        backends = ", ".join(dict.fromkeys(prepared.placement))
-        number = shared.prepared.serial  # As in the names of its dumps.
-        _log.debug("session %d prepared model %d on %s", self._session.number, number, backends)
+        owned = ClientModel(model, self._client, self._priority, self._preference)
+        response.handle = self._sessions.add(session, owned, is_model=True)
+        backends = ", ".join(dict.fromkeys(response.placement))
+        _log.debug("session %d prepared model %d on %s", session.number, model.number, backends)
         return response

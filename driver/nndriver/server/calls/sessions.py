@@ -1,11 +1,10 @@
-"""Which client owns which models, streams, executions, buffers, pools and bursts."""
+"""Which client owns which models, streams, executions, buffers, pools and slots."""
 
 import logging
 import resource
 import secrets
-import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from itertools import count
 from typing import Protocol, TypeVar
 
@@ -28,19 +27,28 @@ class HoldsDescriptors(Protocol):
     descriptors: int
 
 
+class Dependent(Protocol):
+    """Something outside a session that remembers what the session's handles name."""
+
+    def forget(self) -> None:
+        """A handle has been released."""
+
+    def close(self) -> None:
+        """The session has ended."""
+
+
 class Session:
     def __init__(self, number: int, client: Hashable) -> None:
         self.name = secrets.token_hex(16)
         self.number = number
         """For logs, since the name is a secret."""
         self.client = client
-        """Whose turn its work takes."""
-        self.is_open = True
+        """Whose turn its requests take, and whose share of memory they use."""
         self.owned: dict[str, object] = {}
         self.models: set[str] = set()
         self.buffers: dict[int, Buffer] = {}
         """By token."""
-        self.on_close: set[Callable[[], None]] = set()
+        self.dependents: set[Dependent] = set()
         self.holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
 
     def check_room(self, is_model: bool) -> None:
@@ -60,10 +68,12 @@ class Session:
 
 
 class Sessions:
-    """Dropping the last reference frees a model, so runs that have begun always finish."""
+    """Only the event loop changes it. Any thread may look things up.
+
+    A model is freed with its last reference, so a run that has begun always finishes.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._sessions: dict[str, Session] = {}
         self._owners: dict[str, Session] = {}
         self._numbers = count(1)
@@ -76,77 +86,77 @@ class Sessions:
         return len(self._sessions)
 
     def open(self, client: Hashable = None) -> Session:
-        with self._lock:
-            if len(self._sessions) >= MAX_SESSIONS:
-                raise _exhausted(f"the service already has {MAX_SESSIONS} clients")
-            number = next(self._numbers)
-            session = Session(number, client or number)
-            self._sessions[session.name] = session
+        if len(self._sessions) >= MAX_SESSIONS:
+            raise _exhausted(f"the service already has {MAX_SESSIONS} clients")
+        number = next(self._numbers)
+        session = Session(number, client or number)
+        self._sessions[session.name] = session
         _log.debug("session %d opened", session.number)
         return session
 
-    def close(self, session: Session) -> None:
-        with self._lock:
-            del self._sessions[session.name]
-            session.is_open = False
-            owned, session.owned = session.owned, {}
-            for handle in owned:
-                del self._owners[handle]
-        for callback in session.on_close.copy():
-            callback()
-        session.buffers.clear()
-        owned.clear()  # Outside the lock: freeing device memory can be slow.
+    def close(self, session: Session) -> list[object]:
+        """Gives what it owned, which can be slow to free."""
+        del self._sessions[session.name]
+        owned, session.owned, session.buffers = session.owned, {}, {}
+        for handle in owned:
+            del self._owners[handle]
+        for each in [*session.dependents]:
+            each.close()
         _log.debug("session %d closed", session.number)
+        return [*owned.values()]
+
+    def close_all(self) -> None:
+        for session in [*self._sessions.values()]:
+            self.close(session)
 
     def named(self, name: str) -> Session:
         session = self._sessions.get(name)
         if session is None:
             raise UnknownName(
                 ErrorStatus.INVALID_ARGUMENT,
-                "unknown session: it was never opened here, or its OpenSession call has ended",
+                "unknown session: it was never opened here, or it has ended",
             )
         return session
 
     def add(self, session: Session, owned: object, *, is_model: bool = False) -> str:
-        with self._lock:
-            self.named(session.name).check_room(is_model)
-            handle = secrets.token_hex(16)
-            session.owned[handle], self._owners[handle] = owned, session
-            if is_model:
-                session.models.add(handle)
-            if isinstance(owned, Buffer):
-                session.buffers[owned.token] = owned
-            return handle
+        self.named(session.name).check_room(is_model)
+        handle = secrets.token_hex(16)
+        session.owned[handle], self._owners[handle] = owned, session
+        if is_model:
+            session.models.add(handle)
+        if isinstance(owned, Buffer):
+            session.buffers[owned.token] = owned
+        return handle
 
-    def admit(self, session: Session, holder: HoldsDescriptors) -> None:
-        """It counts for as long as it lives, since a request may keep a pool that was released."""
-        with self._lock:
-            for holders, most in (
-                (session.holders, MAX_SESSION_DESCRIPTORS),
-                (self._holders, self._most_descriptors),
-            ):
-                if sum(each.descriptors for each in (holder, *holders)) > most:
-                    raise _exhausted("there are too many pools and bursts")
-            pools = (each for each in (holder, *session.holders) if isinstance(each, Pool))
-            if sum(map(len, pools)) > MAX_SESSION_POOL_BYTES:
-                raise _exhausted(
-                    f"a session's pools may have {MAX_SESSION_POOL_BYTES} bytes in all"
-                )
-            session.holders.add(holder)
-            self._holders.add(holder)
+    def count_descriptors(self, session: Session, holder: HoldsDescriptors) -> None:
+        """They count for as long as it lives, since a request may keep a pool that was released."""
+        for holders, most in (
+            (session.holders, MAX_SESSION_DESCRIPTORS),
+            (self._holders, self._most_descriptors),
+        ):
+            if sum(each.descriptors for each in (holder, *holders)) > most:
+                raise _exhausted("there are too many pools and slots")
+        pools = (each for each in (holder, *session.holders) if isinstance(each, Pool))
+        if sum(map(len, pools)) > MAX_SESSION_POOL_BYTES:
+            raise _exhausted(f"a session's pools may have {MAX_SESSION_POOL_BYTES} bytes in all")
+        session.holders.add(holder)
+        self._holders.add(holder)
 
     def find(self, handle: str, kind: type[_Owned]) -> _Owned:
         """In whichever session has it."""
         return self._owner(handle).find(handle, kind)
 
-    def release(self, handle: str) -> None:
-        with self._lock:
-            session = self._owner(handle)
-            del self._owners[handle]
-            session.models.discard(handle)
-            kept_until_unlocked = session.owned.pop(handle)
-            if isinstance(kept_until_unlocked, Buffer):
-                session.buffers.pop(kept_until_unlocked.token, None)
+    def release(self, handle: str) -> list[object]:
+        """Gives what the handle named, which can be slow to free."""
+        session = self._owner(handle)
+        del self._owners[handle]
+        session.models.discard(handle)
+        released = session.owned.pop(handle)
+        if isinstance(released, Buffer):
+            session.buffers.pop(released.token, None)
+        for each in session.dependents:
+            each.forget()
+        return [released]
 
     def _owner(self, handle: str) -> Session:
         session = self._owners.get(handle)

@@ -1,166 +1,210 @@
-"""The models of a worker, by content: each is compiled once, for everybody who brings it."""
+"""The compiled models of a worker, by content: each is compiled once, for all who bring it."""
 
+import asyncio
 import hashlib
-import logging
 import re
-import threading
 import weakref
 from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import TypeVar
 
 from cachetools import TTLCache
 
-from nndriver import limits
-from nndriver.backend.context import Terms
+from nndriver import budget
+from nndriver.compiler.executable import Executable
+from nndriver.engine.batch_sizes import BatchSizes, sizes_worth_trying
 from nndriver.engine.device import LocalDevice
-from nndriver.engine.scheduler import Scheduler
-from nndriver.errors import DriverError, ErrorStatus, UnknownName
+from nndriver.engine.dumps import DumpFolder, Dumps
+from nndriver.engine.model import LoadedModel
+from nndriver.errors import DriverError, ErrorStatus, UnknownName, detached
 from nndriver.formats.model import Model
 from nndriver.graph.validation import validate
 from nndriver.interface import OperationSupport
-from nndriver.server.batching.batcher import Batcher
-from nndriver.server.batching.variants import Variants, batch_sizes, uses_cpu
+from nndriver.model.content import SealedBytes
 from nndriver.server.models.store import Store
 from nndriver.server.monitoring import metrics
-from nndriver.server.monitoring.dumps import Dumps
 from nndriver.server.monitoring.watch import Watch
 from nndriver.server.settings import Settings
-from nndriver.server.shared_model import KEY_PREFIX, SharedModel
-from nndriver.transport import wire
-from nndriver.v1 import driver_pb2 as pb
+from nndriver.transport.uploads import KEY_PREFIX, Upload
 
-STRAY_SECONDS = 60.0
-_MOST_STRAYS = 64
-_PREPARES_OF_A_CLIENT = 4  # At once. More would take the interpreter from everybody's runs.
+UNOWNED_SECONDS = 60.0
+"""How long a model that was used by its key stays, since no session keeps it."""
+_MOST_UNOWNED = 64
+_JOBS_OF_A_CLIENT = 4  # At once. More would take the interpreter from everybody's runs.
+_JOBS = 16
 _KEY = re.compile(rf"{KEY_PREFIX}[0-9a-f]{{64}}")
 
 _Result = TypeVar("_Result")
 
-_log = logging.getLogger(__name__)
+
+class CachedModel(LoadedModel):
+    """It is freed when no session, name or request refers to it."""
+
+    digest: bytes
+    number: int
+    """For logs and dumps."""
+
+    @property
+    def key(self) -> str:
+        return KEY_PREFIX + self.digest.hex()
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A valid model."""
+    """A valid model, which may be compiled already."""
 
     digest: bytes
-    content: bytes
-    """For the store. Empty if it was named by its key."""
-    half: bool
-    model: Model | SharedModel
+    model: Model
+    cached: CachedModel | None
+    half: bool = False
+    to_store: Upload | None = None
 
 
-class Library:
+class ModelCache:
+    """Used on the event loop. Reading and compiling happen on threads apart from all runs."""
+
     def __init__(self, device: LocalDevice, watch: Watch, settings: Settings) -> None:
         self._device, self._watch, self._max_batch = device, watch, settings.max_batch
         self._store = Store(settings.store_folder) if settings.store_folder else None
         folder = settings.dump_folder
-        self._dumps = Dumps(folder, settings.profile) if folder else None
-        self._lock = threading.Lock()
-        self._models = weakref.WeakValueDictionary[bytes, SharedModel]()
-        self._compiling = weakref.WeakValueDictionary[bytes, Scheduler]()
-        self._desks = weakref.WeakValueDictionary[Hashable, Scheduler]()
-        self._strays: TTLCache[bytes, SharedModel] = TTLCache(_MOST_STRAYS, STRAY_SECONDS)
-        """Used by key, so that no session keeps them."""
+        self._dumps = DumpFolder(folder, settings.profile) if folder else None
+        self._threads = ThreadPoolExecutor(_JOBS, "nndriver-prepare")
+        self._numbers = count(1)
+        self._models = weakref.WeakValueDictionary[bytes, CachedModel]()
+        self._contents = weakref.WeakValueDictionary[bytes, SealedBytes]()
+        self._compiling = weakref.WeakValueDictionary[bytes, asyncio.Lock]()
+        self._turns = weakref.WeakValueDictionary[Hashable, asyncio.Semaphore]()
+        self._unowned: TTLCache[bytes, CachedModel] = TTLCache(_MOST_UNOWNED, UNOWNED_SECONDS)
 
     def __len__(self) -> int:
         return len(self._models)
 
-    def count_waiting(self) -> int:
-        with self._lock:
-            batchers = [each.batcher for each in self._models.values()]
-        return self._device.scheduler.waiting + sum(x.queue.length for x in batchers if x)
-
-    def open(self, upload: pb.Upload) -> SharedModel:
-        """For the service's own models, which the store does not keep."""
-        return self.prepare(self.check(upload, Terms()), Terms(), store=False)
-
-    def explain_support(
-        self, message: pb.Model, terms: Terms, interrupted: bool
+    async def explain_support(
+        self, upload: Upload, client: Hashable, interrupted: bool
     ) -> list[OperationSupport]:
-        digest, _ = self._admit(pb.Upload(model=message), interrupted)
-        return self._work(
-            digest, terms, lambda: self._device.explain_support(wire.decode_model(message))
+        digest = await self._admit(upload, interrupted)
+        return await self._job(
+            digest, client, lambda: self._device.explain_support(self._read(upload), client)
         )
 
-    def check(self, upload: pb.Upload, terms: Terms, interrupted: bool = False) -> Candidate:
-        """Quick beside `prepare`."""
+    async def validate(
+        self, upload: Upload, client: Hashable, interrupted: bool = False
+    ) -> Candidate:
+        digest = await self._admit(upload, interrupted)
+        if cached := self._models.get(digest):
+            return Candidate(digest, cached.executable.model, cached, to_store=upload)
+        model = await self._job(digest, client, lambda: self._read(upload))
+        return Candidate(digest, model, None, upload.half, upload)
 
-        def read() -> Model:
-            validate(model := wire.decode_model(upload.model))
-            return model
-
-        digest, content = self._admit(upload, interrupted)
-        model = self._models.get(digest) or self._work(digest, terms, read)
-        return Candidate(digest, content, upload.half, model)
-
-    def recall(self, key: str, terms: Terms, interrupted: bool) -> Candidate:
+    async def recall(self, key: str, client: Hashable, interrupted: bool) -> Candidate:
+        """The model with this key, from memory or from the store."""
         digest = bytes.fromhex(key.removeprefix(KEY_PREFIX)) if _KEY.fullmatch(key) else b""
         self._watch.admit(digest, interrupted)
-        if shared := self._models.get(digest):
-            return Candidate(digest, b"", False, shared)
-        if content := digest and self._store and self._store.get(digest):
-            return replace(self.check(pb.Upload.FromString(content), terms), content=b"")
+        if cached := self._models.get(digest):
+            return Candidate(digest, cached.executable.model, cached)
+        if digest and (store := self._store):
+            upload = await self._job(digest, client, lambda: store.get(digest))
+            if upload:
+                return replace(await self.validate(upload, client), to_store=None)
         raise UnknownName(
             ErrorStatus.INVALID_ARGUMENT, f"unknown key {key[:20]!r}: send the model itself"
         )
 
-    def prepare(self, candidate: Candidate, terms: Terms, *, store: bool = True) -> SharedModel:
-        digest, shared = candidate.digest, candidate.model
-        if isinstance(shared, Model):
-            model = shared
-            with self._lock:
-                one_at_a_time = self._compiling.setdefault(digest, Scheduler(1))
-            shared = one_at_a_time.run(
-                terms,
-                lambda: (
-                    self._models.get(digest) or self._compile(digest, model, candidate.half, terms)
-                ),
-            )
-        if store and self._store and candidate.content:
-            self._store.put(digest, candidate.content)
-        return shared
+    async def compile(self, candidate: Candidate, client: Hashable) -> CachedModel:
+        model = candidate.cached or await self._compile_once(candidate, client)
+        if (store := self._store) and (upload := candidate.to_store):
+            await self._in_turn(client, lambda: store.put(upload))
+        return model
 
-    def keep_a_while(self, shared: SharedModel) -> None:
-        with self._lock:
-            self._strays[shared.digest] = shared
+    async def open(self, upload: Upload) -> CachedModel:
+        """For the service's own models, which the store does not keep."""
+        return await self.compile(replace(await self.validate(upload, None), to_store=None), None)
 
-    def drop_idle(self) -> None:
-        with self._lock:
-            _freed_outside_the_lock = self._strays.expire()
+    def keep_a_while(self, model: CachedModel) -> None:
+        self._unowned[model.digest] = model
 
-    def _admit(self, upload: pb.Upload, interrupted: bool) -> tuple[bytes, bytes]:
-        model = upload.model
-        size = len(model.tflite) or model.operation_list.ByteSize()
-        limits.check("model_bytes", size, "the model")
-        content = upload.SerializeToString(deterministic=True)
-        digest = hashlib.sha256(content).digest()
+    def take_expired(self) -> list[object]:
+        return [*self._unowned.expire()]
+
+    def close(self) -> None:
+        self._unowned.clear()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    async def _admit(self, upload: Upload, interrupted: bool) -> bytes:
+        digest = await asyncio.to_thread(lambda: upload.digest)
         self._watch.admit(digest, interrupted)
-        return digest, content
+        return digest
 
-    def _compile(self, digest: bytes, model: Model, half: bool, terms: Terms) -> SharedModel:
-        try:
-            prepared = self._work(digest, terms, lambda: self._device.prepare(model, half=half))
-        except DriverError as error:
-            if error.status is not ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT or not self._strays:
-                raise
-            with self._lock:
-                self._strays.clear()
-            prepared = self._work(digest, terms, lambda: self._device.prepare(model, half=half))
-        guard, batcher = self._watch.guard(digest, is_run=True), None
-        sizes = batch_sizes(prepared, self._max_batch)
-        if not self._dumps and (sizes or (prepared.usual_inputs and not uses_cpu(prepared))):
-            variants = Variants(prepared, sizes, self._watch.guard(digest, is_run=False))
-            batcher = Batcher(variants, prepared.scheduler, guard, self._device.host_array)
-        shared = SharedModel(digest, prepared, guard, batcher, self._dumps)
-        with self._lock:
-            self._models[digest] = shared
-        if {*prepared.placement} - {prepared.first_choice} and not prepared.warnings:
+    def _read(self, upload: Upload) -> Model:
+        if isinstance(content := upload.content, SealedBytes):
+            # The signatures of one file come as separate uploads, and should share its bytes.
+            content = self._contents.setdefault(hashlib.sha256(content).digest(), content)
+        validate(model := replace(upload, content=content).load())
+        return model
+
+    async def _compile_once(self, candidate: Candidate, client: Hashable) -> CachedModel:
+        digest = candidate.digest
+
+        def build() -> CachedModel:
+            executable = self._device.compile(candidate.model, candidate.half, client)
+            self._models[digest] = model = self._loaded(digest, executable)
+            return model
+
+        async with self._compiling.setdefault(digest, asyncio.Lock()):
+            if model := self._models.get(digest):
+                return model
+            try:
+                return await self._job(digest, client, build)
+            except DriverError as error:
+                if (
+                    error.status is not ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT
+                    or not self._unowned
+                ):
+                    raise
+            self._unowned.clear()
+            return await self._job(digest, client, build)
+
+    def _loaded(self, digest: bytes, executable: Executable) -> CachedModel:
+        monitor, number = self._watch.monitor(digest), next(self._numbers)
+        model = CachedModel(executable, monitor)
+        model.digest, model.number = digest, number
+        if self._dumps:
+            model.dumps = Dumps(self._dumps, number)
+        elif sizes := sizes_worth_trying(executable, self._max_batch):
+            model.batches = BatchSizes(executable, sizes, self._device.host_array, monitor)
+        if {*executable.placement} - {executable.first_choice} and not executable.warnings:
             metrics.FALLBACKS.labels("refused").inc()
-        return shared
+        return model
 
-    def _work(self, digest: bytes, terms: Terms, work: Callable[[], _Result]) -> _Result:
-        with self._lock:
-            desk = self._desks.setdefault(terms.client, Scheduler(_PREPARES_OF_A_CLIENT))
-        return desk.run(replace(terms, guard=self._watch.guard(digest, is_run=False)), work)
+    async def _job(self, digest: bytes, client: Hashable, work: Callable[[], _Result]) -> _Result:
+        """Work on a model that could crash or hang the worker, which the supervisor is told of."""
+
+        def supervised() -> _Result:
+            with (
+                self._watch.monitor(digest).compiling(),
+                budget.charging(budget.Account(0, client)),
+            ):
+                return work()
+
+        return await self._in_turn(client, supervised)
+
+    async def _in_turn(self, client: Hashable, work: Callable[[], _Result]) -> _Result:
+        """A job keeps its client's turn until it ends, even if its caller has given up."""
+        turns = self._turns.setdefault(client, asyncio.Semaphore(_JOBS_OF_A_CLIENT))
+        outcome: list[_Result | DriverError] = []
+
+        def run() -> None:
+            try:
+                outcome.append(work())
+            except Exception as cause:
+                outcome.append(detached(cause))
+
+        await turns.acquire()
+        job = asyncio.get_running_loop().run_in_executor(self._threads, run)
+        job.add_done_callback(lambda _: turns.release())
+        await asyncio.shield(job)
+        if isinstance(outcome[0], DriverError):
+            raise outcome.pop()  # type: ignore[misc]
+        return outcome.pop()  # type: ignore[return-value]

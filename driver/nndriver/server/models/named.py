@@ -1,47 +1,42 @@
 """The models that the service itself loads from files, and keeps up with."""
 
+import asyncio
 import logging
 import math
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
-from nndriver.backend.context import Terms
-from nndriver.engine.scheduler import pause
-from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
+from nndriver.engine.scheduler import Scheduler
+from nndriver.errors import DriverError, ErrorStatus, as_driver_error, missed_deadline, require
 from nndriver.formats.model import Model
 from nndriver.interface import TensorInfo
-from nndriver.server.frontends.inference.signature import Signature
-from nndriver.server.models.cache import Library
+from nndriver.server.models.cache import CachedModel
 from nndriver.server.models.files import ModelFile, look_at, look_in
 from nndriver.server.models.warming import likely_outputs, warm
 from nndriver.server.monitoring.watch import Refused
-from nndriver.server.shared_model import SharedModel
 from nndriver.transport import wire
+from nndriver.transport.uploads import Upload
 from nndriver.v1 import driver_pb2 as pb
 
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 10.0
+_WAIT_SECONDS = 0.02
 
 _log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class NamedModel:
     """A request keeps the one that it found, so a replacement does not disturb it."""
 
     name: str
     version: str
     platform: str
-    shared: SharedModel
+    cached: CachedModel
     outputs: list[TensorInfo]
-
-    @cached_property
-    def signature(self) -> Signature:
-        return Signature(self.shared.prepared.inputs, self.outputs)
 
 
 @dataclass(frozen=True)
@@ -61,12 +56,22 @@ class Entry:
 
 
 class NamedModels:
-    def __init__(self, library: Library, files: Mapping[str, Path], folder: Path | None) -> None:
-        self._library, self._files, self._folder = library, files, folder
+    def __init__(
+        self,
+        compile: Callable[[Upload], CachedModel],
+        scheduler: Scheduler,
+        files: Mapping[str, Path],
+        folder: Path | None,
+    ) -> None:
+        self._compile, self._scheduler, self._files, self._folder = (
+            compile,
+            scheduler,
+            files,
+            folder,
+        )
         self.entries: Mapping[str, Entry] = {}
         """Replaced whole, so it is read without a lock."""
         self.is_loaded = not files and folder is None
-        self._changed = threading.Condition()
         self._stopped = threading.Event()
         self._in_folder: dict[str, ModelFile] = {}
         self._warnings: set[str] = set()
@@ -77,7 +82,7 @@ class NamedModels:
         if self.is_loaded:
             return
         files = self._look(strict)
-        self._publish(dict.fromkeys(files, Entry()))
+        self.entries = dict.fromkeys(files, Entry())
         for name, file in files.items():
             self._update(name, file, strict and name in self._files)
         self.is_loaded = True
@@ -92,26 +97,24 @@ class NamedModels:
         if self._poller and self._poller.is_alive():
             self._poller.join(timeout)
 
-    def settled(self, name: str, terms: Terms) -> Entry | None:
+    async def settled(self, name: str, deadline: float = math.inf) -> Entry | None:
         """It waits while the name is on its way to having its first model."""
         while True:
-            was_loaded, entries = self.is_loaded, self.entries
-            entry = entries.get(name)
+            was_loaded, entry = self.is_loaded, self.entries.get(name)
             if (not entry.is_loading) if entry else was_loaded:
                 return entry
-            terms.check()
+            if time.monotonic() >= deadline:
+                raise missed_deadline()
             if self._stopped.is_set():
                 raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
-            with self._changed:
-                if entries is self.entries:
-                    self._changed.wait(pause(terms, waiting=1))
+            await asyncio.sleep(_WAIT_SECONDS)
 
     def _poll(self, before: dict[str, ModelFile]) -> None:
         """It acts on what two looks agree on: a file may be half copied, or about to be back."""
         while not self._stopped.wait(POLL_SECONDS):
             files = self._look(strict=False)
             for name in self.entries.keys() - files.keys() - before.keys():
-                self._publish({key: each for key, each in self.entries.items() if key != name})
+                self.entries = {key: each for key, each in self.entries.items() if key != name}
                 _log.info("unloaded a model", extra={"model": name})
             for name, file in files.items():
                 if file == before.get(name) and self.entries.get(name, Entry()).is_due(file):
@@ -141,10 +144,10 @@ class NamedModels:
             return
         entry = self.entries.get(name)
         if entry is None or entry.model is None:
-            self._publish({**self.entries, name: Entry()})
+            self.entries = {**self.entries, name: Entry()}
         try:
             entry = Entry(model := self._open(name, file), file)
-            details = {"model": name, "file": str(file.path), "key": model.shared.key}
+            details = {"model": name, "file": str(file.path), "key": model.cached.key}
             _log.info("loaded a model", extra=details)
         except Exception as cause:
             error = as_driver_error(cause)
@@ -158,18 +161,14 @@ class NamedModels:
             entry = replace(entry or Entry(), tried=file, fault=fault, retry_time=retry_time)
             outcome = "; the earlier one still serves" if entry.model else ""
             _log.warning("%s%s", problem, outcome, extra={"model": name})
-        self._publish({**self.entries, name: entry})
+        self.entries = {**self.entries, name: entry}
 
     def _open(self, name: str, file: ModelFile) -> NamedModel:
         require(not file.fault, file.fault)
-        message = wire.encode_model(model := Model.load(file.path))
+        upload = Upload.of(model := Model.load(file.path))
         require(look_at(file.path, file.version) == file, "it changed while it was read")
-        shared = self._library.open(pb.Upload(model=message))
-        outputs = likely_outputs(model, shared.prepared.outputs, warm(name, shared))
-        platform = "tflite" if message.HasField("tflite") else "nnapi"
-        return NamedModel(name, file.version, platform, shared, outputs)
-
-    def _publish(self, entries: Mapping[str, Entry]) -> None:
-        with self._changed:
-            self.entries = entries
-            self._changed.notify_all()
+        cached = self._compile(upload)
+        seen = warm(name, cached, self._scheduler)
+        outputs = likely_outputs(model, cached.executable.outputs, seen)
+        platform = "tflite" if upload.kind == pb.ATTACHMENT_TFLITE else "nnapi"
+        return NamedModel(name, file.version, platform, cached, outputs)

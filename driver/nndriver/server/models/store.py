@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
+from contextlib import suppress
 from pathlib import Path
 
 from nndriver import limits
 from nndriver.storage import BoundedFolder
+from nndriver.transport.uploads import Upload
 
 _FORMAT = "v1"
 
@@ -18,17 +20,24 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self._folder = BoundedFolder(folder / _FORMAT)
 
-    def get(self, digest: bytes) -> bytes | None:
-        content = self._folder.read(digest.hex(), limits.active.store_bytes)
-        if content is not None and hashlib.sha256(content).digest() != digest:
-            _log.warning("%s is damaged until it is sent again", self._folder.path / digest.hex())
+    def get(self, digest: bytes) -> Upload | None:
+        file = self._folder.open(digest.hex(), limits.active.store_bytes)
+        if file is None:
             return None
-        return content
+        with file, suppress(ValueError, OSError):
+            if (upload := Upload.read(file)).digest == digest:
+                return upload
+        _log.warning("%s is damaged until it is sent again", self._folder.path / digest.hex())
+        return None
 
-    def put(self, digest: bytes, content: bytes) -> None:
-        if self._folder.read(digest.hex(), len(content)) == content:
-            return
+    def put(self, upload: Upload) -> None:
+        name, pieces = upload.digest.hex(), upload.pieces()
+        size = sum(map(len, pieces))
         try:
-            self._folder.write(digest.hex(), [content], len(content), limits.active.store_bytes)
+            if file := self._folder.open(name, size):
+                with file:
+                    if hashlib.file_digest(file, "sha256").digest() == upload.digest:  # type: ignore[call-overload]
+                        return
+            self._folder.write(name, pieces, size, limits.active.store_bytes)
         except OSError as error:
             _log.warning("cannot keep a model in %s: %s", self._folder.path, error.strerror)

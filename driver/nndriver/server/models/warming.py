@@ -2,36 +2,35 @@
 
 import logging
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
-from nndriver.backend.context import Terms
+from nndriver.engine.model import LoadedModel
+from nndriver.engine.request import Request
+from nndriver.engine.scheduler import Scheduler
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.model import Model, TfliteSource
 from nndriver.formats.tflite.reader import TfliteFile, integers
 from nndriver.interface import TensorInfo
 from nndriver.model.types import UNKNOWN, Shape, fits, is_known
-from nndriver.server.shared_model import SharedModel
 
 _NO_ROOM = (ErrorStatus.RESOURCE_EXHAUSTED_TRANSIENT, ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT)
 
 _log = logging.getLogger(__name__)
 
 
-def warm(name: str, shared: SharedModel) -> list[Shape] | None:
+def warm(name: str, model: LoadedModel, scheduler: Scheduler) -> list[Shape] | None:
     """The outputs' shapes, if it can run on zeros. A good model may well refuse those."""
-    prepared, inputs = shared.prepared, []
-    for operand in prepared.input_operands:
+    inputs = []
+    for operand in model.executable.input_operands:
         shape, dtype = operand.default_shape or operand.shape, operand.type.dtype
         if shape and shape[0] == UNKNOWN:
             shape = (1, *shape[1:])
         if not is_known(shape):
             return None
         inputs.append(np.full(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype))
-    run = partial(prepared.run, inputs, None, None)
     try:
-        return [each.shape for each in prepared.scheduler.run(Terms(guard=shared.guard), run)]
+        return [each.shape for each in scheduler.run(Request(model, inputs, model_name=None))]
     except DriverError as error:
         if error.status in _NO_ROOM:
             raise

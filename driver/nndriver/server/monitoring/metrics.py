@@ -1,15 +1,14 @@
 """A worker's metrics. Runs are counted only when somebody collects them, since that takes time."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
-from typing import TypeVar
 
 import prometheus_client as prometheus
 
-from nndriver.errors import as_driver_error
-
-_Result = TypeVar("_Result")
+from nndriver.engine.request import Request
+from nndriver.errors import DriverError
 
 is_on = False
 
@@ -54,20 +53,28 @@ def exposition() -> bytes:
     return prometheus.generate_latest(_registry)
 
 
-@cache
-def run_observer(model: str = "", status: str = "NONE") -> Callable[[float], None]:
-    """Uploaded models have no name."""
-    return _RUNS.labels(model, status).observe
+def count_request(request: Request) -> None:
+    """One that is done, or that admission has refused."""
+    if request.model_name is None:
+        return
+    status = request.error.status.name if request.error else "NONE"
+    _observer(request.model_name, status)((time.perf_counter_ns() - request.arrival_ns) / 1e9)
+    if request.batch_size and (request.model.batches or request.model.is_on_gpu):
+        BATCH_SIZE.observe(request.batch_size)
 
 
-def timed(model: str, run: Callable[[], _Result]) -> _Result:
-    if not is_on:
-        return run()
-    start, status = time.perf_counter(), "NONE"
+@contextmanager
+def counting_refusals(model_name: str = "") -> Iterator[None]:
+    """Around the translation of a call, which may fail before there is a request."""
     try:
-        return run()
-    except Exception as error:
-        status = as_driver_error(error).status.name
+        yield
+    except DriverError as error:
+        if is_on:
+            _observer(model_name, error.status.name)(0)
         raise
-    finally:
-        run_observer(model, status)(time.perf_counter() - start)
+
+
+@cache
+def _observer(model_name: str, status: str) -> Callable[[float], None]:
+    """Uploaded models have no name."""
+    return _RUNS.labels(model_name, status).observe

@@ -1,13 +1,13 @@
-"""A worker's side of supervision: it notes each job in the ledger, and heeds earlier verdicts."""
+"""A worker's side of supervision: it notes each job in the ledger, and refuses blamed models."""
 
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from nndriver import limits
-from nndriver.backend.context import Terms
+from nndriver.backend.context import RunLimits
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error
 from nndriver.server.monitoring.ledger import Ledger
 
@@ -60,67 +60,59 @@ class Watch:
         if (until := verdicts.refused.get(name, 0)) > time.monotonic():
             raise Refused(until)
 
-    def guard(self, digest: bytes, *, is_run: bool) -> "JobGuard":
+    def monitor(self, digest: bytes) -> "ModelMonitor":
         suspects = self._verdicts.suspects
-        if len(suspects) > 1 and digest.hex() in suspects:
-            return _SuspectGuard(self, digest, is_run)
-        return JobGuard(self, digest, is_run)
+        return ModelMonitor(self, digest, is_suspect=len(suspects) > 1 and digest.hex() in suspects)
 
 
-class JobGuard:
-    """For the runs of one model, or for all else that is done with it."""
+class ModelMonitor:
+    """Notes one model's runs and compilations in the ledger. It is the engine's `Monitor`."""
 
-    def __init__(self, watch: Watch, digest: bytes, is_run: bool) -> None:
-        self._watch, self._ledger = watch, watch.ledger
-        self._digest, self._is_run = digest, is_run
-        self._has_run = False
-        self.limit = "run_seconds" if is_run else "prepare_seconds"
+    def __init__(self, watch: Watch, digest: bytes, is_suspect: bool) -> None:
+        self._watch, self._ledger, self._digest = watch, watch.ledger, digest
+        self._is_suspect, self._has_run = is_suspect, False
+        self._places: dict[RunLimits, int] = {}
+        """In the ledger."""
+        self._isolated: set[RunLimits] = set()
 
-    def begin(self, terms: Terms) -> None:
-        terms.place = place = self._ledger.take_place()
-        terms.turn_end = end = time.monotonic() + getattr(limits.active, self.limit)
-        self._ledger.write(place, end, self._digest, self._is_run, self._has_run)
+    def begin(self, run: RunLimits, is_run: bool = True) -> None:
+        if self._is_suspect:  # For a while suspects go one at a time, so that a crash names one.
+            left = self._watch.probation_end - time.monotonic()
+            if left > 0 and self._watch.probation.acquire(timeout=left):
+                self._isolated.add(run)
+        seconds = limits.active.run_seconds if is_run else limits.active.prepare_seconds
+        self._places[run] = place = self._ledger.take_place()
+        run.service_deadline = end = time.monotonic() + seconds
+        self._ledger.write(place, end, self._digest, is_run, is_run and self._has_run)
 
-    def end(self, terms: Terms) -> None:
-        self._ledger.strike_out(terms.place)
-        self._has_run = self._is_run
-
-    def failed(self, cause: Exception) -> None:
-        if as_driver_error(cause).status is ErrorStatus.GENERAL_FAILURE:
+    def end(self, run: RunLimits, error: DriverError | None, is_run: bool = True) -> None:
+        if error and error.status is ErrorStatus.GENERAL_FAILURE:
             self._watch.check_devices()
+        self._ledger.strike_out(self._places.pop(run))
+        self._has_run |= is_run
+        if run in self._isolated:
+            self._isolated.remove(run)
+            self._watch.probation.release()
+
+    def compiling(self, run: RunLimits | None = None) -> AbstractContextManager[None]:
+        return self._within(run) if run else self._alone()
 
     @contextmanager
-    def compiling(self, terms: Terms) -> Iterator[None]:
-        if not self._is_run:
+    def _alone(self) -> Iterator[None]:
+        self.begin(job := RunLimits(), is_run=False)
+        try:
             yield
-            return
-        start = time.monotonic()
-        end = start + limits.active.prepare_seconds
-        self._ledger.write(terms.place, end, self._digest, False, False)
+        except Exception as cause:
+            self.end(job, as_driver_error(cause), is_run=False)
+            raise
+        self.end(job, None, is_run=False)
+
+    @contextmanager
+    def _within(self, run: RunLimits) -> Iterator[None]:
+        place, start = self._places[run], time.monotonic()
+        self._ledger.write(place, start + limits.active.prepare_seconds, self._digest, False, False)
         try:
             yield
         finally:
-            terms.turn_end += time.monotonic() - start
-            self._ledger.write(terms.place, terms.turn_end, self._digest, True, self._has_run)
-
-
-class _SuspectGuard(JobGuard):
-    """For a while suspects go one at a time, so that the next crash tells them apart."""
-
-    def __init__(self, watch: Watch, digest: bytes, is_run: bool) -> None:
-        super().__init__(watch, digest, is_run)
-        self._holders: set[int] = set()
-
-    def begin(self, terms: Terms) -> None:
-        left = self._watch.probation_end - time.monotonic()
-        is_held = left > 0 and self._watch.probation.acquire(timeout=left)
-        super().begin(terms)
-        if is_held:
-            self._holders.add(terms.place)
-
-    def end(self, terms: Terms) -> None:
-        is_held = terms.place in self._holders
-        self._holders.discard(terms.place)
-        super().end(terms)
-        if is_held:
-            self._watch.probation.release()
+            run.service_deadline += time.monotonic() - start
+            self._ledger.write(place, run.service_deadline, self._digest, True, self._has_run)

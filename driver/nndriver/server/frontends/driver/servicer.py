@@ -1,182 +1,124 @@
-"""The calls of `driver.proto`."""
+"""Brings the calls of `driver.proto` from gRPC to the `DriverService`."""
 
-import threading
-from collections.abc import Iterator
-from dataclasses import replace
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial, wraps
+from typing import Any
 
 import grpc
 
-from nndriver.engine.buffers import Buffer, Role, cleared_on_failure
-from nndriver.engine.device import LocalDevice
-from nndriver.engine.state import VariableStore
-from nndriver.errors import DriverError, ErrorStatus, require
-from nndriver.server.callers import caller_of, stated_client, terms_of
-from nndriver.server.calls.execution import Call
-from nndriver.server.calls.pooled_execution import PooledExecution
-from nndriver.server.calls.preparation import Models, Preparation, ServedModel
-from nndriver.server.frontends.failures import abort, failure_of, reported
-from nndriver.server.frontends.idle_calls import IdleCalls
-from nndriver.server.settings import Settings
-from nndriver.transport import wire
+from nndriver import limits
+from nndriver.budget import Account, Charge
+from nndriver.errors import DriverError, ErrorStatus, invalid, require
+from nndriver.model.content import ContentWriter
+from nndriver.server.calls.awaiting import free_in_background
+from nndriver.server.calls.execution import timeout_of
+from nndriver.server.calls.hal_execution import HalExecution
+from nndriver.server.calls.preparation import Caller, Preparation
+from nndriver.server.calls.service import UNARY_METHODS, DriverService
+from nndriver.server.frontends.failures import Context, abort, failure_of
+from nndriver.server.frontends.grpc_calls import OpenStreams, client_of, stated_client
 from nndriver.v1 import driver_pb2 as pb
-from nndriver.v1.driver_pb2_grpc import DriverServicer
+
+_Handler = Callable[[Any, Any, Context], Awaitable[Any]]
 
 
-class Servicer(DriverServicer):
-    def __init__(
-        self, device: LocalDevice, models: Models, settings: Settings, idle: IdleCalls
-    ) -> None:
-        self._device = device
-        self._models, self._sessions = models, models.sessions
-        self._unsupported = settings.unsupported_operations
-        self.local_socket = ""
-        self._idle = idle
+def _reporting(handler: _Handler) -> _Handler:
+    """Turns whatever it raises into the call's status."""
 
-    def GetCapabilities(
-        self, request: pb.GetCapabilitiesRequest, context: grpc.ServicerContext
-    ) -> pb.GetCapabilitiesResponse:
-        with reported(context):
-            return wire.encode_capabilities(self._device.get_capabilities())
-
-    def GetSupportedOperations(
-        self, request: pb.GetSupportedOperationsRequest, context: grpc.ServicerContext
-    ) -> pb.GetSupportedOperationsResponse:
-        with reported(context):
-            terms, library = terms_of(context), self._models.library
-            answers = library.explain_support(request.model, terms, request.interrupted)
-            for position in self._unsupported.intersection(range(len(answers))):
-                answer = answers[position]
-                if answer.backend:
-                    refusal = {answer.backend: "the service was told to report it as unsupported"}
-                    answers[position] = replace(
-                        answer, backend=None, refusals=answer.refusals | refusal
-                    )
-            return pb.GetSupportedOperationsResponse(operations=map(wire.encode_support, answers))
-
-    def OpenSession(
-        self, request: pb.OpenSessionRequest, context: grpc.ServicerContext
-    ) -> Iterator[pb.OpenSessionResponse]:
-        with reported(context):
-            session = self._sessions.open(stated_client(context))
-        ended = threading.Event()
-        opened = pb.OpenSessionResponse(session=session.name, local_socket=self.local_socket)
+    @wraps(handler)
+    async def reporting(self: Any, request: Any, context: Context) -> Any:
         try:
-            with self._idle.ended_by(ended.set):
-                if context.add_callback(ended.set) and not self._idle.is_stopping:
-                    yield opened
-                    ended.wait()
-        finally:
-            if not self._idle.is_stopping:  # Calls that are draining still need their models.
-                self._sessions.close(session)
-
-    def Prepare(
-        self, request: pb.PrepareRequest, context: grpc.ServicerContext
-    ) -> pb.PrepareResponse:
-        with reported(context):
-            preparation = Preparation(self._models, request, caller_of(context))
-            return preparation.finish()
-
-    def PrepareInBackground(
-        self, request: pb.PrepareRequest, context: grpc.ServicerContext
-    ) -> Iterator[pb.PrepareProgress]:
-        with reported(context):
-            preparation = Preparation(self._models, request, caller_of(context))
-            yield pb.PrepareProgress()
-            yield pb.PrepareProgress(prepared=preparation.finish())
-
-    def Execute(
-        self, request: pb.ExecuteRequest, context: grpc.ServicerContext
-    ) -> pb.ExecuteResponse:
-        try:
-            return Call(self._models, request, caller_of(context)).run()
+            return await handler(self, request, context)
+        except grpc.aio.BaseError:  # The client has gone.
+            raise
         except Exception as cause:
-            abort(context, cause)
+            await abort(context, cause)
 
-    def ExecuteBurst(
-        self, request_iterator: Iterator[pb.ExecuteRequest], context: grpc.ServicerContext
-    ) -> Iterator[pb.ExecuteResponse]:
-        while (request := self._idle.next(request_iterator, context)) is not None:
+    return reporting
+
+
+class DriverServicer:
+    def __init__(self, service: DriverService, streams: OpenStreams) -> None:
+        self._service, self._streams = service, streams
+        for name in UNARY_METHODS:
+            setattr(self, name, partial(_unary, getattr(service, name)))
+
+    @_reporting
+    async def OpenSession(self, request: pb.OpenSessionRequest, context: Context) -> None:
+        service = self._service
+        session = service.sessions.open(stated_client(context))
+        try:
+            opened = pb.OpenSessionResponse(session=session.name, local_socket=service.local_socket)
+            await context.write(opened)
+            await self._streams.wait(asyncio.Event().wait)
+        finally:
+            if not self._streams.is_stopping:  # Calls that are draining still need their models.
+                free_in_background(service.sessions.close(session))
+
+    @_reporting
+    async def PrepareInBackground(self, request: pb.PrepareRequest, context: Context) -> None:
+        service, caller = self._service, Caller(client_of(context))
+        preparation = Preparation(service.sessions, service.models, request, caller)
+        await preparation.validate()
+        await context.write(pb.PrepareProgress())
+        await context.write(pb.PrepareProgress(prepared=await preparation.compile()))
+
+    @_reporting
+    async def CallInChunks(self, chunks: object, context: Context) -> pb.Reply:
+        chunk, client = await self._streams.next(context) or pb.Chunk(), client_of(context)
+        call, size = chunk.call, chunk.call.attachment_size
+        require(call.HasField("attachment_size"), "the first chunk needs a call and its size")
+        limits.check("model_bytes", size, "the model")
+        with Charge(size, "the model, while it arrives", Account(client=client)):
+            writer = ContentWriter(size)
+            while chunk is not grpc.aio.EOF:
+                writer.write(chunk.data)
+                chunk = await context.read()
+        return await self._service.call(call, Caller(client, writer.finish()))
+
+    @_reporting
+    async def ExecuteBurst(self, requests: object, context: Context) -> None:
+        caller = Caller(client_of(context))
+        while (request := await self._streams.next(context)) is not None:
             try:
-                response = Call(self._models, request, caller_of(context)).run()
+                response = await self._service.Execute(request, caller)
             except Exception as cause:
                 response = pb.ExecuteResponse(failure=failure_of(cause))
-            yield response
+            await context.write(response)
 
-    def ExecuteFenced(
-        self, request_iterator: Iterator[pb.FencedStep], context: grpc.ServicerContext
-    ) -> Iterator[pb.ExecuteResponse]:
-        with reported(context):
-            step = self._idle.next(request_iterator, context) or pb.FencedStep()
-            require(step.HasField("launch"), "a fenced run must begin with launch")
-            call = Call(self._models, step.launch, caller_of(context))
-            call.launch_fenced()
-            try:
-                yield pb.ExecuteResponse()
-                step = self._idle.next(request_iterator, context) or pb.FencedStep()
-                if not step.HasField("start"):
-                    raise DriverError(ErrorStatus.GENERAL_FAILURE, "the run was never started")
-            except BaseException:
-                call.abandon()
-                raise
-            yield call.run_fenced(step.start)
+    @_reporting
+    async def ExecuteFenced(self, steps: object, context: Context) -> None:
+        step = await self._streams.next(context) or pb.FencedStep()
+        require(step.HasField("launch"), "a fenced run must begin with launch")
+        execution = await self._service.load_and_bind(step.launch, Caller(client_of(context)))
+        if not isinstance(execution, HalExecution):
+            raise invalid("a fenced run needs a request in the HAL's form")
+        execution.check_fenced()
+        timeout, launch_ns = timeout_of(step.launch), time.perf_counter_ns()
+        try:
+            await context.write(pb.ExecuteResponse())
+            step = await self._streams.next(context) or pb.FencedStep()
+            if not step.HasField("start"):
+                raise DriverError(ErrorStatus.GENERAL_FAILURE, "the run was never started")
+        except BaseException:
+            execution.clear_outputs()
+            raise
+        waited_ns = time.perf_counter_ns() - launch_ns
+        left = math.inf if timeout is None else max(timeout - waited_ns / 1e9, 0)
+        if step.start.HasField("duration_ns"):
+            left = min(left, step.start.duration_ns / 1e9)
+        response = await self._service.run(execution, left, step.start.contents)
+        if response.HasField("timing"):
+            response.fenced_timing.CopyFrom(response.timing)
+            response.timing.driver_ns += waited_ns
+        await context.write(response)
 
-    def CreateExecution(
-        self, request: pb.ExecuteRequest, context: grpc.ServicerContext
-    ) -> pb.CreateExecutionResponse:
-        with reported(context):
-            model = self._sessions.find(request.handle, ServedModel)
-            execution = PooledExecution(self._sessions, model, request)
-            handle = self._sessions.add(self._sessions.named(request.session), execution)
-            return pb.CreateExecutionResponse(handle=handle)
 
-    def Allocate(
-        self, request: pb.AllocateRequest, context: grpc.ServicerContext
-    ) -> pb.AllocateResponse:
-        with reported(context):
-            session, roles = self._sessions.named(request.session), []
-            for is_input, given in ((True, request.input_roles), (False, request.output_roles)):
-                for each in given:
-                    require(0 < each.probability <= 1, "a probability must be above 0, at most 1")
-                    prepared = session.find(each.model, ServedModel).prepared
-                    roles.append(Role(prepared, is_input, each.index))
-            buffer = Buffer(request.dimensions, roles, session.client)
-            handle = self._sessions.add(session, buffer)
-            return pb.AllocateResponse(handle=handle, token=buffer.token)
-
-    def WriteBuffer(
-        self, request: pb.WriteBufferRequest, context: grpc.ServicerContext
-    ) -> pb.WriteBufferResponse:
-        with reported(context):
-            buffer = self._sessions.find(request.handle, Buffer)
-            with cleared_on_failure([buffer]):
-                buffer.copy_from(request.data, request.dimensions)
-            return pb.WriteBufferResponse()
-
-    def ReadBuffer(
-        self, request: pb.ReadBufferRequest, context: grpc.ServicerContext
-    ) -> pb.ReadBufferResponse:
-        with reported(context):
-            array = self._sessions.find(request.handle, Buffer).copy_to(request.size)
-            wire.check_fits_message([array])
-            return pb.ReadBufferResponse(data=array.tobytes())
-
-    def OpenStream(
-        self, request: pb.OpenStreamRequest, context: grpc.ServicerContext
-    ) -> pb.OpenStreamResponse:
-        with reported(context):
-            session = self._sessions.named(request.session)
-            return pb.OpenStreamResponse(handle=self._sessions.add(session, VariableStore()))
-
-    def ResetStream(
-        self, request: pb.ResetStreamRequest, context: grpc.ServicerContext
-    ) -> pb.ResetStreamResponse:
-        with reported(context):
-            self._sessions.find(request.handle, VariableStore).reset(request.keep_resources)
-            return pb.ResetStreamResponse()
-
-    def Release(
-        self, request: pb.ReleaseRequest, context: grpc.ServicerContext
-    ) -> pb.ReleaseResponse:
-        with reported(context):
-            self._sessions.release(request.handle)
-            return pb.ReleaseResponse()
+@_reporting
+async def _unary(
+    method: Callable[[Any, Caller], Awaitable[Any]], request: Any, context: Context
+) -> Any:
+    return await method(request, Caller(client_of(context)))

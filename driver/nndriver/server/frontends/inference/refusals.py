@@ -23,5 +23,5 @@ class Unimplemented(Refusal):
     code = grpc.StatusCode.UNIMPLEMENTED
 
 
-def abort(context: grpc.ServicerContext, cause: Exception) -> NoReturn:
-    failures.abort(context, cause, cause.code if isinstance(cause, Refusal) else None)
+async def abort(context: failures.Context, cause: Exception) -> NoReturn:
+    await failures.abort(context, cause, cause.code if isinstance(cause, Refusal) else None)

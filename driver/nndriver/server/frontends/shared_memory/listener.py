@@ -1,11 +1,13 @@
-"""The socket beside gRPC's, on which clients of the same host share memory. See `local.proto`."""
+"""The socket on which clients of this host open sessions, pools and slots. See `local.proto`."""
 
+import asyncio
 import errno
+import hmac
 import os
 import secrets
-import select
 import socket
-import threading
+import weakref
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -13,74 +15,76 @@ from google.protobuf.message import DecodeError
 
 from nndriver.errors import DriverError, invalid, require
 from nndriver.interface import Preference
-from nndriver.server.callers import Caller
-from nndriver.server.calls.preparation import Models, ServedModel
+from nndriver.server.calls.awaiting import free_in_background
+from nndriver.server.calls.execution import ClientModel
+from nndriver.server.calls.service import DriverService
 from nndriver.server.calls.sessions import Session
 from nndriver.server.frontends.failures import failure_of
-from nndriver.server.frontends.shared_memory.slot import BurstCalls
-from nndriver.transport.address import LOCAL_PREFIX, LOCAL_SUFFIX
-from nndriver.transport.channel import HEADER_BYTES, SERVICE, Channel
+from nndriver.server.frontends.shared_memory.poller import BUSY_AWAKE_SECONDS, SlotPoller
+from nndriver.server.frontends.shared_memory.slot import ServedSlot
+from nndriver.transport.address import LOCAL_PREFIX, LOCAL_SUFFIX, Address
 from nndriver.transport.memory import map_pool, sealed_descriptor
-from nndriver.transport.threads import Threads
+from nndriver.transport.slot import HEADER_BYTES, LAYOUT_VERSION, VERSION
 from nndriver.transport.wire import MAX_PACKET_BYTES
-from nndriver.v1 import local_pb2
+from nndriver.v1.local_pb2 import ShareRequest, ShareResponse
 
-_MOST_STRANGERS = 64
+_MOST_SILENT = 64
+"""Connections that have not yet said what they want."""
 _GREETING_SECONDS = 5
 _RETRY_SECONDS = 0.1
-
-
-class _Burst:
-    descriptors = 3
-
-    def __init__(self, link: socket.socket) -> None:
-        self.is_open = True
-        self._link = link
-
-    def end(self) -> None:
-        """A run in flight is still answered."""
-        self.is_open = False
-        with suppress(OSError):
-            self._link.shutdown(socket.SHUT_RD)
+_DRAIN_POLL_SECONDS = 0.005
 
 
 class Listener:
-    def __init__(self, models: Models, threads: Threads) -> None:
-        self._models, self._sessions, self._threads = models, models.sessions, threads
+    """Used on the event loop."""
+
+    def __init__(self, service: DriverService, accepts_token: Callable[[str], bool]) -> None:
+        self._service, self._accepts_token = service, accepts_token
+        self._loop = asyncio.get_running_loop()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._path: Path | None = None
-        self._strangers = threading.Semaphore(_MOST_STRANGERS)
-        """Connections that have not yet named a session."""
-        self._bursts: set[_Burst] = set()
-        self._stopped = threading.Event()
-        self._alarm, self._bell = socket.socketpair()
-        self._thread = threading.Thread(None, self._accept, "nndriver-local", daemon=True)
-        self.name = ""
-        """As clients are told it."""
+        self._silent: dict[socket.socket, asyncio.TimerHandle] = {}
+        self._session_links: set[socket.socket] = set()
+        self.slots = weakref.WeakSet[ServedSlot]()
+        self._poller, self._is_sweeping = SlotPoller(), False
 
-    def start(self, beside: Path | None) -> None:
+    def start(self, address: Address, is_one_of_many: bool) -> None:
         """A file reaches containers that share the service's folder, unlike an abstract name."""
-        if beside and self._bind_file(Path(f"{beside}{LOCAL_SUFFIX}")):
-            self.name = LOCAL_SUFFIX
+        path, service = address.socket_path, self._service
+        if path and not is_one_of_many and self._bind_file(Path(f"{path}{LOCAL_SUFFIX}")):
+            service.local_socket = LOCAL_SUFFIX
+        elif not path and not is_one_of_many and self._bind_abstract(f"{LOCAL_PREFIX}{address}"):
+            service.local_socket = f"{LOCAL_PREFIX}{address}"
         else:
-            self.name = LOCAL_PREFIX + secrets.token_hex(16)
-            self._socket.bind("\0" + self.name[1:])
+            service.local_socket = LOCAL_PREFIX + secrets.token_hex(16)
+            self._bind_abstract(service.local_socket)
+        # Any user can reach an abstract name, and that must not get round a socket's mode.
+        self._is_as_private = self._path is not None or path is None
+        service.local_secret = secrets.token_hex(16)
+        service.scheduler.source = self._poller
         self._socket.listen(socket.SOMAXCONN)
         self._socket.setblocking(False)
-        self._thread.start()
+        self._listen()
 
     def stop(self) -> None:
-        self._stopped.set()
-        self._bell.close()
-        if self._thread.is_alive():
-            self._thread.join()
-        self._socket.close()
-        self._alarm.close()
+        """Takes no new connections, and tells clients that their sessions are over."""
+        if self._socket.fileno() >= 0:
+            for link in (self._socket, *self._silent, *self._session_links):
+                self._drop(link)
         if self._path:
             self._path.unlink(missing_ok=True)
             self._path = None
-        for burst in self._bursts.copy():
-            burst.end()
+
+    async def drain(self) -> None:
+        """Closes each slot as soon as it has no call in flight."""
+        try:
+            while busy := [slot for slot in self.slots if slot.is_open]:
+                for slot in busy:
+                    slot.close_if_idle()
+                await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        finally:
+            for slot in [*self.slots]:
+                slot.close()
 
     def _bind_file(self, path: Path) -> bool:
         try:
@@ -94,70 +98,128 @@ class Listener:
         self._path = path
         return True
 
-    def _accept(self) -> None:
-        events = select.poll()
-        for each in (self._socket, self._alarm):
-            events.register(each, select.POLLIN)
-        while events.poll() and not self._stopped.is_set():
-            try:
-                link, _ = self._socket.accept()
-            except OSError:  # Perhaps out of descriptors, for now.
-                self._stopped.wait(_RETRY_SECONDS)
-                continue
-            if self._strangers.acquire(timeout=_RETRY_SECONDS):
-                self._threads.submit(self._serve, link)
-            else:
-                link.close()
+    def _bind_abstract(self, name: str) -> bool:
+        try:
+            self._socket.bind("\0" + name[1:])
+        except OSError:
+            return False
+        return True
 
-    def _serve(self, link: socket.socket) -> None:
-        with link, suppress(OSError), ExitStack() as cleanup:
-            try:
-                link.settimeout(_GREETING_SECONDS)
-                packet, descriptors, _, _ = socket.recv_fds(link, MAX_PACKET_BYTES, 1)
-            finally:
-                self._strangers.release()
+    def _listen(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._loop.add_reader(self._socket, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            link, _ = self._socket.accept()
+        except BlockingIOError:
+            return
+        except OSError:  # Perhaps out of descriptors, for now.
+            self._loop.remove_reader(self._socket)
+            self._loop.call_later(_RETRY_SECONDS, self._listen)
+            return
+        if len(self._silent) >= _MOST_SILENT:
+            self._drop(next(iter(self._silent)))
+        link.setblocking(False)
+        self._silent[link] = self._loop.call_later(_GREETING_SECONDS, self._drop, link)
+        self._loop.add_reader(link, self._greet, link)
+
+    def _drop(self, link: socket.socket) -> None:
+        if timer := self._silent.pop(link, None):
+            timer.cancel()
+        self._session_links.discard(link)
+        self._loop.remove_reader(link)
+        link.close()
+
+    def _greet(self, link: socket.socket) -> None:
+        self._silent.pop(link).cancel()
+        self._loop.remove_reader(link)
+        with suppress(OSError), ExitStack() as cleanup:
+            closing = cleanup.enter_context(ExitStack())
+            closing.enter_context(link)
+            packet, descriptors, _, _ = socket.recv_fds(link, MAX_PACKET_BYTES, 1)
             for descriptor in descriptors:
                 cleanup.callback(os.close, descriptor)
             try:
                 request = _parse(packet)
-                session = self._sessions.named(request.session)
-                require(len(descriptors) == (not request.burst_of), "only a pool has a descriptor")
-                if request.burst_of:
-                    return self._serve_burst(link, session, request.burst_of, cleanup)
-                self._sessions.admit(session, pool := map_pool(descriptors[0]))
-                response = local_pb2.ShareResponse(handle=self._sessions.add(session, pool))
+                is_pool = not (request.open_session or request.open_slot or request.burst_of)
+                if request.open_session:
+                    require(not descriptors, "only a pool has a descriptor")
+                    self._open_session(link, request)
+                else:
+                    session = self._service.sessions.named(request.session)
+                    require(len(descriptors) == is_pool, "only a pool has a descriptor")
+                    if is_pool:
+                        return self._open_pool(link, session, descriptors[0])
+                    self._open_slot(link, session, request.burst_of)
+                closing.pop_all()
             except DriverError as error:
-                response = local_pb2.ShareResponse(failure=failure_of(error))
-            link.send(response.SerializeToString(), socket.MSG_NOSIGNAL)
+                _reply(link, ShareResponse(failure=failure_of(error)))
 
-    def _serve_burst(
-        self, link: socket.socket, session: Session, model: str, cleanup: ExitStack
-    ) -> None:
-        served = session.find(model, ServedModel)
-        spins, scheduler = served.preference != Preference.LOW_POWER, served.prepared.scheduler
-        del served  # An idle burst does not keep a model that it never ran.
-        burst = _Burst(link)
-        self._sessions.admit(session, burst)
-        session.on_close.add(burst.end)
-        cleanup.callback(session.on_close.discard, burst.end)
-        self._bursts.add(burst)
-        cleanup.callback(self._bursts.discard, burst)
-        if self._stopped.is_set() or not session.is_open:
-            return
+    def _open_session(self, link: socket.socket, request: ShareRequest) -> None:
+        service = self._service
+        require(
+            hmac.compare_digest(request.secret.encode(), service.local_secret.encode())
+            or (self._is_as_private and self._accepts_token(request.secret)),
+            "the secret is wrong: it is the service's token, or comes from GetCapabilities",
+        )
+        session = service.sessions.open(request.client)
 
+        def close() -> None:
+            self._drop(link)
+            free_in_background(service.sessions.close(session))
+
+        self._session_links.add(link)
+        self._loop.add_reader(link, close)  # The client has nothing more to say on it.
+        _reply(link, ShareResponse(handle=session.name, local_socket=service.local_socket))
+
+    def _open_pool(self, link: socket.socket, session: Session, descriptor: int) -> None:
+        self._service.sessions.count_descriptors(session, pool := map_pool(descriptor))
+        _reply(link, ShareResponse(handle=self._service.sessions.add(session, pool)))
+
+    def _open_slot(self, link: socket.socket, session: Session, model: str) -> None:
+        spins = not model or session.find(model, ClientModel).preference != Preference.LOW_POWER
         descriptor = sealed_descriptor(HEADER_BYTES)
-        cleanup.callback(os.close, descriptor)
-        # A spin would take the GIL from other clients' runs at each of their steps.
-        channel = Channel(link, descriptor, SERVICE, lambda: spins and not scheduler.running)
-        response = local_pb2.ShareResponse(spin=spins, is_burst=True)
-        socket.send_fds(link, [response.SerializeToString()], [descriptor])
-        link.settimeout(None)
-        caller = Caller(lambda: session.client, lambda: session.is_open)
-        BurstCalls(self._models, caller, channel, lambda: burst.is_open).serve()
+        slot = ServedSlot(self._service, session, link, descriptor, self._poller.awake)
+        slot.end.words[VERSION] = LAYOUT_VERSION
+        try:
+            self._service.sessions.count_descriptors(session, slot)
+        except DriverError as error:  # The slot owns the connection now, and closes it.
+            return _reply(link, ShareResponse(failure=failure_of(error)))
+        session.dependents.add(slot)
+        self.slots.add(slot)
+        self._loop.add_reader(link, self._wake, slot)
+        _reply(link, ShareResponse(spin=spins, is_burst=True), descriptor)
+
+    def _wake(self, slot: ServedSlot) -> None:
+        if not slot.read_socket():
+            slot.close()
+        elif request := slot.poll():
+            self._service.scheduler.submit(request)
+            if not self._is_sweeping:
+                self._sweep()
+
+    def _sweep(self) -> None:
+        """A run that was expected to be short may not be, and then no worker polls the slots."""
+        self._poller.put_idle_to_sleep()
+        scheduler = self._service.scheduler
+        self._is_sweeping = bool(self._poller.awake or not scheduler.is_idle)
+        if self._is_sweeping:
+            self._loop.call_later(2 * BUSY_AWAKE_SECONDS, self._sweep)
 
 
-def _parse(packet: bytes) -> local_pb2.ShareRequest:
+def _parse(packet: bytes) -> ShareRequest:
     try:
-        return local_pb2.ShareRequest.FromString(packet)
+        return ShareRequest.FromString(packet)
     except DecodeError:
         raise invalid("it is no ShareRequest") from None
+
+
+def _reply(link: socket.socket, response: ShareResponse, *descriptors: int) -> None:
+    """A client that has gone shows when its connection is next read."""
+    response.layout_version = LAYOUT_VERSION
+    with suppress(OSError):
+        if descriptors:
+            socket.send_fds(link, [response.SerializeToString()], descriptors)
+        else:
+            link.send(response.SerializeToString(), socket.MSG_NOSIGNAL)

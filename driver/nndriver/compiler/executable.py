@@ -1,0 +1,144 @@
+"""A whole model, compiled. It holds no request's tensors, so many requests can share it."""
+
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any, TypeVar
+
+from nndriver import budget
+from nndriver.backend.contract import Backend, DeviceType
+from nndriver.backend.discovery import Backends
+from nndriver.backend.residency import Room
+from nndriver.compiler.context import RunContext, Stopwatch
+from nndriver.compiler.runner import Runner
+from nndriver.errors import DriverError, invalid, require
+from nndriver.formats.model import Model
+from nndriver.graph.batching import with_batch
+from nndriver.graph.validation import Facts, ValidSubgraph, validate, validate_subgraphs
+from nndriver.graph.vouching import vouched_bytes
+from nndriver.interface import FallbackWarning, TensorInfo, Timing
+from nndriver.model.types import Array
+
+_Value = TypeVar("_Value")
+
+
+class Executable:
+    def __init__(self, model: Model, backends: Backends, half: bool = False) -> None:
+        valid = validate(model)
+        self.model, self._backends, self._half = model, backends, half
+        self.first_choice = next(iter(backends))
+        self.warnings: list[str] = []
+        self.input_operands = [model.main.operands[index] for index in model.inputs]
+        self.output_operands = [model.main.operands[index] for index in model.outputs]
+        self.is_stateful = bool(model.variables.read or model.variables.written)
+        warn = partial(_warn, self.warnings)
+        runner, facts = None, valid.constants()
+        if whole := whole_file(model, backends):
+            with suppress(DriverError):  # Taken apart, the model may still run, or say why not.
+                runner = Runner(*whole, warn)
+        self._runs_whole = runner is not None
+        if runner is None:
+            runner = Runner(valid, backends, warn, half)
+            facts = runner.static.copy()
+        valid.propagate(facts)
+        self.runner = runner
+        """Its inputs and outputs are the model's, followed by the variables."""
+        self.initial_variables = initial_variables(model, backends, warn)
+        self.inputs, self.outputs = describe_model(model, facts)
+
+        self.usual_inputs: list[tuple[Any, Any]] | None = None
+        """The type and shape of each input, where those alone decide every plan."""
+        # Booleans and strings are never used as they come.
+        if runner.replay and all(each.dtype.kind not in "bO" for each in self.inputs):
+            dtypes = (each.dtype for each in self.inputs)
+            self.usual_inputs = list(zip(dtypes, runner.replay.shapes, strict=False))
+
+    @property
+    def placement(self) -> list[str]:
+        """The backend of each operation. It changes when a backend fails to compile."""
+        return self.runner.placement * (len(self.model.main.operations) if self._runs_whole else 1)
+
+    def backends_in_use(self) -> list[Backend]:
+        return [each for name, each in self._backends.items() if name in self.runner.placement]
+
+    def uses_cpu(self) -> bool:
+        return any(each.device_type is DeviceType.CPU for each in self.backends_in_use())
+
+    def run(
+        self, inputs: Sequence[Any], context: RunContext, room: Room | None = None
+    ) -> list[Any]:
+        """From the initial variables, on inputs that have been checked.
+
+        With `room`, inputs and outputs may be on a device.
+        """
+        if self.is_stateful:
+            inputs = [*inputs, *variable_inputs(self.model, self.initial_variables)]
+        results = self.runner.run(inputs, context, room)
+        return results[: len(self.outputs)] if self.is_stateful else results
+
+    def at_batch(self, size: int, client: Hashable) -> "Executable":
+        """On the backends that this one uses, so that no row is computed anywhere else."""
+        used = {name: x for name, x in self._backends.items() if name in self.runner.placement}
+        with budget.charging(budget.Account(client=client)):
+            batched = Executable(with_batch(self.model, size), used, self._half)
+        require({*batched.placement} == {*used}, f"at batch {size} it runs on other backends")
+        return batched
+
+    def timing(self, stopwatch: Stopwatch, driver_ns: int) -> Timing:
+        kernels = stopwatch.kernels
+        if self._runs_whole:
+            kernels = [replace(each, operations=(*range(len(self.placement)),)) for each in kernels]
+        return Timing(stopwatch.device_ns, driver_ns, tuple(kernels))
+
+
+def whole_file(model: Model, backends: Backends) -> tuple[ValidSubgraph, Backends] | None:
+    """Where the first choice can run the file as it is, nothing is gained by taking it apart."""
+    name, backend = next(iter(backends.items()))
+    if model.whole_file is None or not backend.runs_tflite:
+        return None
+    valid = validate_subgraphs(model.whole_file, (), extended=True)
+    vouch = lru_cache(1)(partial(vouched_bytes, validate(model)))
+    return replace(valid, vouch=vouch), {name: backend}
+
+
+def initial_variables(
+    model: Model, backends: Backends, warn: Callable[[str], None]
+) -> dict[str, Array]:
+    if model.variables.initializer is None:
+        return {}
+    initializer = validate_subgraphs(model.variables.initializer, (), extended=True)
+    values = Runner(initializer, backends, warn).run([], RunContext())
+    return dict(zip(model.variables.initialized, values, strict=True))
+
+
+def variable_inputs(model: Model, values: Mapping[str, _Value]) -> list[_Value]:
+    """The value of each variable that the model reads."""
+    try:
+        return [values[name] for name in model.variables.read]
+    except KeyError as error:
+        name = error.args[0]
+        raise invalid(f"the variable {name} is read before anything has given it a value") from None
+
+
+def describe_model(
+    model: Model, facts: Facts | None = None
+) -> tuple[list[TensorInfo], list[TensorInfo]]:
+    """Its inputs and outputs."""
+    if facts is None:
+        valid = validate(model)
+        valid.propagate(facts := valid.constants())
+
+    def describe(index: int) -> TensorInfo:
+        operand = model.main.operands[index]
+        scale = operand.scale if operand.type.is_quantized else 0.0
+        shape = facts.shapes.get(index, operand.shape)
+        return TensorInfo(operand.name, operand.type.dtype, shape, scale, operand.zero_point)
+
+    return [*map(describe, model.inputs)], [*map(describe, model.outputs)]
+
+
+def _warn(log: list[str], message: str) -> None:
+    log.append(message)
+    warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -1,0 +1,39 @@
+"""Checks a request once, before anything is allocated or compiled for it."""
+
+import numpy as np
+
+from nndriver import budget, limits
+from nndriver.engine.inputs import checked_inputs
+from nndriver.engine.outputs import check_output_sizes
+from nndriver.engine.queue import RequestQueue
+from nndriver.engine.request import Request
+
+
+def admit(request: Request, queue: RequestQueue) -> None:
+    """Raises a DriverError to refuse it."""
+    model, inputs, client = request.model, request.inputs, request.client
+    executable = model.executable
+    if type(inputs) is list and executable.usual_inputs == [
+        type(each) is np.ndarray and (each.dtype, each.shape) for each in inputs
+    ]:
+        request.is_usual = True
+        request.is_batchable = model.batches is not None and not (
+            request.state or request.output_sizes or request.output_room or request.stopwatch
+        )
+    else:
+        inputs = request.inputs = checked_inputs(executable.input_operands, inputs)
+    if request.output_sizes is not None:
+        check_output_sizes(executable.output_operands, request.output_sizes)
+    if client is None:  # A program's own requests are its own affair.
+        return
+    size = 0
+    for each in inputs:
+        size += each.nbytes if type(each) is np.ndarray else 0
+    if size > limits.active.request_bytes:
+        limits.check("request_bytes", size, "the inputs")
+    if queue.clients:
+        waiting = queue.length_of(client) + 1
+        limits.check("queue_length", waiting, "this client's waiting calls", transient=True)
+    if request.message_bytes:
+        account = budget.Account(client=client)
+        request.charge = budget.Charge(request.message_bytes, "the request's message", account)

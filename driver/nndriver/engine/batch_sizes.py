@@ -1,0 +1,110 @@
+"""One model at several batch sizes, each compiled in the background once there is demand for it."""
+
+import logging
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from nndriver.compiler.executable import Executable
+from nndriver.engine.monitor import Monitor
+from nndriver.errors import OverLimit
+from nndriver.model.types import Array
+
+DEMANDS_BEFORE_COMPILING = 16
+_DEFAULT_LARGEST = 32
+_MOST_INPUT_BYTES = 2**27
+_LEAST_FILL = 0.75
+
+_CLIENT = object()  # All batch sizes together take one client's share of memory.
+_compiling = threading.Lock()  # One at a time, since each takes the interpreter from runs.
+
+_log = logging.getLogger(__name__)
+
+HostArray = Callable[[Sequence[int], np.dtype[Any]], Array]
+
+
+def sizes_worth_trying(executable: Executable, largest: int | None) -> list[int]:
+    """In rising order. Whether the rows are independent is proved when one is compiled."""
+    inputs = executable.usual_inputs
+    if not inputs or not all(shape and shape[0] == 1 for _, shape in inputs):
+        return []
+    if largest is None:  # A CPU gains more from running requests side by side.
+        largest = 1 if executable.uses_cpu() else _DEFAULT_LARGEST
+    row_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in inputs)
+    largest = min(largest, _MOST_INPUT_BYTES // max(row_bytes, 1))
+    return sorted({largest, *(2**power for power in range(largest.bit_length()))} - {0, 1})
+
+
+class BatchSizes:
+    def __init__(
+        self, single: Executable, sizes: list[int], host_array: HostArray, monitor: Monitor | None
+    ) -> None:
+        self.executables = {1: single}
+        """By size. It is replaced whole, so it is read without a lock."""
+        self.largest = 1
+        self.untried = sizes
+        self.last_size = 1
+        """How many requests the latest run had."""
+        self.filling, self.running = threading.Lock(), threading.Lock()
+        """One batch collects its rows while the one before it runs."""
+        self._host_array, self._monitor = host_array, monitor
+        self._spare_rows: list[list[Array]] = []
+        self._demands = 0
+
+    def note_demand(self, requests: int) -> None:
+        """So many requests wait or run now. The scheduler's lock is held."""
+        untried = self.untried
+        if untried and untried[0] < requests:
+            self._demands += 1
+            if self._demands == DEMANDS_BEFORE_COMPILING:
+                arguments = weakref.ref(self), requests
+                threading.Thread(None, _grow, "nndriver-batches", arguments, daemon=True).start()
+
+    def size_for(self, requests: int) -> int:
+        """A larger batch is padded, and a smaller one leaves requests for the next."""
+        sizes = [*self.executables]
+        below = max(size for size in sizes if size <= requests)
+        above = min((size for size in sizes if size >= requests), default=below)
+        return above if requests >= _LEAST_FILL * above or below == 1 else below
+
+    def take_rows(self, count: int) -> list[Array]:
+        """For each input, room for at least so many rows. The caller holds `filling`."""
+        if self._spare_rows and len((spare := self._spare_rows.pop())[0]) >= count:
+            return spare
+        inputs = self.executables[1].usual_inputs or []
+        return [self._host_array((count, *shape[1:]), dtype) for dtype, shape in inputs]
+
+    def return_rows(self, rows: list[Array]) -> None:
+        self._spare_rows.append(rows)
+
+    def compile_next(self, requests: int) -> bool:
+        """The largest size that so many requests would fill. False if there is none to try."""
+        fitting = [size for size in self.untried if size < requests]
+        if not fitting:
+            self._demands = 0
+            return False
+        size = fitting[-1]
+        self.untried = [each for each in self.untried if each != size]
+        try:
+            with _compiling, self._monitor.compiling() if self._monitor else nullcontext():
+                self.executables = self.executables | {
+                    size: self.executables[1].at_batch(size, _CLIENT)
+                }
+            self.largest = max(self.executables)
+        except Exception as cause:
+            # Without a proof there is no batch. Without memory, a smaller one may still fit.
+            if not isinstance(cause, OverLimit):
+                self.untried = []
+            _log.info("a model's requests are not run in batches of %d: %s", size, cause)
+        return True
+
+
+def _grow(sizes: weakref.ref[BatchSizes], requests: int) -> None:
+    """It stops as soon as the model has been released."""
+    while (alive := sizes()) and alive.compile_next(requests):
+        del alive

@@ -1,0 +1,86 @@
+"""Runs one request, or several as the rows of a batch. The scheduler has given it its turn."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from nndriver.compiler.context import RunContext
+from nndriver.compiler.executable import Executable
+from nndriver.engine.outputs import check_room
+from nndriver.engine.request import Request
+from nndriver.errors import DriverError, detached
+from nndriver.model.types import Array
+
+
+def run_alone(request: Request) -> None:
+    """Leaves the outputs or the error in the request."""
+    model, inputs = request.model, request.inputs
+    executable, monitor, dumps = model.executable, model.monitor, model.dumps
+    if monitor:
+        monitor.begin(request)
+    start = time.perf_counter_ns()
+    try:
+        if request.is_cancelled or request.deadline < math.inf:
+            request.check()
+        shared = request.shared_inputs
+        if shared and not (request.is_usual and model.inert_inputs.issuperset(shared)):
+            inputs = _private_inputs(request)
+        is_timed = request.stopwatch is not None
+        dump = dumps and dumps.begin(inputs, request)
+        if request.state and executable.is_stateful:
+            outputs = request.state.step(executable, inputs, request, request.output_sizes)
+        else:
+            outputs = executable.run(inputs, request, request.output_room)
+            if request.output_sizes is not None:
+                check_room(outputs, request.output_sizes)
+        if dumps and dump:
+            dumps.end(dump, outputs, request)
+        end = time.perf_counter_ns()
+        if is_timed and request.stopwatch:
+            request.timing = executable.timing(request.stopwatch, end - request.arrival_ns)
+        request.outputs, request.batch_size, model.last_run_ns = outputs, 1, end - start
+    except Exception as cause:
+        request.error = detached(cause)
+    finally:
+        if monitor:
+            monitor.end(request, request.error)
+
+
+def run_batch(requests: list[Request], executable: Executable, rows: list[Array]) -> bool:
+    """`rows` are the inputs of the whole batch. False if it failed, and no request has a result."""
+    monitor, context, error = requests[0].model.monitor, RunContext(), None
+    for request in requests:
+        if request.is_cancelled or request.deadline < math.inf:
+            request.error = _error_of(request.check)
+    if monitor:
+        monitor.begin(context)
+    try:
+        outputs = executable.run(rows, context)
+    except Exception as cause:
+        error = detached(cause)
+        return False
+    finally:
+        if monitor:
+            monitor.end(context, error)
+    size = len(rows[0])
+    by_row = [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
+    for row, request in enumerate(requests):  # Further rows are padding, and go to nobody.
+        request.outputs = [each[row] for each in by_row]
+    requests[0].batch_size = len(requests)
+    return True
+
+
+def _private_inputs(request: Request) -> list[Array]:
+    """Copies those that another process could change between a check and a use."""
+    copied = {*request.shared_inputs} - (request.model.inert_inputs if request.is_usual else set())
+    return [np.array(each) if at in copied else each for at, each in enumerate(request.inputs)]
+
+
+def _error_of(check: Callable[[], None]) -> DriverError | None:
+    try:
+        check()
+    except DriverError as error:
+        return detached(error)
+    return None

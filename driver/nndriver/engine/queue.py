@@ -1,0 +1,87 @@
+"""The requests that wait for one device, and the order in which they go."""
+
+from collections import deque
+from collections.abc import Callable, Hashable
+
+from nndriver.engine.request import Request
+
+_Groups = dict[Hashable, deque[Request]]
+"""One client's requests, oldest first, under what they have in common."""
+
+
+def _group_of(request: Request) -> Hashable:
+    """If the first of a group cannot start, none can. So a search skips whole groups."""
+    return request.model, request.priority, request.is_batchable, request.sequence
+
+
+def _urgency(request: Request) -> tuple[int, int]:
+    return -request.priority, request.arrival_ns
+
+
+class RequestQueue:
+    """Clients take turns. Within one client, a higher priority goes first, and then the oldest.
+
+    The scheduler's lock guards every change.
+    """
+
+    def __init__(self) -> None:
+        self.clients: dict[Hashable, _Groups] = {}
+        """The first has the next turn. It is empty when nothing waits."""
+
+    def requests(self) -> list[Request]:
+        groups = (group for client in self.clients.values() for group in client.values())
+        return [request for group in groups for request in group]
+
+    def length_of(self, client: Hashable) -> int:
+        return sum(map(len, self.clients.get(client, {}).values()))
+
+    def count_like(self, request: Request) -> int:
+        """How many could share a batch with this one."""
+        key = _group_of(request)
+        return sum(len(groups.get(key, ())) for groups in self.clients.values())
+
+    def add(self, request: Request) -> None:
+        groups = self.clients.setdefault(request.client, {})
+        groups.setdefault(_group_of(request), deque()).append(request)
+
+    def put_back(self, requests: list[Request]) -> None:
+        """They were taken and did not run, so they go first."""
+        for request in reversed(requests):
+            groups = self.clients.setdefault(request.client, {})
+            groups.setdefault(_group_of(request), deque()).appendleft(request)
+        self.clients = {each.client: {} for each in requests} | self.clients
+
+    def remove(self, request: Request) -> bool:
+        """False if it was not waiting."""
+        groups, key = self.clients.get(request.client, {}), _group_of(request)
+        group = groups.get(key, deque())
+        if was_waiting := request in group:
+            group.remove(request)
+        if not group:
+            groups.pop(key, None)
+        if not groups:
+            self.clients.pop(request.client, None)
+        return was_waiting
+
+    def peek(self, can_start: Callable[[Request], bool]) -> Request | None:
+        """The most urgent request that can start."""
+        for groups in self.clients.values():
+            if firsts := [group[0] for group in groups.values() if group and can_start(group[0])]:
+                return min(firsts, key=_urgency)
+        return None
+
+    def take(self, like: Request, most: int) -> list[Request]:
+        """Requests of its group, one from each client in turn."""
+        key, clients, taken = _group_of(like), self.clients, list[Request]()
+        turns = deque([client for client, groups in clients.items() if groups.get(key)])
+        while turns and len(taken) < most:
+            groups = clients.pop(client := turns.popleft())
+            group = groups[key]
+            taken.append(group.popleft())
+            if group:
+                turns.append(client)
+            else:
+                del groups[key]
+            if groups:
+                clients[client] = groups
+        return taken

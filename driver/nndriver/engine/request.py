@@ -1,0 +1,63 @@
+"""The one form that a run takes, whichever way it came."""
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from nndriver.backend.residency import Room
+from nndriver.budget import Charge
+from nndriver.compiler.context import RunContext
+from nndriver.engine.model import LoadedModel
+from nndriver.engine.state import StreamState
+from nndriver.errors import DriverError
+from nndriver.interface import Priority, Timing
+
+
+@dataclass(slots=True, weakref_slot=True, eq=False)
+class Request(RunContext):
+    """All that one run needs, and afterwards its result. It is submitted once."""
+
+    model: LoadedModel
+    inputs: Any
+    """As the caller gave them. Admission replaces them with checked arrays."""
+    done: Callable[["Request"], None] | None = None
+    """Called once, on any thread. It must not raise, or wait for another request."""
+    client: Hashable = None
+    """Clients take turns. None is the program that the driver runs in."""
+    priority: int = Priority.MEDIUM
+    """Ranks only the requests of one client."""
+    shared_inputs: Collection[int] = ()
+    """The positions of the inputs that another process can change during the run."""
+    state: StreamState | None = None
+    """Without it, variables start from their initial values."""
+    sequence: Hashable = None
+    """Requests with the same sequence, such as those of a stream, run one at a time."""
+    output_sizes: Any = None
+    """The caller's room for each output, in bytes."""
+    output_room: Room | None = None
+    """Where on the device outputs should be written."""
+    message_bytes: int = 0
+    """The memory that a front end holds for this request."""
+    model_name: str | None = ""
+    """For metrics. None leaves it out of them."""
+
+    # The engine fills in the rest.
+    arrival_ns: int = 0
+    is_usual: bool = False
+    """The inputs have the types and shapes that the model was compiled for."""
+    is_batchable: bool = False
+    batch_size: int = 0
+    """Set on the first request of each run: how many requests that run had."""
+    charge: Charge | None = None
+    outputs: Any = None
+    timing: Timing | None = None
+    error: DriverError | None = None
+
+    def result(self) -> list[Any]:
+        """The outputs of a request that is done, or its error."""
+        if self.error is None:
+            return self.outputs  # type: ignore[no-any-return]
+        try:
+            raise self.error
+        finally:
+            self.error = None  # Its traceback refers to this request, which would be a cycle.

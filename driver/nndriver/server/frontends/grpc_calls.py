@@ -1,0 +1,61 @@
+"""What the gRPC front ends share: who is calling, and streams that wait for their clients."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from typing import Any
+
+import grpc
+
+from nndriver.errors import DriverError, ErrorStatus
+from nndriver.server.frontends.failures import Context, abort
+from nndriver.transport import wire
+
+
+def stated_client(context: Context) -> Hashable:
+    stated = (value for key, value in context.invocation_metadata() or () if key == wire.CLIENT_KEY)
+    return next(stated, None)
+
+
+def client_of(context: Context) -> Hashable:
+    return stated_client(context) or context.peer()
+
+
+class OpenStreams:
+    """A stream that waits for its client never ends by itself, so a stop must end it."""
+
+    def __init__(self) -> None:
+        self._waiting: set[asyncio.Task[Any]] = set()
+        self.is_stopping = False
+
+    def stop(self) -> None:
+        self.is_stopping = True
+        for task in self._waiting:
+            task.cancel()
+
+    async def wait(self, awaited: Callable[[], Awaitable[Any]]) -> Any:
+        """Its result, or None once the service is stopping."""
+        task = asyncio.current_task()
+        if self.is_stopping or task is None:
+            return None
+        self._waiting.add(task)
+        try:
+            return await awaited()
+        except asyncio.CancelledError:
+            if not self.is_stopping or task.uncancel():
+                raise
+            return None
+        finally:
+            self._waiting.remove(task)
+
+    async def next(self, context: Context) -> Any:
+        """The client's next message. None once it has finished, or the service is stopping."""
+        message = await self.wait(context.read)
+        return None if message is grpc.aio.EOF else message
+
+    async def each(self, context: Context) -> AsyncIterator[Any]:
+        """A stop ends the call with an error, since the client may have sent more."""
+        while (message := await self.next(context)) is not None:
+            yield message
+        if self.is_stopping:
+            stopping = DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
+            await abort(context, stopping)

@@ -1,1 +1,0 @@
-"""The gRPC services that stock clients expect: health and reflection."""
