@@ -44,7 +44,9 @@ def test_an_ordinary_file_needs_none(device, monkeypatch, name):
     monkeypatch.setattr(sandbox, "_Process", None)
     content, inputs = seeds.with_stated_shapes(name)
     prepared = device.prepare(nndriver.Model.from_tflite(content))
-    assert prepared.execute(inputs) and prepared._runs_whole == (name != "box selection")
+    assert prepared.execute(inputs) and prepared._model.executable._runs_whole == (
+        name != "box selection"
+    )
 
 
 def test_one_model_s_operators_share_one_which_ends_with_the_model(litert, sandboxes):
