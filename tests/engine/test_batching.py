@@ -178,7 +178,7 @@ def test_a_crowd_of_clients_gets_what_each_would_get_alone(
             if largest > 1:
                 compile_batches(server, model, largest)
             sizes = set()
-            monkeypatch.setattr(opencl.scheduler, "observer", lambda x: sizes.add(x.batch_size))
+            monkeypatch.setattr(opencl.scheduler, "observer", lambda x, _: sizes.add(x.batch_size))
             list(threads.map(work, range(12)))
         assert min(largest, 2) <= max(sizes) <= largest
         assert eventually(lambda: not opencl.scheduler.running)

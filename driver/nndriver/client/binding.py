@@ -77,7 +77,8 @@ class BoundModel:
 
     def current(self, may_prepare: bool = False, interrupted: bool = False) -> Binding:
         """In a forked child, or with `may_prepare`, one whose session has ended is made anew."""
-        self.check_usable()
+        if self.is_released or self.connection.is_closed:
+            self.check_usable()
         if may_prepare or self.binding.session.is_inherited:
             with self._lock:
                 if not self.binding.session.is_open:

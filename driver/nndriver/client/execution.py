@@ -10,7 +10,7 @@ import numpy as np
 from nndriver.backend.context import cancelled
 from nndriver.client.background import in_thread, settle
 from nndriver.client.binding import Binding, BoundModel
-from nndriver.client.transports.base import Arrays, Fields, Lost, Outcome, Transport
+from nndriver.client.transports.base import Arrays, Fields, Lost, Outcome, Transport, checked
 from nndriver.client.transports.rpc import inline_request, outcome_of
 from nndriver.engine.inputs import as_array, at_input, check_count
 from nndriver.engine.outputs import ShortOutputError
@@ -43,11 +43,12 @@ def input_arrays(model: BoundModel, inputs: Inputs) -> Arrays:
 
 
 def delivered(model: BoundModel, outcome: Outcome) -> Outcome:
-    response = outcome.response
+    """Raises what the response reports, and warns of a fallback."""
+    response, outputs = outcome
     if response.warnings:
         model.note_placement(response)
-    if not outcome.outputs:
-        short = response.output_shapes
+    if not outputs:
+        short = checked(response).output_shapes
         raise ShortOutputError([tuple(x.shape) for x in short], [x.is_sufficient for x in short])
     return outcome
 
@@ -87,13 +88,13 @@ class Execution:
             if isinstance(error, Lost | UnknownName) and not future.cancelled():
                 in_thread("nndriver-repeat", lambda: settle(future, lambda: resume(error)))
             else:
-                settle(future, lambda: delivered(self._model, sent.result()).outputs)
+                settle(future, lambda: delivered(self._model, sent.result())[1])
 
         def resume(error: Lost | UnknownName) -> list[Array]:
             self._future = future
             if isinstance(error, Lost):
-                return self._recover(error).outputs
-            return self.run().outputs
+                return self._recover(error)[1]
+            return self.run()[1]
 
         future.add_done_callback(
             lambda done: done.cancelled() and [x.cancel() for x in [*in_flight]]
@@ -113,13 +114,14 @@ class Execution:
         """By the model's handle, or where that is unknown by its key, or else with the model."""
         model, session = self._model, binding.session
         while True:
-            is_by_key, fields = session.is_spread, self._fields(binding)
-            is_upload = is_by_key and (
-                self._must_upload or (not self._burst and model.uploads.is_due())
-            )
+            is_by_key, is_upload = session.is_spread, False
             try:
+                fields = self._fields(binding)
                 transport = session.transport(binding.name, self._burst)
-                if is_upload:
+                if is_by_key and (
+                    self._must_upload or (not self._burst and model.uploads.is_due())
+                ):
+                    is_upload = True
                     return delivered(model, self._with_upload(transport, fields))
                 return delivered(model, transport.execute(fields, self._inputs, model.output_bytes))
             except UnknownName:

@@ -31,9 +31,9 @@ class RemotePreparedModel(PreparedModel):
 
     def execute(self, inputs: Inputs, *, output_sizes: Sequence[int] | None = None) -> list[Array]:
         if output_sizes is None:
-            return Execution(self.model, inputs).run().outputs
+            return Execution(self.model, inputs).run()[1]
         check_byte_counts(output_sizes, len(self.outputs))
-        return Execution(self.model, inputs, {"output_sizes": [*output_sizes]}).run().outputs
+        return Execution(self.model, inputs, {"output_sizes": [*output_sizes]}).run()[1]
 
     def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:
         options = {"measure_timing": True, "measure_kernels": bool(kernels)}
@@ -90,7 +90,9 @@ class RemoteBurst(Burst):
         self._stream: GrpcBurst | None = None
 
     def execute(self, inputs: Inputs) -> list[Array]:
-        return Execution(self._open_model(), inputs, None, self._open_stream).run().outputs
+        return Execution(self._model or self._open_model(), inputs, None, self._open_stream).run()[
+            1
+        ]
 
     def execute_request(self, request: Request, options: Options = DEFAULT_OPTIONS) -> Result:
         return run_request(self._open_model(), request, options, self._open_stream)

@@ -51,7 +51,7 @@ class RemoteVariables:
 
         name, self._has_run = self.connection.persist(bind), True
         try:
-            return delivered(model, session.at_home(run)).outputs
+            return delivered(model, session.at_home(run))[1]
         except Lost:
             self.connection.check_open()
             self._spoiled = handle.name
@@ -127,7 +127,7 @@ class RemoteStream(Stream):
         variables = self._held()
         if self._is_stateful:
             return variables.execute(self._model, inputs)
-        return Execution(self._model, inputs).run().outputs
+        return Execution(self._model, inputs).run()[1]
 
     def reset(self, *, keep_resources: bool = False) -> None:
         self._held().reset(keep_resources)

@@ -67,12 +67,20 @@ class Executable:
         return any(each.device_type is DeviceType.CPU for each in self.backends_in_use())
 
     def run(
-        self, inputs: Sequence[Any], context: RunContext, room: Room | None = None
+        self,
+        inputs: Sequence[Any],
+        context: RunContext,
+        room: Room | None = None,
+        is_usual: bool = False,
     ) -> list[Any]:
         """From the initial variables, on inputs that have been checked.
 
-        With `room`, inputs and outputs may be on a device.
+        With `room`, inputs and outputs may be on a device. `is_usual` says that the inputs are
+        as `usual_inputs`, which spares a second look.
         """
+        replay = self.runner.replay
+        if is_usual and replay and not (self.is_stateful or room or context.stopwatch):
+            return replay.run(inputs, context)
         if self.is_stateful:
             inputs = [*inputs, *variable_inputs(self.model, self.initial_variables)]
         results = self.runner.run(inputs, context, room)

@@ -26,10 +26,8 @@ def admit(request: Request, queue: RequestQueue) -> None:
         check_output_sizes(executable.output_operands, request.output_sizes)
     if client is None:  # A program's own requests are its own affair.
         return
-    size = 0
-    for each in inputs:
-        size += each.nbytes if type(each) is np.ndarray else 0
-    if size > limits.active.request_bytes:
+    if not request.is_usual or model.usual_bytes > limits.active.request_bytes:
+        size = sum(each.nbytes for each in inputs if isinstance(each, np.ndarray))
         limits.check("request_bytes", size, "the inputs")
     if queue.clients:
         waiting = queue.length_of(client) + 1

@@ -32,7 +32,7 @@ def run_alone(request: Request) -> None:
         if request.state and executable.is_stateful:
             outputs = request.state.step(executable, inputs, request, request.output_sizes)
         else:
-            outputs = executable.run(inputs, request, request.output_room)
+            outputs = executable.run(inputs, request, request.output_room, request.is_usual)
             if request.output_sizes is not None:
                 check_room(outputs, request.output_sizes)
         if dumps and dump:

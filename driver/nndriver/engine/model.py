@@ -27,6 +27,8 @@ class LoadedModel:
             dumps,
         )
         self.is_on_gpu = not executable.uses_cpu()
+        usual = executable.usual_inputs or ()
+        self.usual_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in usual)
         self.last_run_ns: float = math.inf
         # Any value of these is legal, and none decides a shape, a branch or an address.
         self.inert_inputs = frozenset(

@@ -81,7 +81,7 @@ def _submit_for(future: Future[list[Array]], request: Request, scheduler: Schedu
     """The future stays pending until the end, since only a pending one can be cancelled."""
 
     def done(request: Request) -> None:
-        scheduler.wake_worker()  # The future's callbacks are the user's, and may take long.
+        scheduler.end_turn(request)  # The future's callbacks are the user's, and may take long.
         if not future.set_running_or_notify_cancel():
             return
         if request.error:

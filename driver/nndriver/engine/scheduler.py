@@ -9,13 +9,13 @@ import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from queue import Empty, SimpleQueue
+from time import perf_counter_ns
 from typing import Any, Protocol
 
 from nndriver.backend.context import cancelled
 from nndriver.engine.admission import admit
 from nndriver.engine.batch_sizes import BatchSizes
 from nndriver.engine.execution import run_alone, run_batch
-from nndriver.engine.model import LoadedModel
 from nndriver.engine.queue import RequestQueue
 from nndriver.engine.request import Request
 from nndriver.errors import DriverError, detached, missed_deadline
@@ -50,7 +50,7 @@ class Scheduler:
         self._limit = concurrent_runs
         self._lock = new_lock()
         self.source: RequestSource | None = None
-        self.observer: Callable[[Request], None] | None = None
+        self.observer: Callable[[Request, DriverError | None], None] | None = None
         """Sees every request that is done, refused ones too."""
         self.after_fork()
         notify_after_fork(self)
@@ -61,7 +61,6 @@ class Scheduler:
         self._queue = RequestQueue()
         # Sets and not counts, so that clearing up after an interrupt can safely be done twice.
         self._running: set[Request] = set()
-        self._by_model: dict[LoadedModel, set[Request]] = {}
         self._sequences: dict[Hashable, Request] = {}
         self._workers: set[_Worker] = set()
         self._searching: set[_Worker] = set()
@@ -97,26 +96,24 @@ class Scheduler:
         try:
             if self._admit(request):
                 with self._lock:
-                    if starts_now := not self._queue.clients and self._can_start(request):
-                        self._start(request)
-                    else:
+                    if not (starts_now := not self._queue.clients and self._try_start(request)):
                         done: SimpleQueue[Request] = SimpleQueue()
                         request.done = done.put
                         self._enqueue(request)
                         self._wake_worker()
                 if starts_now:
-                    request.done = None
                     run_alone(request)
-                    self._end(request, wake=True)
-                    self._finish(request)
+                    self._end(request, True)
+                    if self.observer:
+                        self.observer(request, request.error)
                 else:
                     done.get()
         except BaseException:  # Ctrl-C, which can arrive between any two lines.
             self.cancel(request)
             if request.done is None:
-                self._end(request, wake=True)
+                self._end(request, True)
             raise
-        return request.result()
+        return request.outputs if request.error is None else request.result()
 
     def cancel(self, request: Request) -> None:
         """A waiting request leaves the queue. One that runs stops at its next loop turn."""
@@ -137,10 +134,9 @@ class Scheduler:
             request.error = error()
             self._finish(request)
 
-    def wake_worker(self) -> None:
+    def end_turn(self, request: Request) -> None:
         """For a `done` that may take long, so that the queue does not wait for it."""
-        with self._lock:
-            self._wake_worker()
+        self._end(request, True)
 
     def shut_down(self, is_interrupted: bool) -> None:
         """Before Python exits, since a thread that is still inside a backend could crash it."""
@@ -152,7 +148,7 @@ class Scheduler:
             time.sleep(0.001)
 
     def _admit(self, request: Request) -> bool:
-        request.arrival_ns, request.while_compiling = time.perf_counter_ns(), self._compiling
+        request.arrival_ns, request.while_compiling = perf_counter_ns(), self._compiling
         try:
             admit(request, self._queue)
         except Exception as cause:
@@ -162,14 +158,14 @@ class Scheduler:
         return True
 
     def _finish(self, request: Request) -> None:
-        request.charge = None
-        if self.observer:
-            self.observer(request)
-        if request.done:
-            done, request.done = request.done, _finished
+        done, error, request.charge = request.done, request.error, None
+        if done:
+            request.done = _finished
             done(request)
+        if self.observer:
+            self.observer(request, error)
 
-    # The lock is held in the next four.
+    # The caller holds the lock in the next four methods.
 
     def _enqueue(self, request: Request) -> None:
         self._queue.add(request)
@@ -177,19 +173,20 @@ class Scheduler:
             self._expiry = _start_thread("nndriver-deadlines", self._expire)
 
     def _can_start(self, request: Request) -> bool:
-        if not self._running:
-            return request.sequence not in self._sequences
+        model, running = request.model, self._running
         return (
-            len(self._running) < self._limit
-            and len(self._by_model.get(request.model, ())) < request.model.concurrency
+            len(running) < self._limit
+            and sum([each.model is model for each in running]) < model.concurrency
             and request.sequence not in self._sequences
         )
 
-    def _start(self, request: Request) -> None:
+    def _try_start(self, request: Request) -> bool:
+        if (self._running or self._sequences) and not self._can_start(request):
+            return False
         self._running.add(request)
-        self._by_model.setdefault(request.model, set()).add(request)
         if request.sequence is not None:
             self._sequences[request.sequence] = request
+        return True
 
     def _wake_worker(self) -> None:
         if self._searching:
@@ -201,22 +198,20 @@ class Scheduler:
                 _start_thread("nndriver-run", self._work, worker := _Worker())
             self._searching.add(worker)
 
-    def _end(self, request: Request, *, wake: bool, keep_sequence: bool = False) -> None:
+    def _end(self, request: Request, wakes_worker: bool) -> None:
         with self._lock:
             self._running.discard(request)
-            if (peers := self._by_model.get(request.model)) is not None:
-                peers.discard(request)
-                if not peers:
-                    del self._by_model[request.model]
-            if not keep_sequence and self._sequences.get(request.sequence) is request:
+            if self._sequences.get(request.sequence) is request:
                 del self._sequences[request.sequence]
-            if wake and self._queue.clients:
+            if wakes_worker and self._queue.clients:
                 self._wake_worker()
 
     @contextmanager
     def _compiling(self, request: Request) -> Iterator[None]:
         """A run that meets new shapes gives up its turn meanwhile, so that others go on."""
-        self._end(request, wake=True, keep_sequence=True)
+        with self._lock:
+            self._running.discard(request)
+            self._wake_worker()
         if self.source:
             self.source.pause()
         monitor = request.model.monitor
@@ -225,7 +220,7 @@ class Scheduler:
                 yield
         finally:
             with self._lock:
-                self._start(request)
+                self._running.add(request)
 
     def _expire(self) -> None:
         while True:
@@ -256,14 +251,13 @@ class Scheduler:
         batches = first.model.batches
         if batches and first.is_batchable and (len(requests) > 1 or batches.running.locked()):
             requests = self._run_as_batch(requests, batches)
-            self._searching.add(worker)  # Or a third thread would wake, and contend for the GIL.
         else:
             if source and first.model.last_run_ns > _SHORT_RUN_NS:
                 source.pause()
             run_alone(first)
-        self._end(first, wake=False)  # This thread looks at the queue next.
         for request in requests:
             self._finish(request)
+        self._end(first, False)  # This thread looks at the queue next.
         return True
 
     def _take(self, worker: _Worker, arrivals: Sequence[Request]) -> list[Request]:
@@ -271,7 +265,7 @@ class Scheduler:
         queue, arrivals = self._queue, [*filter(self._admit, arrivals)]
         with self._lock:
             self._news.clear()
-            if len(arrivals) == 1 and not queue.clients and self._can_start(arrivals[0]):
+            if len(arrivals) == 1 and not queue.clients and self._try_start(arrivals[0]):
                 requests = arrivals
             else:
                 for request in arrivals:
@@ -282,7 +276,7 @@ class Scheduler:
                 if batches and batches.untried:
                     batches.note_demand(queue.count_like(first) + batches.last_size)
                 requests = queue.take(first, batches.largest if batches else 1)
-            self._start(requests[0])
+                self._try_start(requests[0])
             self._searching.discard(worker)
             if queue.clients:
                 self._wake_worker()

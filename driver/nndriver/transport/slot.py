@@ -82,19 +82,17 @@ class SlotEnd:
         lock.acquire()
         self._release, self._acquire = lock.release, lock.acquire
 
-    def fence(self) -> None:
-        self._release()
-        self._acquire()
-
     def post(self, message: bytes, note: int) -> None:
         """An empty message repeats the last. `note` is the word KIND or SPIN."""
         words, mine = self.words, self._mine
         if message and os.pwrite(self._descriptor, message, HEADER_BYTES) < len(message):
             raise ConnectionError("a message did not fit the slot's memory")
         words[mine + LENGTH], words[mine + KIND] = len(message), note
-        self.fence()  # The message and the tensors, before the count.
+        self._release()  # A fence: the message and the tensors, before the count.
+        self._acquire()
         words[mine] = self._posted = (self._posted + 1) % _COUNTS
-        self.fence()  # The count, before the look at the other side's flag.
+        self._release()  # A fence: the count, before the look at the other side's flag.
+        self._acquire()
         if words[self.theirs + ASLEEP]:
             with suppress(BlockingIOError):  # It has bytes enough to wake it.
                 self.link.send(b".", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
@@ -104,7 +102,8 @@ class SlotEnd:
 
     def take(self, most_bytes: int) -> tuple[bytes, int]:
         """The message that has been posted, and its note."""
-        self.fence()  # The count, before the message and the tensors.
+        self._release()  # A fence: the count, before the message and the tensors.
+        self._acquire()
         self.awaited = (self.awaited + 1) % _COUNTS
         length, note = self.words[self.theirs + LENGTH], self.words[self.theirs + KIND]
         if not length:
@@ -117,7 +116,8 @@ class SlotEnd:
         """While it is set, the other side sends a byte with each message. Look again afterwards."""
         self.words[self._mine + ASLEEP] = is_asleep
         if is_asleep:
-            self.fence()  # The flag, before the next look at the other side's count.
+            self._release()  # A fence: the flag, before the next look at the other side's count.
+            self._acquire()
 
     def hang_up(self) -> None:
         with suppress(OSError):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
@@ -36,10 +36,8 @@ def lost(address: object, details: str, kind: type[Lost] = CutOff) -> Lost:
     return kind(ErrorStatus.DEVICE_UNAVAILABLE, f"the call to {address} failed: {details}")
 
 
-class Outcome(NamedTuple):
-    response: pb.ExecuteResponse
-    outputs: list[Array]
-    """The caller's own."""
+Outcome = tuple[pb.ExecuteResponse, list[Array]]
+"""The outputs are the caller's own. With none, the response has a failure or the shapes."""
 
 
 class Transport(ABC):

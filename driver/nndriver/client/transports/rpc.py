@@ -211,4 +211,4 @@ def inline_request(fields: Fields, inputs: Arrays) -> pb.ExecuteRequest:
 
 
 def outcome_of(response: pb.ExecuteResponse) -> Outcome:
-    return Outcome(response, [wire.decode_tensor(each).copy() for each in response.outputs])
+    return response, [wire.decode_tensor(each).copy() for each in response.outputs]

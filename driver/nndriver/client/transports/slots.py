@@ -7,6 +7,7 @@ import weakref
 from concurrent.futures import Future
 from typing import Any
 
+import numpy as np
 from google.protobuf.message import Message
 
 from nndriver.client.background import settle
@@ -71,10 +72,8 @@ class Slot(Transport):
         self._inputs: list[Array] = []
         self._outputs: list[Array] | None = None
         self._output_bytes = 0
-
-    @property
-    def size(self) -> int:
-        return self._tensors.size + len(self._posted) + len(self._answer)
+        self.size = 0
+        """Of the memory that it holds."""
 
     def call(self, method: str, request: Message, attachment: SealedBytes | None = None) -> Any:
         is_run = method == "Execute" and attachment is None
@@ -103,7 +102,8 @@ class Slot(Transport):
         except BaseException:
             self.end.hang_up()  # The next answer would be the wrong call's.
             raise
-        return self._hand_over(outcome)
+        self._give_back()
+        return outcome
 
     def start(self, fields: Fields, inputs: Arrays, output_bytes: int) -> Future[Outcome]:
         future, loop, end = Future[Outcome](), background_loop("nndriver-client"), self.end
@@ -111,7 +111,9 @@ class Slot(Transport):
         def receive(has_answer: bool) -> Outcome:
             if not has_answer:
                 raise self._ended()
-            return self._hand_over(self._receive())
+            outcome = self._receive()
+            self._give_back()
+            return outcome
 
         def on_readable() -> None:
             is_open = self._read_wake_up(socket.MSG_DONTWAIT)
@@ -158,13 +160,7 @@ class Slot(Transport):
             if not all(each.HasField("place") for each in response.outputs):  # The pool must grow.
                 self._steady = None
                 self._output_bytes = sum(aligned(each.nbytes) for each in self._outputs)
-        return Outcome(self._response, [each.copy() for each in self._outputs])
-
-    def _hand_over(self, outcome: Outcome) -> Outcome:
-        self._give_back()
-        if not outcome.outputs:
-            checked(outcome.response)
-        return outcome
+        return self._response, [*map(np.ndarray.copy, self._outputs)]
 
     def _give_back(self) -> None:
         """One that does not go back closes when it is dropped."""
@@ -196,6 +192,7 @@ class Slot(Transport):
     def _spin(self) -> bool:
         if _spinner.locked():
             return False
+        self.end.set_asleep(False)
         words, awaited, clock = self.end.words, self.end.awaited, time.perf_counter
         with _spinner:
             before = now = clock()
@@ -224,8 +221,9 @@ class Slot(Transport):
             answer, self._may_spin = self.end.take(MAX_MESSAGE_BYTES)
         except OSError as error:
             raise lost(self._address, str(error)) from None
-        self.end.set_asleep(False)
-        self._answer = answer or self._answer
+        if answer:
+            self._answer = answer
+            self.size = self._tensors.size + len(self._posted) + len(answer)
         return bool(answer)
 
     def _ended(self) -> Lost:

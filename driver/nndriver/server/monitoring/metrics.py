@@ -53,11 +53,11 @@ def exposition() -> bytes:
     return prometheus.generate_latest(_registry)
 
 
-def count_request(request: Request) -> None:
+def count_request(request: Request, error: DriverError | None) -> None:
     """One that is done, or that admission has refused."""
     if request.model_name is None:
         return
-    status = request.error.status.name if request.error else "NONE"
+    status = error.status.name if error else "NONE"
     _observer(request.model_name, status)((time.perf_counter_ns() - request.arrival_ns) / 1e9)
     if request.batch_size and (request.model.batches or request.model.is_on_gpu):
         BATCH_SIZE.observe(request.batch_size)

@@ -50,6 +50,8 @@ class ServedSlot:
         self._message, self._most_bytes = b"", largest_message()
         self._bound: tuple[Execution, float | None, Any] | None = None
         """The last message, looked up. With its timeout and its contents."""
+        self._next: Request | None = None
+        """For a repeat of that message. It is made while the client is busy with the answer."""
         self._response: Message | None = None
         self._in_flight: Request | asyncio.Task[None] | None = None
         self._attachment: int | None = None
@@ -66,17 +68,11 @@ class ServedSlot:
         except OSError:
             end.hang_up()
             return None
-        try:
-            bound = self._bound
-            if message or kind or bound is None:
-                bound = self._bind(message, kind)
-                if bound is None:
-                    return None
-            request = self._in_flight = bound[0].request(bound[1], bound[2])
-        except Exception as cause:
-            self._answer(self._failure(cause, kind))
-            return None
-        request.done = partial(self._done, bound[0])
+        request, self._next = self._next, None
+        if message or kind or request is None or self._bound is None:
+            request = self._new_request(message, kind)
+        if request:
+            self._in_flight = request
         return request
 
     def sleep(self) -> None:
@@ -100,7 +96,7 @@ class ServedSlot:
         return bool(data)
 
     def forget(self) -> None:
-        self._bound = None
+        self._bound = self._next = None
 
     def close_if_idle(self) -> None:
         if self.awaited.pop(self.end.awaited, False):
@@ -109,7 +105,8 @@ class ServedSlot:
     def close(self) -> None:
         """On the event loop. It cancels the call in flight."""
         if self.is_open:
-            self.is_open, self._bound = False, None
+            self.is_open = False
+            self.forget()
             self._session.dependents.discard(self)
             self._awake.pop(self, None)
             self._loop.remove_reader(self.end.link)
@@ -119,6 +116,21 @@ class ServedSlot:
                 self._service.scheduler.cancel(call)
             elif call:
                 call.cancel()
+
+    def _new_request(self, message: bytes, kind: int) -> Request | None:
+        """None if the message has been refused, or is the event loop's to answer."""
+        try:
+            bound = (
+                self._bind(message, kind) if message or kind else self._bound or self._bind(b"", 0)
+            )
+            if bound is None:
+                return None
+            request = bound[0].request(bound[1], bound[2])
+        except Exception as cause:
+            self._answer(self._failure(cause, kind))
+            return None
+        request.done = partial(self._done, bound[0])
+        return request
 
     def _bind(self, message: bytes, kind: int) -> tuple[Execution, float | None, Any] | None:
         """None if the event loop takes the call, because it may have to wait."""
@@ -186,14 +198,19 @@ class ServedSlot:
         end, is_repeat = self.end, response is self._response
         message = b"" if is_repeat else response.SerializeToString() or _EMPTY_MESSAGE
         self._response, self._in_flight = response, None
-        stays_awake = may_spin and self.is_open and self.backoff.allows()
+        stays_awake = may_spin and self.backoff.allows()
         end.set_asleep(not stays_awake)
         try:
             end.post(message, may_spin)
         except OSError:
             end.hang_up()
+        if is_repeat and (bound := self._bound) and bound[1] is None:
+            self._next = bound[0].request(None, ())
+            self._next.done = partial(self._done, bound[0])
+            if self._bound is None:  # Forgotten meanwhile, by the event loop.
+                self._next = None
         self.awaited[end.awaited] = True
-        if stays_awake:
+        if stays_awake and self.is_open:
             self._awake[self] = time.perf_counter()
         elif end.has_message():  # The event loop may have been woken too early to take it.
             self._loop.call_soon_threadsafe(self.sleep)
