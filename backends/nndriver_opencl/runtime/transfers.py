@@ -9,6 +9,9 @@ from typing import TypeVar
 import numpy as np
 import pyopencl as cl
 
+# What `cl.enqueue_copy` ends in, after microseconds of looking at its arguments.
+from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
+
 from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
 from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes
@@ -64,7 +67,7 @@ class Staging:
     def receive(self, targets: Sequence[OpenCLTensor | None] = ()) -> None:
         """Waits for the queue, and fills the view of each tensor that has no target."""
         if not targets:
-            cl.enqueue_copy(self._queue, self._bytes, self._arena, src_offset=self._start)
+            _enqueue_read_buffer(self._queue, self._arena, self._bytes, self._start)
             return
         for number, (view, offset) in enumerate(zip(self.views, self._offsets, strict=True)):
             if number >= len(targets) or targets[number] is None:
@@ -114,6 +117,4 @@ class Staging:
         return _in_parts(view, send_part)
 
     def _write(self, array: Array, offset: int) -> cl.Event:
-        return cl.enqueue_copy(
-            self._queue, self._arena, array, dst_offset=offset, is_blocking=False
-        )
+        return _enqueue_write_buffer(self._queue, self._arena, array, offset, None, False)
