@@ -48,6 +48,7 @@ def _level_from_environment() -> TuningLevel | None:
 class OpenCLBackend(Backend):
     preference = 10
     exact_integers = True
+    uncharged_weight_copies = 0
 
     def __init__(self) -> None:
         cache = Cache.from_environment()

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import nndriver
+from nndriver.backend import residency
 from nndriver.client.device import Role
 from nndriver.client.hal_requests import Argument, Request
-from nndriver.engine import state
 from nndriver.server.server import Server
 from nndriver.transport.address import Address
 from nndriver.transport.memory import SharedMemory
@@ -53,23 +53,24 @@ def test_large_variables_stay_on_the_device_and_outlive_a_failure(opencl, crossi
         total = add_to(n, handle(n), n.input((2,)))
         return n.op("GATHER", total, n.input((2,), INT32), to=FLOAT, table="Gather")
 
-    monkeypatch.setattr(state, "DEVICE_VARIABLE_BYTES", 0)
+    monkeypatch.setattr(residency, "DEVICE_VARIABLE_BYTES", 0)
     prepared = opencl.prepare(nndriver.Model.from_tflite(built(build)[0]))
     step, both = np.float32([1, 2]), np.int32([0, 1])
     (start,), stream = prepared.execute([0 * step, both]), prepared.stream()
+    crossings.clear()
     for count in range(1, 5):
         np.testing.assert_allclose(stream.execute([step, both])[0], start + count * step, 1e-6)
         with refused("out of range"):
             stream.execute([100 * step, both + 1])
     assert [type(each) for each in stream.open_state()._values.values()] == [OpenCLTensor]
-    assert crossings == []
+    assert crossings == ["write"]  # The initial value.
     stream.reset()
     np.testing.assert_allclose(stream.execute([step, both])[0], start + step, 1e-6)
 
 
 @pytest.mark.parametrize("name", ["branch", "loop"])
 def test_variables_on_the_device_pass_through_control_flow(opencl, reference, monkeypatch, name):
-    monkeypatch.setattr(state, "DEVICE_VARIABLE_BYTES", 0)
+    monkeypatch.setattr(residency, "DEVICE_VARIABLE_BYTES", 0)
     content, inputs = built(getattr(stateful, name))
     model = nndriver.Model.from_tflite(content)
     stream, judge = opencl.prepare(model).stream(), reference.prepare(model).stream()

@@ -6,17 +6,16 @@ from dataclasses import replace
 from itertools import accumulate, count
 
 from nndriver.graph.ir import Tensor
-from nndriver_opencl.kernels.packing import Weight
 from nndriver_opencl.kernels.rendering import render
 from nndriver_opencl.kernels.syntax import ceil_div
-from nndriver_opencl.kernels.writer import FAULT, Kernel
+from nndriver_opencl.kernels.writer import FAULT, Binding, Kernel
 from nndriver_opencl.targets.hardware import ALIGNMENT, Hardware
 
 PERSISTENT_NAME = "persistent_kernel"
 COUNTER_BYTES = 128
 """A cache line for each step, so that those who await one do not slow those who finish another."""
 PLACE_BYTES = 8
-"""For each weight of a persistent kernel: its block's number, and its offset / ALIGNMENT."""
+"""For each binding of a persistent kernel: its block's number, and its offset / ALIGNMENT."""
 _SETTING = re.compile(r"SETTING\((-?\d+)\)")
 _MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
 
@@ -28,17 +27,21 @@ def kind_of(kernel: Kernel) -> Hashable:
     return _SETTING.sub("", kernel.stage), kernel.groups, kernel.parameters
 
 
-def weights_of(steps: Sequence[Kernel]) -> list[Weight]:
-    """The distinct weights of one launch, in the order of their numbers in it."""
-    return list(dict.fromkeys(weight for kernel in steps for weight in kernel.weights.values()))
+def bindings_of(steps: Sequence[Kernel]) -> list[Binding]:
+    """The distinct weights and variables of one launch, in the order of their numbers in it."""
+    return list(dict.fromkeys(each for kernel in steps for each in kernel.bindings.values()))
 
 
-def lone_source(kernel: Kernel) -> str:
-    """It takes the arena, the constants, each weight's buffer, and then each argument's offset in
-    units of ALIGNMENT.
+def lone_source(kernel: Kernel, fault_offset: int | None = None) -> str:
+    """It takes the arena, the constants, each binding's buffer, and then each argument's offset in
+    units of ALIGNMENT. Given where FAULT lies, it does nothing once that is set.
     """
     return render(
-        "lone_kernel", kernel=kernel, hardware=kernel.target.hardware, alignment=ALIGNMENT
+        "lone_kernel",
+        kernel=kernel,
+        hardware=kernel.target.hardware,
+        alignment=ALIGNMENT,
+        fault_offset=fault_offset,
     )
 
 
@@ -55,7 +58,7 @@ def persistent_source(
     The kernel reads that from the constants, at `places_offset`.
     """
     groups = hardware.resident_groups
-    numbers = {weight: number for number, weight in enumerate(weights_of(steps))}
+    numbers = {binding: number for number, binding in enumerate(bindings_of(steps))}
     kinds: dict[Hashable, list[Kernel]] = {}
     for kernel in steps:
         kinds.setdefault(kind_of(kernel), []).append(kernel)
@@ -68,7 +71,9 @@ def persistent_source(
         row = [list(kinds).index(kind), kernel.groups, -tiles_before % groups]
         row += [len(earlier), *(n for i in earlier for n in (i, min(steps[i].groups, groups)))]
         row += [
-            numbers[kernel.weights[each]] if each in kernel.weights else offsets[each] // ALIGNMENT
+            numbers[kernel.bindings[each]]
+            if each in kernel.bindings
+            else offsets[each] // ALIGNMENT
             for each in kernel.arguments
         ]
         row += [int(settings[places[0]]) % 2**32 for places in varying[kind]]
@@ -79,7 +84,7 @@ def persistent_source(
         hardware=hardware,
         stages=[_reading_settings(alike[0], varying[kind]) for kind, alike in kinds.items()],
         table=table,
-        weight_count=len(numbers),
+        binding_count=len(numbers),
         places_offset=places_offset,
         local_starts=_local_starts,
         scratch_length=max(1, *(sum(_local_lengths(kernel)) for kernel in steps)),

@@ -28,6 +28,18 @@ TilingChooser = Callable[[Product, Hardware], Tiling]
 
 
 @dataclass(frozen=True)
+class VariableBuffer:
+    """Where a run reads, or writes, the variable of that number in its graph."""
+
+    number: int
+    is_new: bool
+
+
+Binding = Weight | VariableBuffer
+"""A tensor outside the arena, whose buffer is a kernel argument: known at load time or run time."""
+
+
+@dataclass(frozen=True)
 class Target:
     """What decides a kernel, apart from its nodes."""
 
@@ -39,6 +51,8 @@ class Target:
     """The float16 tensor that each of these float32 ones is stored as."""
     weights: Mapping[Tensor, int] = field(default_factory=dict)
     """The constants that belong in the weight store, each with its number."""
+    variables: Mapping[Tensor, VariableBuffer] = field(default_factory=dict)
+    """The tensors that lie in a variable's own buffer."""
 
     def as_stored(self, tensor: Tensor) -> Tensor:
         return self.halves.get(tensor, tensor)
@@ -59,10 +73,10 @@ class Group:
 class Parameter:
     type: str
     buffer: str
-    """Where the tensor lies: "arena", the plan's own "constants", or the store's "weights"."""
+    """Where the tensor lies: "arena", the plan's own "constants", or a buffer that is "bound"."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """A function of a group, a thread and pointers to its arguments, for a frame to call."""
 
@@ -70,8 +84,8 @@ class Kernel:
     stage: str = field(repr=False)
     arguments: tuple[Tensor, ...]
     parameters: tuple[Parameter, ...]
-    weights: Mapping[Tensor, Weight]
-    """Those of its arguments that lie in the weight store."""
+    bindings: Mapping[Tensor, Binding]
+    """Those of its arguments that are weights or variables."""
     group: Group
     target: Target
     local_arrays: Mapping[str, tuple[str, int]]
@@ -107,7 +121,7 @@ class KernelWriter:
         self._functions: list[str] = []
         self._readers: dict[tuple[Tensor, int], str] = {}
         self._constants: dict[tuple[Node, str], Tensor] = {}
-        self._weights: dict[Tensor, Weight] = {}
+        self._bindings: dict[Tensor, Binding] = {}
 
     def constant(self, node: Node, purpose: str, make: Callable[[], Array]) -> Tensor:
         """Data worked out at prepare time, such as a table. The plan holds it."""
@@ -122,7 +136,7 @@ class KernelWriter:
         if (node, "weights") not in self._constants:
             packed = Tensor(dtype, (packing.nbytes // dtype.itemsize,))
             if weights in self.target.weights:
-                self._weights[packed] = Weight(self.target.weights[weights], packing)
+                self._bindings[packed] = Weight(self.target.weights[weights], packing)
             else:
                 assert weights.data is not None
                 content = b"".join(piece.tobytes() for piece in packing.pack(weights.data))
@@ -139,7 +153,9 @@ class KernelWriter:
     def pointer(self, tensor: Tensor) -> str:
         tensor = self.target.as_stored(tensor)
         if tensor in self.target.weights:
-            self._weights[tensor] = Weight(self.target.weights[tensor], Verbatim(tensor.nbytes))
+            self._bindings[tensor] = Weight(self.target.weights[tensor], Verbatim(tensor.nbytes))
+        elif tensor in self.target.variables:
+            self._bindings[tensor] = self.target.variables[tensor]
         return self._arguments.setdefault(tensor, f"t{len(self._arguments)}")
 
     def fault(self, node: Node, cause: str) -> str:
@@ -261,6 +277,7 @@ class KernelWriter:
             parameters=parameters,
             functions=self._functions,
             body=body,
+            may_alias=output in self.target.variables,
             local_arrays=local_arrays or {},
         )
         return Kernel(
@@ -268,7 +285,7 @@ class KernelWriter:
             stage,
             tuple(self._arguments),
             parameters,
-            {each: self._weights[each] for each in self._arguments if each in self._weights},
+            {each: self._bindings[each] for each in self._arguments if each in self._bindings},
             self.group,
             self.target,
             local_arrays or {},
@@ -279,8 +296,8 @@ class KernelWriter:
         )
 
     def _buffer_of(self, tensor: Tensor) -> str:
-        if tensor in self._weights:
-            return "weights"
+        if tensor in self._bindings:
+            return "bound"
         return "arena" if tensor.data is None else "constants"
 
     def _load(self, tensor: Tensor, width: int, index: str) -> str:

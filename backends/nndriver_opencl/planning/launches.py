@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from nndriver.graph.ir import Tensor
-from nndriver_opencl.kernels.frames import kind_of, weights_of
+from nndriver_opencl.kernels.frames import bindings_of, kind_of
 from nndriver_opencl.kernels.syntax import ceil_div
 from nndriver_opencl.kernels.writer import FAULT, Kernel
 
 _MOST_STEPS = 80  # Their table must fit 64 KiB of constant memory.
-_MOST_WEIGHTS = 112  # Each may need a pointer among OpenCL's 1024 bytes of arguments.
+_MOST_BINDINGS = 112  # Each may need a pointer among OpenCL's 1024 bytes of arguments.
 # Long programs save launches, and short ones can be built side by side.
 _PROGRAMS, _FEWEST_STAGES, _MOST_STAGES = 3, 8, 16
 
@@ -33,7 +33,7 @@ def _split(run: list[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
         if (
             end - start == _MOST_STEPS
             or len(set(kinds[start : end + 1])) > most
-            or len(weights_of(run[start : end + 1])) > _MOST_WEIGHTS
+            or len(bindings_of(run[start : end + 1])) > _MOST_BINDINGS
         ):
             yield run[start:end]
             start = end

@@ -3,22 +3,23 @@
 import json
 import math
 from dataclasses import astuple, dataclass
+from itertools import product, starmap
 from typing import NamedTuple
 
 import numpy as np
 
 from nndriver.backend.contract import KernelTime
-from nndriver.graph.ir import Tensor
+from nndriver.graph.ir import Tensor, Variable
 from nndriver.model.types import Array, Shape
 from nndriver_opencl.kernels.frames import (
     PERSISTENT_NAME,
     PLACE_BYTES,
+    bindings_of,
     lone_source,
     persistent_source,
-    weights_of,
 )
 from nndriver_opencl.kernels.packing import PACKINGS, Weight
-from nndriver_opencl.kernels.writer import FAULT, Kernel
+from nndriver_opencl.kernels.writer import FAULT, Binding, Kernel, VariableBuffer
 from nndriver_opencl.planning import work
 from nndriver_opencl.planning.launches import awaited_steps, share_launches
 from nndriver_opencl.planning.schedule import Schedule
@@ -30,12 +31,12 @@ class Launch(NamedTuple):
     source: str
     groups: int
     group_size: int
-    weights: list[int]
-    """Positions among the plan's weights."""
+    bindings: list[int]
+    """Positions in a list of the plan's weights, and then each variable's old and new value."""
     arguments: list[int | None]
-    """Of a lone kernel: each one's offset in units of ALIGNMENT, or None for its next weight."""
+    """Of a lone kernel: each one's offset in units of ALIGNMENT, or None for its next binding."""
     places_offset: int
-    """Of a persistent kernel: where in the constants it expects the places of its weights."""
+    """Of a persistent kernel: where in the constants it expects the places of its bindings."""
     awaited: list[list[int]]
     """For each step of a persistent kernel. Empty for a lone one."""
 
@@ -52,6 +53,18 @@ class Slot(NamedTuple):
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
+class VariableSlot(NamedTuple):
+    """A variable, and its positions among the graph's inputs and outputs."""
+
+    dtype: str
+    shape: Shape
+    nbytes: int
+    input: int | None
+    output: int | None
+    offset: int | None
+    """Of its new value in the arena. None if there is none, or a kernel writes it in place."""
+
+
 @dataclass(frozen=True)
 class Plan:
     launches: list[Launch]
@@ -59,6 +72,8 @@ class Plan:
     """In the order of their launches and steps, with no times yet."""
     inputs: list[Slot]
     outputs: list[Slot]
+    """Neither has the variables."""
+    variables: list[VariableSlot]
     reports_faults: bool
     """The last output is then FAULT."""
     faults: dict[str, str]
@@ -88,27 +103,34 @@ class Plan:
         fields["weights"] = [Weight(n, PACKINGS[kind](**its)) for n, kind, its in fields["weights"]]
         for side in ("inputs", "outputs"):
             fields[side] = [Slot(dtype, tuple(shape), at) for dtype, shape, at in fields[side]]
+        fields["variables"] = [
+            VariableSlot(dtype, tuple(shape), *rest) for dtype, shape, *rest in fields["variables"]
+        ]
         fields["constants"] = np.frombuffer(content[end:], np.uint8)
         return cls(**fields)
 
 
 def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
     kernels, offsets = schedule.kernels, schedule.offsets
-    weights = {weight: position for position, weight in enumerate(weights_of(kernels))}
+    weights = [each for each in bindings_of(kernels) if isinstance(each, Weight)]
+    buffers = starmap(VariableBuffer, product(range(len(schedule.variables)), (False, True)))
+    bindings: list[Binding] = [*weights, *buffers]
+    positions = {binding: position for position, binding in enumerate(bindings)}
     launches, constants_size = [], schedule.constants_size
     for steps in share_launches(kernels, fewest_launches):
         if steps[0].target.hardware.persistent:
-            launches.append(_persistent_launch(steps, schedule, weights, constants_size))
-            constants_size += PLACE_BYTES * len(launches[-1].weights)
+            launches.append(_persistent_launch(steps, schedule, positions, constants_size))
+            constants_size += PLACE_BYTES * len(launches[-1].bindings)
         else:
-            launches.append(_lone_launch(steps[0], schedule, weights))
+            launches.append(_lone_launch(steps[0], schedule, positions))
     constants = np.zeros(max(constants_size, 1), np.uint8)
     for tensor, offset in offsets.items():
         if tensor.data is not None:
             np.ndarray(tensor.shape, tensor.dtype, constants, offset)[...] = tensor.data
 
     def slots(tensors: tuple[Tensor, ...]) -> list[Slot]:
-        return [Slot(each.dtype.name, each.shape, offsets[each]) for each in tensors]
+        kept = {tensor for each in schedule.variables for tensor in (each.old, each.new)}
+        return [Slot(t.dtype.name, t.shape, offsets[t]) for t in tensors if t not in kept]
 
     return Plan(
         launches,
@@ -124,23 +146,39 @@ def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
         ],
         slots(schedule.inputs),
         slots(schedule.outputs),
+        [_variable_slot(each, schedule) for each in schedule.variables],
         FAULT in offsets,
         {str(code): error.message for kernel in kernels for code, error in kernel.faults.items()},
         schedule.arena_size,
-        list(weights),
+        weights,
         constants,
     )
 
 
-def _lone_launch(kernel: Kernel, schedule: Schedule, weights: dict[Weight, int]) -> Launch:
+def _variable_slot(variable: Variable, schedule: Schedule) -> VariableSlot:
+    old, new = variable.old, variable.new
+    either = old or new
+    assert either is not None
+    return VariableSlot(
+        either.dtype.name,
+        either.shape,
+        either.nbytes,
+        None if old is None else schedule.inputs.index(old),
+        None if new is None else schedule.outputs.index(new),
+        None if new is None else schedule.offsets.get(new),
+    )
+
+
+def _lone_launch(kernel: Kernel, schedule: Schedule, positions: dict[Binding, int]) -> Launch:
+    writes_variable = kernel.output in kernel.bindings
     return Launch(
         kernel.name,
-        lone_source(kernel),
+        lone_source(kernel, schedule.offsets.get(FAULT) if writes_variable else None),
         kernel.groups,
         kernel.group_size,
-        [weights[each] for each in kernel.weights.values()],
+        [positions[each] for each in kernel.bindings.values()],
         arguments=[
-            None if each in kernel.weights else schedule.offsets[each] // ALIGNMENT
+            None if each in kernel.bindings else schedule.offsets[each] // ALIGNMENT
             for each in kernel.arguments
         ],
         places_offset=0,
@@ -149,7 +187,7 @@ def _lone_launch(kernel: Kernel, schedule: Schedule, weights: dict[Weight, int])
 
 
 def _persistent_launch(
-    steps: list[Kernel], schedule: Schedule, weights: dict[Weight, int], places_offset: int
+    steps: list[Kernel], schedule: Schedule, positions: dict[Binding, int], places_offset: int
 ) -> Launch:
     hardware, awaited = steps[0].target.hardware, awaited_steps(steps, schedule.offsets)
     return Launch(
@@ -157,7 +195,7 @@ def _persistent_launch(
         persistent_source(steps, awaited, schedule.offsets, places_offset, hardware),
         hardware.resident_groups,
         hardware.group_size,
-        [weights[each] for each in weights_of(steps)],
+        [positions[each] for each in bindings_of(steps)],
         arguments=[],
         places_offset=places_offset,
         awaited=awaited,

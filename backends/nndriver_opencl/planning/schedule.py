@@ -1,19 +1,27 @@
 """From a graph to kernels and the place of every tensor. This needs no device."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 import numpy as np
 
-from nndriver.graph.ir import Graph, Tensor
+from nndriver.graph.ir import Graph, Tensor, Variable
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS
 from nndriver_opencl.kernels.packing import stored_constants
 from nndriver_opencl.kernels.registry import write_kernel
 from nndriver_opencl.kernels.tiling.cost import default_tiling
-from nndriver_opencl.kernels.writer import FAULT, Group, Kernel, Target, TilingChooser
+from nndriver_opencl.kernels.writer import (
+    FAULT,
+    Group,
+    Kernel,
+    Target,
+    TilingChooser,
+    VariableBuffer,
+)
 from nndriver_opencl.planning.arena import Block, aligned, plan_arena
 from nndriver_opencl.planning.fusion import fuse
+from nndriver_opencl.planning.variables import updates_in_place
 from nndriver_opencl.planning.work import is_short, outside_tensors
 from nndriver_opencl.targets.hardware import Hardware
 
@@ -25,16 +33,17 @@ class Schedule:
     kernels: tuple[Kernel, ...]
     offsets: dict[Tensor, int]
     """A small constant's is in the plan's buffer of constants, and a computed tensor's in the
-    arena. Weights have none: the store places them.
+    arena. Weights and variables, which have their own buffers, have none.
     """
     owners: dict[Tensor, Tensor]
     """For each tensor that is only a view, the one whose bytes it shows."""
     constants_size: int
     arena_size: int
     inputs: tuple[Tensor, ...]
-    """They lie side by side in the arena, so that one transfer moves them all."""
+    """All but the variables lie side by side in the arena, so that one transfer moves them."""
     outputs: tuple[Tensor, ...]
     """So do these."""
+    variables: tuple[Variable, ...]
 
 
 def schedule(
@@ -54,14 +63,40 @@ def schedule(
     storage = {halves.get(view, view): halves.get(owner, owner) for view, owner in storage.items()}
 
     weights = {tensor: number for number, tensor in enumerate(stored_constants(graph))}
-    launched = Target(hardware, choose_tiling, graph.allows_half, halves, weights)
+    buffers = _variable_buffers(graph, storage, written=())
+    launched = Target(hardware, choose_tiling, graph.allows_half, halves, weights, buffers)
     persistent = replace(launched, hardware=hardware.within_persistent_kernel())
     kernels = []
     for short, run in groupby(groups, lambda group: is_short(group, launched)):
         members = list(run)
         share_a_launch = short and len(members) > 1 and hardware.resident_groups
         kernels += [write_kernel(g, persistent if share_a_launch else launched) for g in members]
-    return lay_out(kernels, storage, graph.inputs, graph.outputs)
+    if graph.variables:
+        kernels = _writing_in_place(graph, kernels, storage, launched)
+    return lay_out(kernels, storage, graph.inputs, graph.outputs, graph.variables)
+
+
+def _variable_buffers(
+    graph: Graph, storage: dict[Tensor, Tensor], written: Collection[Variable]
+) -> dict[Tensor, VariableBuffer]:
+    """For every old value and the new values of `written`, and for their views."""
+    buffers = {}
+    for number, each in enumerate(graph.variables):
+        if each.old is not None:
+            buffers[each.old] = VariableBuffer(number, is_new=False)
+        if each.new is not None and each in written:
+            buffers[storage.get(each.new, each.new)] = VariableBuffer(number, is_new=True)
+    return buffers | {view: buffers[owner] for view, owner in storage.items() if owner in buffers}
+
+
+def _writing_in_place(
+    graph: Graph, kernels: list[Kernel], storage: dict[Tensor, Tensor], launched: Target
+) -> list[Kernel]:
+    """Writes again, as lone kernels, all that touch a new value which is written in place."""
+    order, in_place = updates_in_place(graph, kernels, storage)
+    buffers = _variable_buffers(graph, storage, in_place.values())
+    target, moved = replace(launched, variables=buffers), buffers.keys() - launched.variables.keys()
+    return [k if moved.isdisjoint(k.arguments) else write_kernel(k.group, target) for k in order]
 
 
 def _halves(
@@ -94,12 +129,13 @@ def lay_out(
     storage: dict[Tensor, Tensor],
     inputs: tuple[Tensor, ...],
     outputs: tuple[Tensor, ...],
+    variables: tuple[Variable, ...] = (),
 ) -> Schedule:
     """`storage` maps each tensor that is only a view to the tensor that owns its bytes."""
     first_step: dict[Tensor, int] = {}
     last_step: dict[Tensor, int] = {}
     for step, kernel in enumerate(kernels):
-        for tensor in (each for each in kernel.arguments if each not in kernel.weights):
+        for tensor in (each for each in kernel.arguments if each not in kernel.bindings):
             first_step.setdefault(storage.get(tensor, tensor), step)
             last_step[storage.get(tensor, tensor)] = step
 
@@ -108,12 +144,14 @@ def lay_out(
         outputs, first_step[FAULT] = (*outputs, FAULT), 0
 
     constants, constants_size = _side_by_side(t for t in first_step if t.data is not None)
-    in_offsets, in_size = _side_by_side(inputs)
-    out_offsets, out_size = _side_by_side(storage.get(tensor, tensor) for tensor in outputs)
+    kept = {tensor for each in variables for tensor in (each.old, each.new) if tensor is not None}
+    last_step |= {storage.get(tensor, tensor): len(kernels) for tensor in kept}
+    in_offsets, in_size = _side_by_side(t for t in inputs if t not in kept)
+    out_offsets, out_size = _side_by_side(storage.get(t, t) for t in outputs if t not in kept)
     inner = [t for t in first_step if not any(t in m for m in (constants, in_offsets, out_offsets))]
     blocks = [
-        Block(in_size, 0, max((last_step.get(tensor, 0) for tensor in inputs), default=0)),
-        Block(out_size, min(first_step[tensor] for tensor in out_offsets), len(kernels)),
+        Block(in_size, 0, max((last_step.get(tensor, 0) for tensor in in_offsets), default=0)),
+        Block(out_size, min((first_step[t] for t in out_offsets), default=0), len(kernels)),
         *(Block(tensor.nbytes, first_step[tensor], last_step[tensor]) for tensor in inner),
     ]
     starts = plan_arena(blocks)
@@ -123,7 +161,7 @@ def lay_out(
         **{tensor: starts[1] + offset for tensor, offset in out_offsets.items()},
         **dict(zip(inner, starts[2:], strict=True)),
     }
-    offsets.update((view, offsets[owner]) for view, owner in storage.items())
+    offsets.update((view, offsets[owner]) for view, owner in storage.items() if owner in offsets)
     return Schedule(
         tuple(kernels),
         offsets,
@@ -132,6 +170,7 @@ def lay_out(
         max(start + block.size for start, block in zip(starts, blocks, strict=True)),
         inputs,
         outputs,
+        variables,
     )
 
 

@@ -1,6 +1,7 @@
 """What one run in flight needs to itself, and the run."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 
@@ -17,9 +18,12 @@ from nndriver_opencl.runtime.memory import zeroed_buffer
 from nndriver_opencl.runtime.replay import Interval, Weights, bind
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.transfers import Staging
+from nndriver_opencl.runtime.variables import VariableBuffers
+
+_log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class LoadedPlan:
     """A plan, with what all its runs share on the device."""
 
@@ -27,6 +31,8 @@ class LoadedPlan:
     programs: Mapping[str, cl.Program]
     constants: cl.Buffer
     weights: Weights
+    stepwise: bool = False
+    """A persistent kernel has stalled, and from then on each of its steps is a launch."""
 
 
 class ExecutionContext:
@@ -34,7 +40,7 @@ class ExecutionContext:
 
     def __init__(self, device: OpenCLDevice, loaded: LoadedPlan) -> None:
         plan = loaded.plan
-        self._device, self._plan = device, plan
+        self._device, self._loaded, self._plan = device, loaded, plan
         steps = sum(len(launch.awaited) for launch in plan.launches)
         self.device_bytes = plan.arena_size + steps * COUNTER_BYTES
         self._charge = Charge(self.device_bytes, "the tensors of a run")
@@ -43,6 +49,7 @@ class ExecutionContext:
         self.arena = zeroed_buffer(self.queue, plan.arena_size)
         self.inputs = Staging(self.queue, self.arena, plan.inputs)
         self.outputs = Staging(self.queue, self.arena, plan.outputs)
+        self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
         self._launches = list(
             bind(plan.launches, loaded.programs, self.arena, loaded.constants, loaded.weights)
         )
@@ -52,9 +59,59 @@ class ExecutionContext:
         inputs: Sequence[Array | OpenCLTensor],
         targets: Sequence[OpenCLTensor | None],
         times: list[KernelTime] | None,
+    ) -> tuple[list[Array], int]:
+        """The outputs that have no target, and the code of a fault or 0. It fills `times`."""
+        slots = self._plan.variables
+        if not slots:
+            return self._run_bound(inputs, targets, times)
+        bindings = self.variables.bind(inputs, targets)
+        buffers = [tensor.buffer for pair in bindings for tensor in pair]
+        for launch in self._launches:
+            launch.bind_variables(buffers)
+        read = {slot.input for slot in slots}
+        written = {s.output: new for s, (_, new) in zip(slots, bindings, strict=True)}
+        written.pop(None, None)
+        other_targets = [each for n, each in enumerate(targets) if n not in written]
+        arrays, fault = self._run_bound(
+            [each for n, each in enumerate(inputs) if n not in read],
+            other_targets if any(other_targets) else (),
+            times,
+        )
+        if not fault:
+            self.variables.commit(bindings)
+        others = iter(arrays)
+        count = len(targets) or len(arrays) + len(written)
+        wanted = (n for n in range(count) if not targets or targets[n] is None)
+        return [written[n].read() if n in written else next(others) for n in wanted], fault
+
+    def _run_bound(
+        self,
+        inputs: Sequence[Array | OpenCLTensor],
+        targets: Sequence[OpenCLTensor | None],
+        times: list[KernelTime] | None,
+    ) -> tuple[list[Array], int]:
+        """As `run`, for the inputs and outputs that are not variables."""
+        fault, stalled = self._replay(inputs, targets, times, self._loaded.stepwise)
+        if stalled:
+            self._loaded.stepwise = True
+            _log.warning("a persistent kernel stalled: this model now uses plain launches")
+            fault, _ = self._replay(inputs, targets, times, stepwise=True)
+        wanted: Iterable[int] = range(len(self._plan.outputs) - self._plan.reports_faults)
+        if targets:
+            # Only now: a target may be an input of a run that is redone, and a run that has a
+            # fault must leave its targets as they were.
+            self.outputs.deliver(() if fault else targets)
+            wanted = (number for number in wanted if targets[number] is None)
+        return [*map(self.outputs.copy_of, wanted)], fault
+
+    def _replay(
+        self,
+        inputs: Sequence[Array | OpenCLTensor],
+        targets: Sequence[OpenCLTensor | None],
+        times: list[KernelTime] | None,
         stepwise: bool,
     ) -> tuple[int, int]:
-        """The code of a fault or 0, and whether a persistent kernel stalled. It fills `times`."""
+        """The code of a fault or 0, and whether a persistent kernel stalled."""
         _uploads = self.inputs.send(inputs)
         with self._exclusive:
             try:

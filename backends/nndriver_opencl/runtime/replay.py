@@ -16,26 +16,39 @@ Interval = tuple[int, int]
 
 Weights = Sequence[StoredWeight[cl.Buffer]]
 
-_RUN, _COUNTERS, _TIMES, _FIRST, _LAST, _WEIGHTS = range(2, 8)
+_RUN, _COUNTERS, _TIMES, _FIRST, _LAST, _BOUND = range(2, 8)
 
 
 def _zeros(context: cl.Context, size: int) -> cl.Buffer:
     return cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=np.zeros(size, np.uint8))
 
 
-def _blocks_of(weights: Weights) -> list[Block[cl.Buffer]]:
-    return list(dict.fromkeys(each.block for each in weights))
+_Source = Block[cl.Buffer] | int
+"""A block of the weight store, or a position among the variables' buffers, which each run gives."""
+
+
+def _places(launch: Launch, weights: Weights) -> list[tuple[_Source, int]]:
+    """Where each of its bindings lies, with the offset in units of ALIGNMENT."""
+    return [
+        (weights[n].block, weights[n].offset // ALIGNMENT)
+        if n < len(weights)
+        else (n - len(weights), 0)
+        for n in launch.bindings
+    ]
+
+
+def _sources(places: list[tuple[_Source, int]]) -> list[_Source]:
+    return list(dict.fromkeys(source for source, _ in places))
 
 
 def with_places(constants: Array, launches: list[Launch], weights: Weights) -> Array:
-    """A plan's constants, with the tables that tell its persistent kernels where weights lie."""
+    """A plan's constants, with the tables that tell its persistent kernels where bindings lie."""
     filled = constants.copy()
     for launch in launches:
-        if launch.awaited and launch.weights:
-            own = [weights[each] for each in launch.weights]
-            blocks = _blocks_of(own)
-            table = np.ndarray((len(own), 2), np.uint32, filled, launch.places_offset)
-            table[...] = [(blocks.index(each.block), each.offset // ALIGNMENT) for each in own]
+        if launch.awaited and (places := _places(launch, weights)):
+            sources = _sources(places)
+            table = np.ndarray((len(places), 2), np.uint32, filled, launch.places_offset)
+            table[...] = [(sources.index(source), offset) for source, offset in places]
     return filled
 
 
@@ -45,14 +58,25 @@ class LoneLaunch:
     def __init__(self, launch: Launch, kernel: cl.Kernel, weights: Weights) -> None:
         self._kernel = kernel
         self._sizes = (launch.groups * launch.group_size,), (launch.group_size,)
-        self._bind(launch, weights)
+        self._variable_arguments: dict[int, int] = {}
+        self._bind(launch, _places(launch, weights))
 
-    def _bind(self, launch: Launch, weights: Weights) -> None:
-        for position, weight in enumerate(weights, start=2):
-            self._kernel.set_arg(position, weight.block.buffer)
-        stored = (each.offset // ALIGNMENT for each in weights)
-        for position, offset in enumerate(launch.arguments, start=2 + len(weights)):
-            self._kernel.set_arg(position, np.uint32(next(stored) if offset is None else offset))
+    def _bind(self, launch: Launch, places: list[tuple[_Source, int]]) -> None:
+        for position, (source, _) in enumerate(places, start=2):
+            self._bind_buffer(position, source)
+        bound = (offset for _, offset in places)
+        for position, offset in enumerate(launch.arguments, start=2 + len(places)):
+            self._kernel.set_arg(position, np.uint32(next(bound) if offset is None else offset))
+
+    def _bind_buffer(self, position: int, source: _Source | None) -> None:
+        if isinstance(source, int):
+            self._variable_arguments[position] = source
+        else:
+            self._kernel.set_arg(position, None if source is None else source.buffer)
+
+    def bind_variables(self, buffers: Sequence[cl.Buffer]) -> None:
+        for position, number in self._variable_arguments.items():
+            self._kernel.set_arg(position, buffers[number])
 
     def enqueue(self, queue: cl.CommandQueue, stepwise: bool) -> list[cl.Event]:
         return [cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes)]
@@ -66,19 +90,18 @@ class LoneLaunch:
 class PersistentLaunch(LoneLaunch):
     """Many steps in one kernel."""
 
-    def _bind(self, launch: Launch, weights: Weights) -> None:
+    def _bind(self, launch: Launch, places: list[tuple[_Source, int]]) -> None:
         kernel, self._launch = self._kernel, launch
         self._run = np.zeros(1, np.uint32)
         self._counters = _zeros(kernel.context, len(launch.awaited) * COUNTER_BYTES)
         kernel.set_arg(_COUNTERS, self._counters)
         kernel.set_arg(_TIMES, None)
         self._select(0, len(launch.awaited))
-        if weights:
+        if sources := _sources(places):
             # A driver tracks every buffer of every launch, so each argument not in use is null.
-            buffers = [each.buffer for each in _blocks_of(weights)]
-            given = [buffers[0], *(buffers if len(buffers) > 1 else [])]
-            for number in range(1 + len(weights)):
-                kernel.set_arg(_WEIGHTS + number, given[number] if number < len(given) else None)
+            given = iter([sources[0], *(sources if len(sources) > 1 else [])])
+            for position in range(_BOUND, _BOUND + 1 + len(places)):
+                self._bind_buffer(position, next(given, None))
 
     def enqueue(self, queue: cl.CommandQueue, stepwise: bool) -> list[cl.Event]:
         """`stepwise` launches each step alone, so that no group waits for another."""
@@ -128,4 +151,4 @@ def bind(
         kernel.set_arg(0, arena)
         kernel.set_arg(1, constants)
         kind = PersistentLaunch if launch.awaited else LoneLaunch
-        yield kind(launch, kernel, [weights[each] for each in launch.weights])
+        yield kind(launch, kernel, weights)

@@ -1,18 +1,17 @@
 """A plan on a device, ready to run for many threads."""
 
-import logging
-import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 
 from nndriver.backend.contract import DeviceTensor, KernelTime, Workload
+from nndriver.backend.pool import Pool, Slot
 from nndriver.budget import Charge
-from nndriver.errors import OverLimit, invalid
+from nndriver.errors import invalid
 from nndriver.graph.ir import Tensor
-from nndriver.model.types import Array
+from nndriver.model.types import Array, Shape
 from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime import forking
 from nndriver_opencl.runtime.device import OpenCLDevice, as_driver_error
@@ -21,18 +20,25 @@ from nndriver_opencl.runtime.memory import upload
 from nndriver_opencl.runtime.replay import with_places
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 
-_log = logging.getLogger(__name__)
+# A second context lets one request's copies overlap another's kernels.
+_MOST_CONTEXTS = 2
+
+_Arguments = tuple[
+    Sequence[Array | OpenCLTensor], Sequence[OpenCLTensor | None], list[KernelTime] | None
+]
 
 
-class _ContextSlot:
-    """An execution context, made on demand. Ctrl-C cannot leak a lock that `with` holds."""
-
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.context: ExecutionContext | None = None
+def _zero_inputs(plan: Plan) -> list[Array]:
+    slots: list[tuple[str, Shape]] = [(each.dtype, each.shape) for each in plan.inputs]
+    read = {each.input: each for each in plan.variables if each.input is not None}
+    for position in sorted(read):
+        slots.insert(position, (read[position].dtype, read[position].shape))
+    return [np.broadcast_to(np.zeros((), dtype), shape) for dtype, shape in slots]
 
 
 class OpenCLWorkload(Workload):
+    updates_in_place = True
+
     def __init__(self, device: OpenCLDevice, plan: Plan, stored: Sequence[Tensor]) -> None:
         """`stored` is the graph's `stored_constants`, from which the plan's weights are packed."""
         forking.keep_in_children(self)
@@ -44,19 +50,11 @@ class OpenCLWorkload(Workload):
         constants = cl.Buffer(device.context, cl.mem_flags.READ_ONLY, plan.constants.nbytes)
         upload(device.queue, constants, 0, with_places(plan.constants, plan.launches, weights))
         self._plan = replace(plan, constants=plan.constants[:0].copy())
-        self._loaded = LoadedPlan(self._plan, programs, constants, weights)
-        self.stepwise = False
-        """A persistent kernel has stalled, and from then on each of its steps is a launch."""
-        # A second context lets one request's copies overlap another's kernels.
-        self._first, self._second = _ContextSlot(), _ContextSlot()
-        self._first.context = ExecutionContext(device, self._loaded)
+        self.loaded = LoadedPlan(self._plan, programs, constants, weights)
+        self.contexts = Pool[ExecutionContext](_MOST_CONTEXTS)
         weight_bytes = sum(each.packing.nbytes for each in plan.weights)
-        self.device_bytes = weight_bytes + constants.size + self._first.context.device_bytes
+        self.device_bytes = weight_bytes + constants.size + self.contexts.use(self._warm_up, plan)
         """With one run in flight. Other workloads may share the weights."""
-        # Drivers finish compiling at the first launch: a failure belongs here.
-        self.attempt(
-            [np.broadcast_to(np.zeros((), slot.dtype), slot.shape) for slot in plan.inputs]
-        )
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._checked(*self.attempt(inputs))
@@ -87,41 +85,26 @@ class OpenCLWorkload(Workload):
         """The outputs that have no target, and the code of a fault or 0. It fills `times`."""
         forking.refuse_if_inherited()
         try:
-            if self._first.lock.locked():
-                try:
-                    return self._attempt_in(self._second, inputs, times, targets)
-                except OverLimit:  # With no room for a second context, runs take turns.
-                    pass
-            return self._attempt_in(self._first, inputs, times, targets)
+            return self.contexts.use(self._run_in, (inputs, targets, times))
         except cl.Error as error:
             raise as_driver_error(error) from error
 
-    def _attempt_in(
-        self,
-        slot: _ContextSlot,
-        inputs: Sequence[Array | OpenCLTensor],
-        times: list[KernelTime] | None,
-        targets: Sequence[OpenCLTensor | None],
-    ) -> tuple[list[Array], int]:
-        with slot.lock:
-            try:
-                context = slot.context or ExecutionContext(self._device, self._loaded)
-                slot.context = context
-                fault, stalled = context.run(inputs, targets, times, self.stepwise)
-                if stalled:
-                    self.stepwise = True
-                    _log.warning("a persistent kernel stalled: this model now uses plain launches")
-                    fault, _ = context.run(inputs, targets, times, stepwise=True)
-                wanted: Iterable[int] = range(len(self._plan.outputs) - self._plan.reports_faults)
-                if targets:
-                    # Only now: a target may be an input of a run that is redone, and a run that
-                    # has a fault must leave its targets as they were.
-                    context.outputs.deliver(() if fault else targets)
-                    wanted = (number for number in wanted if targets[number] is None)
-                return [*map(context.outputs.copy_of, wanted)], fault
-            except BaseException:
-                slot.context = None  # Its queue may hold work, and its counters may be wrong.
-                raise
+    def _run_in(self, slot: Slot[ExecutionContext], given: _Arguments) -> tuple[list[Array], int]:
+        context = slot.resource or ExecutionContext(self._device, self.loaded)
+        slot.resource = None  # A failure may leave work in its queue, and wrong counters.
+        result = context.run(*given)
+        slot.resource = context
+        return result
+
+    def _warm_up(self, slot: Slot[ExecutionContext], plan: Plan) -> int:
+        """Drivers finish compiling at the first launch, and such a failure belongs to `compile`.
+
+        It returns the size of the context that it makes.
+        """
+        slot.resource = context = ExecutionContext(self._device, self.loaded)
+        context.run(_zero_inputs(plan), (), None)
+        context.variables.stand_ins.clear()  # A stream brings its own tensors.
+        return context.device_bytes
 
     def _own(self, tensor: DeviceTensor | None) -> OpenCLTensor | None:
         if isinstance(tensor, OpenCLTensor) and tensor.buffer.context == self._device.context:

@@ -151,7 +151,7 @@ def _plainest_tiling(shape: Product, hardware: Hardware) -> Tiling:
 
 def _check_plans(kernel: Kernel, tiling: Tiling) -> tuple[tuple[Tensor, ...], Plan, Plan]:
     """The layer's inputs, the layer alone with the tiling, and the layer in its plainest form."""
-    target = kernel.target
+    target = replace(kernel.target, variables={})
     portable = replace(target.hardware, has_ptx=False, has_tensor_cores=False, persistent=False)
     inputs = tuple(target.as_stored(t) for t in outside_tensors(kernel.group) if t.data is None)
     ours, plain = (

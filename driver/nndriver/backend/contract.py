@@ -75,6 +75,12 @@ class DeviceTensor(ABC):
 class Workload(ABC):
     """A compiled graph. It keeps no request's tensors, and is freed when nothing refers to it."""
 
+    updates_in_place: ClassVar[bool] = False
+    """Whether `run_on_device` may be given one tensor as a variable's input and as its target.
+
+    A run that fails with INVALID_ARGUMENT, or is over a limit, must then leave it as it was.
+    """
+
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """Called from many threads, with arrays of the graph's own types and shapes.
@@ -119,6 +125,11 @@ class Backend(ABC):
     """Whether integer results equal the reference's bit for bit, and not only within a step."""
     runs_tflite: ClassVar[bool] = False
     """Whether it is offered OPAQUE nodes, each as a graph of its own."""
+    uncharged_weight_copies: ClassVar[int] = 2
+    """How many copies of a graph's constants the driver counts against the limit during `compile`.
+
+    0 suits a backend that charges its own memory, as one with a `WeightStore` does.
+    """
 
     device: str
     """The hardware, in words."""

@@ -1,17 +1,33 @@
 """Tensors that may be on the host or on a device."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nndriver.backend.contract import Backend, DeviceTensor
-from nndriver.model.types import Array, Shape
+from nndriver.model.types import Array, Shape, is_known
 
 Resident = Array | DeviceTensor
 
 Room = Callable[[int, Shape], DeviceTensor | None]
 """Given an output's position and shape, where a run should write it. None is a new array."""
+
+InPlace = Callable[[Sequence[Resident], Collection[int]], Mapping[int, DeviceTensor | None]]
+"""Takes the place of `Room` for a run's last workload, if that can update variables in place.
+
+Nothing else can then fail, so it may give a variable's own tensor as a target. It is given all the
+run's outputs, and the positions of those still to come, which have only their types and shapes.
+"""
+
+DEVICE_VARIABLE_BYTES = 2**16
+"""A smaller variable costs more in copies of its own than in travelling with the other tensors."""
+
+
+def stays_on_device(dtype: np.dtype[Any], shape: Shape | None) -> bool:
+    """Whether a stream keeps a variable of this size on the device."""
+    return is_known(shape) and math.prod(shape) * dtype.itemsize >= DEVICE_VARIABLE_BYTES
 
 
 def on_host(tensor: Resident) -> Array:

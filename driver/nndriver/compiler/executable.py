@@ -27,6 +27,8 @@ _Value = TypeVar("_Value")
 class Executable:
     def __init__(self, model: Model, backends: Backends, half: bool = False) -> None:
         valid = validate(model)
+        if variables := _variable_operands(model):
+            valid = replace(valid, variables=variables)
         self.model, self._backends, self._half = model, backends, half
         self.first_choice = next(iter(backends))
         self.warnings: list[str] = []
@@ -109,6 +111,13 @@ def whole_file(model: Model, backends: Backends) -> tuple[ValidSubgraph, Backend
     valid = validate_subgraphs(model.whole_file, (), extended=True)
     vouch = lru_cache(1)(partial(vouched_bytes, validate(model)))
     return replace(valid, vouch=vouch), {name: backend}
+
+
+def _variable_operands(model: Model) -> tuple[tuple[int | None, int | None], ...]:
+    names, main = model.variables, model.main
+    old = dict(zip(names.read, main.inputs[len(model.inputs) :], strict=True))
+    new = dict(zip(names.written, main.outputs[len(model.outputs) :], strict=True))
+    return tuple((old.get(name), new.get(name)) for name in old | new)
 
 
 def initial_variables(

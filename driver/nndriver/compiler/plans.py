@@ -1,8 +1,8 @@
 """Compiles a part for the shapes and parameters that arrive, and keeps the latest plans."""
 
 import time
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
@@ -10,17 +10,18 @@ import numpy as np
 
 from nndriver import budget
 from nndriver.backend.contract import Backend, DeviceTensor, Workload
+from nndriver.backend.residency import stays_on_device
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.partition import Part
 from nndriver.compiler.support import first_refusal
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, OverMemoryLimit, as_driver_error
 from nndriver.forking import new_lock
 from nndriver.graph.footprint import constant_bytes, total_bytes
-from nndriver.graph.ir import Graph, Tensor
+from nndriver.graph.ir import Graph, Tensor, Variable
 from nndriver.graph.lowering import Lowering
 from nndriver.graph.passes import simplify
 from nndriver.graph.validation import Facts, ValidSubgraph
-from nndriver.model.types import Array, Shape, is_known
+from nndriver.model.types import Array, Shape
 
 MAX_PLANS = 8
 
@@ -67,19 +68,15 @@ class Plan:
     def run_on_device(
         self,
         values: dict[int, Any],
-        room: Callable[[int, Shape], DeviceTensor | None],
+        targets: Sequence[DeviceTensor | None],
         context: RunContext,
     ) -> None:
-        """The values may be on a device. `room` is asked by operand index."""
+        """The values may be on a device. There is a target, or None, for each output."""
         if self.workload is None:
             return self.run(values, context)
         for index, tensor in self.empty_outputs.items():
             values[index] = np.empty(tensor.shape, tensor.dtype)
         inputs = [value for index in self.inputs if (value := values[index]) is not None]
-        targets = [
-            room(index, shape) if is_known(shape) else None
-            for index, shape in zip(self.outputs, self.shapes, strict=True)
-        ]
         if not any(isinstance(each, DeviceTensor) for each in (*inputs, *targets)):
             return self.run(values, context)
         start = time.perf_counter_ns()
@@ -161,6 +158,10 @@ class PlanCache:
         empty = {index: tensors[index] for index in self.part.outputs if not tensors[index].size}
         results = tuple(tensors[index] for index in outputs)
         graph = simplify(Graph(tuple(sources), nodes, results, self._half))
+        if self._valid.variables:
+            read = {sources[each]: each for each in graph.inputs}
+            written = dict(zip(outputs, results, strict=True))
+            graph = replace(graph, variables=(*self._device_variables(read, written),))
         size = len(graph.nodes) * budget.OBJECT_BYTES + total_bytes(results)
         size += sum(each.nbytes for each in parameters.values() if each is not None)
         charge = budget.Charge(size, "the outputs of a run")
@@ -170,13 +171,28 @@ class PlanCache:
         certain = tuple(None if is_guessed else tensor.shape for tensor in results)
         return Plan(workload, inputs, outputs, empty, self.part.operations, certain, charge)
 
+    def _device_variables(
+        self, inputs: Mapping[Any, Tensor], outputs: Mapping[Any, Tensor]
+    ) -> Iterator[Variable]:
+        """Given a graph's inputs and outputs by operand index."""
+        for old_index, new_index in self._valid.variables:
+            old, new = (
+                each if each and stays_on_device(each.dtype, each.shape) else None
+                for each in (inputs.get(old_index), outputs.get(new_index))
+            )
+            if old and new and (old.dtype, old.shape) != (new.dtype, new.shape):
+                yield from (Variable(old, None), Variable(None, new))
+            elif old or new:
+                yield Variable(old, new)
+
     def _workload(self, graph: Graph) -> Workload:
         if refused := first_refusal(self._backend, graph.nodes):
             node, reason = refused
             cause = DriverError(ErrorStatus.GENERAL_FAILURE, reason)
             raise CompileFailure(self.part.backend, (node.origin,), cause)
         try:
-            with budget.Charge(2 * constant_bytes(graph), "the weights, while they are compiled"):
+            size = self._backend.uncharged_weight_copies * constant_bytes(graph)
+            with budget.Charge(size, "the weights, while they are compiled"):
                 return self._backend.compile(graph)
         except OverLimit:
             raise

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nndriver.backend.contract import DeviceTensor
 from nndriver.backend.discovery import Backends
-from nndriver.backend.residency import Resident, Room, on_host
+from nndriver.backend.residency import InPlace, Resident, Room, on_host
 from nndriver.budget import Charge
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.control_flow import Callee, ControlStep
@@ -106,26 +108,56 @@ class Program:
         return [array for index in subgraph.outputs if (array := values[index]) is not None]
 
     def run_on_device(
-        self, inputs: Sequence[Resident | None], room: Room, context: RunContext
+        self,
+        inputs: Sequence[Resident | None],
+        room: Room,
+        in_place: InPlace | None,
+        context: RunContext,
     ) -> list[Resident]:
         subgraph = self._valid.subgraph
         values: dict[int, Any] = dict(zip(subgraph.inputs, inputs, strict=True))
-
-        def room_of_operand(index: int, shape: Shape) -> DeviceTensor | None:
-            position = subgraph.output_positions.get(index)
-            return None if position is None else room(position, shape)
-
+        values.update((index, each.copy()) for index, each in self._constant_outputs.items())
         for step in self._steps:
             part, is_plan = step.part, isinstance(step, PlanCache)
             for index in values.keys() & {*part.parameters, *(() if is_plan else part.data)}:
                 values[index] = on_host(values[index])  # The driver itself reads these.
             if isinstance(step, PlanCache):
-                step.plan_for(values, context).run_on_device(values, room_of_operand, context)
+                plan = step.plan_for(values, context)
+                is_last = step is self._steps[-1]
+                targets = self._targets(plan, values, room, in_place if is_last else None)
+                plan.run_on_device(values, targets, context)
             else:
                 step.run(values, context)
-        for index, constant in self._constant_outputs.items():
-            values[index] = constant.copy()
         return [value for index in subgraph.outputs if (value := values[index]) is not None]
+
+    def _targets(
+        self, plan: Plan, values: Mapping[int, Any], room: Room, in_place: InPlace | None
+    ) -> list[DeviceTensor | None]:
+        """Where on a device each of the plan's outputs goes."""
+        subgraph = self._valid.subgraph
+        positions = subgraph.output_positions
+        coming = {
+            index: shape
+            for index, shape in zip(plan.outputs, plan.shapes, strict=True)
+            if index in positions and is_known(shape)
+        }
+        if (
+            in_place
+            and plan.workload
+            and plan.workload.updates_in_place
+            and None not in plan.shapes
+        ):
+            shapes = coming | {index: each.shape for index, each in plan.empty_outputs.items()}
+            outputs = [
+                np.broadcast_to(np.zeros((), subgraph.operands[index].type.dtype), shapes[index])
+                if index in shapes
+                else values[index]
+                for index in subgraph.outputs
+            ]
+            targets = in_place(outputs, [positions[index] for index in coming])
+        else:
+            targets = {positions[index]: room(positions[index], coming[index]) for index in coming}
+        return [targets[positions[index]] if index in coming else None for index in plan.outputs]
 
     def _runs_alone(self, plan: Plan) -> bool:
         binding = self._valid.bindings[plan.operations[0]]

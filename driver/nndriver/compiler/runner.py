@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from nndriver import budget
 from nndriver.backend.discovery import Backends
-from nndriver.backend.residency import Room, on_host
+from nndriver.backend.residency import InPlace, Room, on_host
 from nndriver.compiler import support
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.plans import MAX_PLANS, CompileFailure
@@ -51,7 +51,11 @@ class Runner:
         """What holds for every run."""
 
     def run(
-        self, inputs: Sequence[Any], context: RunContext, room: Room | None = None
+        self,
+        inputs: Sequence[Any],
+        context: RunContext,
+        room: Room | None = None,
+        in_place: InPlace | None = None,
     ) -> list[Any]:
         """With `room`, inputs may be on a device, and an output goes there if it has room there."""
         given, replay = [None if each is None else each.shape for each in inputs], self.replay
@@ -67,7 +71,7 @@ class Runner:
                 program = self._program(shapes, context)
                 if room is None:
                     return program.run(inputs, context)
-                return program.run_on_device(inputs, room, context)
+                return program.run_on_device(inputs, room, in_place, context)
             except CompileFailure as failure:
                 with context.compiling(), self._building:
                     if self._failures is failures:

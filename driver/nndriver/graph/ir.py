@@ -86,6 +86,17 @@ class Node:
 
 
 @dataclass(frozen=True)
+class Variable:
+    """An input and an output of a graph that are one variable's value before and after a run.
+
+    They have one type and shape. A graph that only reads it, or only writes it, has just one.
+    """
+
+    old: Tensor | None
+    new: Tensor | None
+
+
+@dataclass(frozen=True)
 class Graph:
     """Nodes in execution order. Each output is written by a node and is not empty."""
 
@@ -94,6 +105,8 @@ class Graph:
     outputs: tuple[Tensor, ...]
     allows_half: bool = False
     """Float32 values inside the graph may be kept as float16. Sums stay in float32."""
+    variables: tuple[Variable, ...] = ()
+    """Those that a stream keeps on the device. A backend may ignore this."""
 
     def consumers(self) -> defaultdict[Tensor, list[Node]]:
         """For each tensor, the distinct nodes that read it."""

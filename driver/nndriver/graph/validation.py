@@ -60,6 +60,8 @@ class ValidSubgraph:
     """The subgraphs of each IF and WHILE, by its position."""
     vouch: Callable[[tuple[Shape, ...]], int | None] | None = None
     """For a whole file as one operation: `Opaque.working_bytes`, given its inputs' shapes."""
+    variables: tuple[tuple[int | None, int | None], ...] = ()
+    """For each variable, the input that is its old value and the output that is its new one."""
     _latest: dict[int, tuple[list[Shape | None], list[Array | None], Resolved]] = field(
         default_factory=dict, init=False, compare=False
     )

@@ -37,7 +37,7 @@ class SeparateBuffers(Workload):
         self.packed = {
             tensor: b"".join(each.tobytes() for each in packing.pack(stored[number].data))
             for kernel in plan.kernels
-            for tensor, (number, packing) in kernel.weights.items()
+            for tensor, (number, packing) in kernel.bindings.items()
         }
 
     def run(self, inputs):
@@ -58,7 +58,7 @@ class SeparateBuffers(Workload):
 
         for kernel in plan.kernels:
             source = re.sub(
-                r"\((?:arena|constants|weights\d+) \+ \(size_t\)(t\d+) \* \d+\)",
+                r"\((?:arena|constants|bound\d+) \+ \(size_t\)(t\d+) \* \d+\)",
                 r"\1",
                 lone_source(kernel),
             )
@@ -66,7 +66,7 @@ class SeparateBuffers(Workload):
                 " restrict", ""
             )
             launch = cl.Kernel(self.device.compiler.programs([source])[source], kernel.name)
-            launch.set_args(*[None] * (2 + len(kernel.weights)), *map(buffer, kernel.arguments))
+            launch.set_args(*[None] * (2 + len(kernel.bindings)), *map(buffer, kernel.arguments))
             sizes = (kernel.groups * kernel.group_size,), (kernel.group_size,)
             cl.enqueue_nd_range_kernel(queue, launch, *sizes)
         outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in plan.outputs]

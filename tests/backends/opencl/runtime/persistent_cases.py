@@ -7,10 +7,14 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from nndriver.graph.builder import NodeBuilder
+from nndriver.graph.ir import Graph, Variable
+from nndriver.operators.attributes import Transpose
 from nndriver_opencl import backend
 from nndriver_opencl.kernels import frames
 from nndriver_opencl.planning import launches
 from tests.backends.opencl.layers import KINDS, conv, depthwise
+from tests.backends.opencl.stateful_graphs import STEPS, assert_streams_agree, floats
 from tests.support.models import (
     I32,
     NONE,
@@ -18,6 +22,7 @@ from tests.support.models import (
     Builder,
     assert_agree,
     assert_matches_reference,
+    noise,
     noise_for,
     refused,
 )
@@ -65,7 +70,7 @@ def test_branches_share_a_launch(persistent, reference, plans, workloads, kind):
     assert kernels[0].arithmetic == 2 * 27 * 9 * 7 * 8
     assert kernels[2].bytes_moved == (63 * (8 + 5) + 40) * (4 if kind == "float" else 1) + 20
     check(20)
-    assert not workloads[0].stepwise
+    assert not workloads[0].loaded.stepwise
 
 
 def test_a_stalled_run_is_redone_with_plain_launches(
@@ -79,13 +84,39 @@ def test_a_stalled_run_is_redone_with_plain_launches(
     x = b.op("NEG", b.input([groups, 128]))
     model = b.model(x, b.op("TRANSPOSE", x, [1, 0]))
     prepared = opencl.prepare(model)
-    assert workloads[0].stepwise
+    assert workloads[0].loaded.stepwise
     assert "stalled" in caplog.text
-    workloads[0].stepwise = False  # As if the stall had come only now, in a user's run.
+    workloads[0].loaded.stepwise = False  # As if the stall had come only now, in a user's run.
     for seed in range(2):
         inputs = noise_for(prepared, seed)
         assert_agree(prepared.execute(inputs), [-inputs[0], -inputs[0].T])
-        assert workloads[0].stepwise
+        assert workloads[0].loaded.stepwise
+
+
+def test_a_stalled_run_updates_its_variable_once(
+    opencl_backend, change_hardware, monkeypatch, caplog
+):
+    groups = 64 * opencl_backend.opencl.hardware.compute_units
+    change_hardware(resident_groups=groups, compute_units=groups, max_group_size=32)
+    monkeypatch.setattr(frames, "_MOST_TRIES", 1024)
+    n, old, x = NodeBuilder(0), floats(128, groups), floats(groups, 128)
+    negated = n.apply("NEG", x)
+    turned = n.add("TRANSPOSE", [negated], x, old.shape, Transpose((1, 0)))
+    new = n.apply("ADD", old, turned)
+    graph = Graph((x, old), tuple(n.nodes), (negated, turned, new), False, (Variable(old, new),))
+    workload, value = opencl_backend.compile(graph), noise(x.shape)
+    state = opencl_backend.device_tensor(old.dtype, old.shape)
+    workload.loaded.stepwise = False
+    caplog.clear()
+    workload.run_on_device([value, state], [None, None, state])
+    assert "stalled" in caplog.text
+    assert workload.loaded.plan.variables[0].offset is None
+    assert_agree([state.read()], [-value.T])
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_steps_read_variables_where_they_lie(persistent, opencl_backend, name):
+    assert_streams_agree(opencl_backend, STEPS[name][0]())
 
 
 def test_a_fault_in_a_step_fails_only_that_run(persistent):
@@ -129,9 +160,9 @@ def test_weights_in_several_blocks_need_no_other_source(persistent, reference, p
     others = [persistent.prepare(chain(*widths)) for widths in ((36, 40, 8), (8, 44, 48))]
     assert_matches_reference(persistent, reference, whole)
     assert plans[0].launches == plans[len(others) + 1].launches
-    monkeypatch.setattr(launches, "_MOST_WEIGHTS", 3)
+    monkeypatch.setattr(launches, "_MOST_BINDINGS", 3)
     assert_matches_reference(persistent, reference, whole)
-    assert [launch.weights for launch in plans[-1].launches] == [[0, 1, 2], [3]]
+    assert [launch.bindings for launch in plans[-1].launches] == [[0, 1, 2], [3]]
 
 
 def test_layers_that_differ_only_in_their_scales_share_a_stage(persistent, reference, plans):

@@ -1,8 +1,6 @@
 """A run hands out only what it wrote, and an interrupted run leaks nothing."""
 
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from itertools import count
 
 import numpy as np
@@ -10,7 +8,6 @@ import pyopencl as cl
 import pytest
 
 import nndriver
-from nndriver import budget, limits
 from nndriver_opencl.runtime.execution import ExecutionContext
 from tests.backends.opencl.kernels.test_detection import selection
 from tests.formats.tflite.cases import CASES
@@ -34,17 +31,21 @@ def test_new_memory_is_zeros(opencl, opencl_backend, workloads, dirty_memory):
     assert not opencl_backend.pinned_bytes(1001).any()
     assert not opencl_backend.device_tensor(np.dtype(np.uint8), (1001,)).read().any()
     opencl.prepare(negation([5]))
-    context = ExecutionContext(opencl_backend.opencl, workloads[0]._loaded)
+    context = ExecutionContext(opencl_backend.opencl, workloads[0].loaded)
     arena = np.empty(context.arena.size, np.uint8)
     cl.enqueue_copy(context.queue, arena, context.arena)
     assert not any(each.any() for each in (arena, *context.inputs.views, *context.outputs.views))
+
+
+def context_of(workload):
+    return workload.contexts.use(lambda slot, _: slot.resource, None)
 
 
 def assert_ignores_earlier_runs(prepared, inputs, workloads):
     results = []
     for byte in (0x00, 0xFF):
         for workload in workloads:
-            context, plan = workload._first.context, workload._plan
+            context, plan = context_of(workload), workload.loaded.plan
             cl.enqueue_fill_buffer(context.queue, context.arena, np.uint8(byte), 0, plan.arena_size)
             if plan.reports_faults:
                 flags = plan.outputs[-1]
@@ -78,15 +79,6 @@ def test_a_run_with_a_fault_leaves_its_target_alone(opencl, opencl_backend, work
     assert target.read().tolist() == [8, 9]
 
 
-def test_without_room_for_a_second_context_runs_take_turns(opencl, workloads):
-    opencl.prepare(negation([2**16]))
-    x = np.ones(2**16, np.float32)
-    full = replace(limits.active, memory_bytes=budget.bytes_in_use())
-    with limits.applied(full), ThreadPoolExecutor(4) as threads:
-        outputs = list(threads.map(lambda n: workloads[0].run([n * x])[0][-1], range(40)))
-    assert outputs == [-n for n in range(40)]
-
-
 def interrupt_at(moment):
     """A profiler that raises where Python looks for signals: as calls begin and as they end."""
     events = count()
@@ -103,7 +95,7 @@ def test_ctrl_c_at_any_moment_leaks_no_lock(opencl, opencl_backend, workloads):
     opencl.prepare(negation())
     (workload,), x = workloads, np.float32([1, 2, 3, 4])
     for moment in count():
-        workload._first.context._exclusive = opencl_backend.opencl.whole_device
+        context_of(workload)._exclusive = opencl_backend.opencl.whole_device
         sys.setprofile(interrupt_at(moment))
         try:
             workload.run([2 * x])
@@ -112,7 +104,7 @@ def test_ctrl_c_at_any_moment_leaks_no_lock(opencl, opencl_backend, workloads):
             pass
         finally:
             sys.setprofile(None)
-        assert not workload._first.lock.locked()
+        assert workload.contexts._permits.qsize() == 2
         assert not opencl_backend.opencl.whole_device.locked()
         assert workload.run([x])[0].tolist() == [-1, -2, -3, -4]
     assert moment > 10

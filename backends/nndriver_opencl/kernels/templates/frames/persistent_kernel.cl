@@ -12,7 +12,7 @@
 {% endfor %}
 // For each step: its length here, its stage, its tiles, what turns a group into its first tile,
 // how many steps it awaits, each with its number of groups, its arguments, and its settings.
-// An argument is an offset, or for a weight its number.
+// An argument is an offset, or for a weight or variable its number.
 __constant uint STEPS[] = {
 {% for row in table %}
     {{ row | join(", ") }},
@@ -23,26 +23,26 @@ __constant uint STEPS[] = {
 __kernel __attribute__((reqd_work_group_size({{ hardware.group_size }}, 1, 1)))
 void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
     uint run, __global uint* counters, __global uint* times, uint first, uint last
-{%- if weight_count %},
-    const __global uchar* restrict weights
-    {%- for block in range(weight_count) %}, const __global uchar* block{{ block }}{% endfor %}
+{%- if binding_count %},
+    const __global uchar* restrict bound
+    {%- for block in range(binding_count) %}, const __global uchar* block{{ block }}{% endfor %}
 {% endif %})
 {
     __local long4 scratch[{{ scratch_length }}];
     const uint own = get_group_id(0);
     if (times && get_local_id(0) == 0) times[own] = nanoseconds();
-{% if weight_count %}
-    // Each weight's distance from `weights`, worked out once from a table of its block and offset.
-    // `weights` is the first block, and so is `block0` unless no other is in use: taking the address
-    // of `weights` itself would stop the compiler from treating it as read-only.
-    __local long distances[{{ weight_count }}];
+{% if binding_count %}
+    // The distance from `bound` to each weight or variable, from a table of its block and offset.
+    // `bound` is the first block. So is `block0`, unless no other is in use: taking the address of
+    // `bound` itself would stop the compiler from treating it as read-only.
+    __local long distances[{{ binding_count }}];
     #pragma unroll 1
-    for (uint each = get_local_id(0); each < {{ weight_count }}; each += {{ hardware.group_size }}) {
+    for (uint each = get_local_id(0); each < {{ binding_count }}; each += {{ hardware.group_size }}) {
         const uint2 place = ((const __global uint2*)(constants + {{ places_offset }}UL))[each];
         long distance = 0;
         if (block0) {
             switch (place.x) {
-{% for block in range(1, weight_count) %}
+{% for block in range(1, binding_count) %}
             case {{ block }}: distance = (long)block{{ block }} - (long)block0; break;
 {% endfor %}
             }
@@ -72,8 +72,8 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
             do {
                 stage_of_stage_{{ loop.index0 }}(
 {% for each in kernel.parameters %}
-{% if each.buffer == "weights" %}
-                    ({{ each.type }})(weights + distances[offsets[{{ loop.index0 }}]]),
+{% if each.buffer == "bound" %}
+                    ({{ each.type }})(bound + distances[offsets[{{ loop.index0 }}]]),
 {% else %}
                     ({{ each.type }})({{ each.buffer }} + (size_t)offsets[{{ loop.index0 }}] * {{ alignment }}),
 {% endif %}

@@ -1,0 +1,61 @@
+"""Finds the buffers in which one run reads and writes its variables."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyopencl as cl
+
+from nndriver.budget import Charge
+from nndriver.model.types import Array
+from nndriver_opencl.planning.plan import VariableSlot
+from nndriver_opencl.runtime.tensors import OpenCLTensor
+
+Binding = tuple[OpenCLTensor, OpenCLTensor]
+"""Where a variable's old value is read, and where its new one is written. Often they are one."""
+
+
+class VariableBuffers:
+    """Of one execution context. A variable that the caller keeps on the host gets a stand-in."""
+
+    def __init__(
+        self, queue: cl.CommandQueue, arena: cl.Buffer, slots: Sequence[VariableSlot]
+    ) -> None:
+        self._queue, self._arena, self._slots = queue, arena, slots
+        self.stand_ins: dict[VariableSlot, OpenCLTensor] = {}
+
+    def bind(
+        self, inputs: Sequence[Array | OpenCLTensor], targets: Sequence[OpenCLTensor | None]
+    ) -> list[Binding]:
+        """Given all the graph's inputs, and its targets or none."""
+        bindings = []
+        for slot in self._slots:
+            old = None if slot.input is None else inputs[slot.input]
+            target = targets[slot.output] if targets and slot.output is not None else None
+            if isinstance(old, OpenCLTensor):
+                new = old if slot.output is None else target or self._stand_in(slot)
+                bindings.append((old, new))
+                continue
+            new = target or self._stand_in(slot)
+            if old is not None:
+                new.write(old)
+            bindings.append((new, new))
+        return bindings
+
+    def commit(self, bindings: Sequence[Binding]) -> None:
+        """After a run that succeeded: copies the new values that no kernel could write in place."""
+        copies = [
+            cl.enqueue_copy(
+                self._queue, new.buffer, self._arena, src_offset=slot.offset, byte_count=new.nbytes
+            )
+            for slot, (_, new) in zip(self._slots, bindings, strict=True)
+            if slot.offset is not None
+        ]
+        if copies:
+            self._queue.finish()
+
+    def _stand_in(self, slot: VariableSlot) -> OpenCLTensor:
+        if slot not in self.stand_ins:
+            charge = Charge(slot.nbytes, "the variables of a run")
+            self.stand_ins[slot] = OpenCLTensor(self._queue, np.dtype(slot.dtype), slot.shape)
+            charge.tie_to(self.stand_ins[slot])
+        return self.stand_ins[slot]
