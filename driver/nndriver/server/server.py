@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import time
 from collections.abc import Coroutine
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -13,6 +13,7 @@ from nndriver import budget
 from nndriver.engine.device import LocalDevice
 from nndriver.server.access.binding import bind_server
 from nndriver.server.access.inherited import InheritedListeners
+from nndriver.server.access.local_socket import listening_locally
 from nndriver.server.access.tokens import TokenCheck
 from nndriver.server.calls.awaiting import free_in_background
 from nndriver.server.calls.service import DriverService
@@ -133,7 +134,10 @@ class Server:
             service,
             lambda token: not access.tls_client_ca and all(x.accepts(token) for x in tokens),
         )
-        self.listener.start(address, is_one_of_many)
+        self._binding = ExitStack()
+        local = inherited.local if inherited else None
+        local = local or self._binding.enter_context(listening_locally(address, is_one_of_many))
+        self.listener.start(address, local)
         if self.named_models.is_loaded:
             await self._health.begin_serving()
         await self._grpc.start()
@@ -143,6 +147,7 @@ class Server:
     async def _stop(self, grace: float) -> None:
         self._health.drain()
         self.listener.stop()
+        self._binding.close()
         stopped = asyncio.create_task(self._grpc.stop(grace))
         await asyncio.sleep(0)  # So that a client whose stream ends finds no way back in.
         self._streams.stop()

@@ -18,6 +18,7 @@ import trustme
 from nndriver.transport.address import Address
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.driver_pb2_grpc import DriverStub
+from nndriver.v1.local_pb2 import ShareRequest, ShareResponse
 from tests.server.supervision import faulty
 from tests.server.supervision.test_worker_supervisor import has_ended
 from tests.support.inference import adding, tensors
@@ -45,6 +46,19 @@ def connect(service):
     connection.settimeout(60)
     connection.connect(str(address.socket_path))
     return connection
+
+
+def local_socket_of(service):
+    with grpc.insecure_channel(service.address, OWN_CONNECTION) as channel:
+        found = DriverStub(channel).GetCapabilities(pb.GetCapabilitiesRequest(), timeout=60)
+    return Address.parse(service.address).local_socket(found.local_socket)
+
+
+def connect_locally(path):
+    link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    link.settimeout(60)
+    link.connect(path)
+    return link
 
 
 def kill(worker):
@@ -99,6 +113,19 @@ def test_no_connection_is_refused_at_any_moment(start, where, number):
     assert connections and ask_anew(service)
 
 
+@anywhere
+def test_a_client_of_shared_memory_waits_too(start, where):
+    service = start(**where)
+    path = local_socket_of(service)
+    with device_gone(service):
+        kill(service.workers()[0])
+        link = connect_locally(path)
+        link.send(ShareRequest(open_session=True).SerializeToString())
+    with link:
+        assert ShareResponse.FromString(link.recv(4096)).handle
+    assert local_socket_of(service) == path
+
+
 def test_a_tls_handshake_waits_too(start, tmp_path):
     authority = trustme.CA()
     pem = tmp_path / "service.pem"
@@ -144,10 +171,11 @@ def test_a_hung_worker_is_passed_over(start):
 
 def test_the_wait_ends_when_no_worker_comes_back(start):
     service = start()
+    path = local_socket_of(service)
     with device_gone(service):
         kill(service.workers()[0])
-        with connect(service) as connection:
-            assert connection.recv(1) == b""
+        with connect(service) as connection, connect_locally(path) as link:
+            assert connection.recv(1) == link.recv(1) == b""
         with pytest.raises(grpc.RpcError) as caught:
             ask_anew(service)
         assert caught.value.code() is grpc.StatusCode.UNAVAILABLE

@@ -14,13 +14,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from nndriver.errors import DriverError, ErrorStatus
+from nndriver.server.access.local_socket import LocalSocket
 
 
 class InheritedListeners:
-    """A worker's side: the listening sockets that it was given, as descriptors that it owns."""
+    """The listening sockets that a worker was given: gRPC's, and the one for shared memory."""
 
-    def __init__(self, descriptors: Sequence[int]) -> None:
-        self._descriptors = descriptors
+    def __init__(self, descriptors: Sequence[int], local: LocalSocket | None = None) -> None:
+        """It takes over the descriptors."""
+        self._descriptors, self.local = descriptors, local
         self.placeholders: dict[int, socket.socket] = {}
         """For each socket in turn, by the descriptor that gRPC uses."""
 
@@ -44,6 +46,8 @@ class InheritedListeners:
                 close_waiting_connections(placeholder)
                 os.dup2(placeholder.fileno(), used_by_grpc, inheritable=False)
         self.placeholders = {}
+        if self.local:
+            self.local.listener.close()
 
 
 def wake(placeholder: socket.socket) -> None:

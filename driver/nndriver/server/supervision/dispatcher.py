@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from nndriver.server.access.inherited import close_waiting_connections
+from nndriver.server.access.local_socket import LocalSocket
 from nndriver.server.supervision.worker_supervisor import WorkerSupervisor
 
 _RETRY_SECONDS, _IDLE_SECONDS = 0.02, 0.25
@@ -22,9 +23,13 @@ class Dispatcher:
     """
 
     def __init__(
-        self, listeners: Sequence[socket.socket], workers: Sequence[WorkerSupervisor]
+        self,
+        listeners: Sequence[socket.socket],
+        local_sockets: Sequence[LocalSocket],
+        workers: Sequence[WorkerSupervisor],
     ) -> None:
-        self._listeners, self._workers = listeners, workers
+        """Each worker has one of the `local_sockets`, and needs no waking to accept from it."""
+        self._listeners, self._local_sockets, self._workers = listeners, local_sockets, workers
         self._stopped = threading.Event()
         self._thread = threading.Thread(None, self._run, "nndriver-dispatcher", daemon=True)
 
@@ -51,6 +56,9 @@ class Dispatcher:
                 }
                 for position, since in waiting_since.items():
                     self._dispatch(position, is_overdue=now - since > _ACCEPT_SECONDS)
+                for worker, local in zip(self._workers, self._local_sockets, strict=True):
+                    if not (worker.is_listening or worker.is_awaited):
+                        close_waiting_connections(local.listener)
 
     def _dispatch(self, position: int, is_overdue: bool) -> None:
         workers = [each for each in self._workers if each.is_ready]

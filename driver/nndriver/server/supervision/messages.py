@@ -51,11 +51,14 @@ class Started:
 
 @dataclass(frozen=True)
 class Assignment:
-    """To a worker: its part in the service. The listening sockets follow it."""
+    """To a worker: its part in the service. gRPC's sockets follow it, and then the local one."""
 
     address: Address
     workers: int
     listeners: int
+    """How many sockets gRPC has."""
+    local_socket: str
+    """The name of the socket for shared memory."""
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 from nndriver.backend.contract import DEVICE_VARIABLE
 from nndriver.server.access.binding import listening
+from nndriver.server.access.local_socket import LocalSocket, listening_locally
 from nndriver.server.settings import DRAIN_SECONDS
 from nndriver.server.supervision.crash_history import CrashHistory
 from nndriver.server.supervision.dispatcher import Dispatcher
@@ -37,6 +39,8 @@ class Supervisor:
         """Workers keep their logs back until this is set."""
         self._history = CrashHistory()
         self._listeners: list[socket.socket] = []
+        self._local_sockets: list[LocalSocket] = []
+        """For shared memory: one for each worker, which its successors inherit."""
         self._listening = ExitStack()
 
     def start(self, stop: threading.Event) -> bool:
@@ -50,7 +54,9 @@ class Supervisor:
             config = replace(self._config, number=number, compute=",".join(started.devices))
             device = {DEVICE_VARIABLE: str(number % started.peers)} if started.peers > 1 else {}
             self._add_worker(config, device)
-        self._listening.enter_context(Dispatcher(self._listeners, self.workers))
+        self._listening.enter_context(
+            Dispatcher(self._listeners, self._local_sockets, self.workers)
+        )
         return all(_wait_for(worker.first_ready, stop) for worker in self.workers)
 
     def __enter__(self) -> Self:
@@ -67,18 +73,24 @@ class Supervisor:
         self._listening.close()  # A worker that was still starting may have had them bound.
 
     def _add_worker(self, config: WorkerConfig, environment: dict[str, str]) -> WorkerSupervisor:
-        worker = WorkerSupervisor(config, environment, self._assign, self._history, self.may_log)
+        assign = partial(self._assign, config.number)
+        worker = WorkerSupervisor(config, environment, assign, self._history, self.may_log)
         self.workers.append(worker)
         return worker
 
-    def _assign(self, started: Started) -> tuple[Assignment, Sequence[socket.socket]]:
+    def _assign(self, number: int, started: Started) -> tuple[Assignment, Sequence[socket.socket]]:
         """The address is bound only when the first worker has shown that its backends work."""
         if not self._listeners:
             self._worker_count = self._worker_count or started.peers
             self._listeners = self._listening.enter_context(listening(self.address))
             if not self.address.socket_path:
                 self.address = replace(self.address, port=self._listeners[0].getsockname()[1])
-        return Assignment(self.address, self._worker_count, len(self._listeners)), self._listeners
+            for _ in range(self._worker_count):
+                binding = listening_locally(self.address, is_one_of_many=self._worker_count > 1)
+                self._local_sockets.append(self._listening.enter_context(binding))
+        local = self._local_sockets[number]
+        assignment = Assignment(self.address, self._worker_count, len(self._listeners), local.name)
+        return assignment, [*self._listeners, local.listener]
 
 
 def _wait_for(future: Future[Any], stop: threading.Event) -> bool:

@@ -5,6 +5,7 @@ import faulthandler
 import logging
 import os
 import signal
+import socket
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ from nndriver.engine.device import LocalDevice
 from nndriver.errors import DriverError
 from nndriver.interface import FallbackWarning
 from nndriver.server.access.inherited import InheritedListeners
+from nndriver.server.access.local_socket import LocalSocket
 from nndriver.server.monitoring import logs, metrics
 from nndriver.server.monitoring.ledger import Ledger
 from nndriver.server.monitoring.watch import Watch
@@ -93,7 +95,9 @@ def _serve(
     devices = {name: backend.device for name, backend in backends.items()}
     send(link, Started(devices, max(backend.peers for backend in backends.values())))
     assignment = receive(link, Assignment)
-    inherited = InheritedListeners([receive_descriptor(link) for _ in range(assignment.listeners)])
+    descriptors = [receive_descriptor(link) for _ in range(assignment.listeners)]
+    local = LocalSocket(socket.socket(fileno=receive_descriptor(link)), assignment.local_socket)
+    inherited = InheritedListeners(descriptors, local)
     watch = Watch(ledger, config.verdicts, partial(_exit_if_device_is_lost, backends))
     if config.is_metered:
         metrics.switch_on()
@@ -102,14 +106,7 @@ def _serve(
     with (
         limits.applied(replace(most, memory_bytes=most.memory_bytes // assignment.workers)),
         device,
-        Server(
-            device,
-            assignment.address,
-            config.settings,
-            watch,
-            is_one_of_many=assignment.workers > 1,
-            inherited=inherited,
-        ) as server,
+        Server(device, assignment.address, config.settings, watch, inherited=inherited) as server,
     ):
         try:
             send(link, Listening(), inherited.placeholders.values())

@@ -1,7 +1,6 @@
 """The socket on which clients of this host open sessions, pools and slots. See `local.proto`."""
 
 import asyncio
-import errno
 import hmac
 import os
 import secrets
@@ -9,12 +8,12 @@ import socket
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from nndriver.errors import DriverError, invalid, require
 from nndriver.interface import Preference
+from nndriver.server.access.local_socket import LocalSocket
 from nndriver.server.calls.awaiting import free_in_background
 from nndriver.server.calls.execution import ClientModel
 from nndriver.server.calls.service import DriverService
@@ -22,7 +21,7 @@ from nndriver.server.calls.sessions import Session
 from nndriver.server.frontends.failures import failure_of
 from nndriver.server.frontends.shared_memory.poller import BUSY_AWAKE_SECONDS, SlotPoller
 from nndriver.server.frontends.shared_memory.slot import ServedSlot
-from nndriver.transport.address import LOCAL_PREFIX, LOCAL_SUFFIX, Address
+from nndriver.transport.address import LOCAL_SUFFIX, Address
 from nndriver.transport.memory import map_pool, sealed_descriptor
 from nndriver.transport.slot import HEADER_BYTES, LAYOUT_VERSION, VERSION
 from nndriver.transport.wire import MAX_PACKET_BYTES
@@ -41,28 +40,19 @@ class Listener:
     def __init__(self, service: DriverService, accepts_token: Callable[[str], bool]) -> None:
         self._service, self._accepts_token = service, accepts_token
         self._loop = asyncio.get_running_loop()
-        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._path: Path | None = None
         self._silent: dict[socket.socket, asyncio.TimerHandle] = {}
         self._session_links: set[socket.socket] = set()
         self.slots = weakref.WeakSet[ServedSlot]()
         self._poller, self._is_sweeping = SlotPoller(), False
 
-    def start(self, address: Address, is_one_of_many: bool) -> None:
-        """A file reaches containers that share the service's folder, unlike an abstract name."""
-        path, service = address.socket_path, self._service
-        if path and not is_one_of_many and self._bind_file(Path(f"{path}{LOCAL_SUFFIX}")):
-            service.local_socket = LOCAL_SUFFIX
-        elif not path and not is_one_of_many and self._bind_abstract(f"{LOCAL_PREFIX}{address}"):
-            service.local_socket = f"{LOCAL_PREFIX}{address}"
-        else:
-            service.local_socket = LOCAL_PREFIX + secrets.token_hex(16)
-            self._bind_abstract(service.local_socket)
+    def start(self, address: Address, local: LocalSocket) -> None:
+        """Accepts from a duplicate of the socket, which may outlive this worker."""
+        self._socket, service = local.listener.dup(), self._service
+        service.local_socket = local.name
         # Any user can reach an abstract name, and that must not get round a socket's mode.
-        self._is_as_private = self._path is not None or path is None
+        self._is_as_private = local.name == LOCAL_SUFFIX or address.socket_path is None
         service.local_secret = secrets.token_hex(16)
         service.scheduler.source = self._poller
-        self._socket.listen(socket.SOMAXCONN)
         self._socket.setblocking(False)
         self._listen()
 
@@ -71,9 +61,6 @@ class Listener:
         if self._socket.fileno() >= 0:
             for link in (self._socket, *self._silent, *self._session_links):
                 self._drop(link)
-        if self._path:
-            self._path.unlink(missing_ok=True)
-            self._path = None
 
     async def drain(self) -> None:
         """Closes each slot as soon as it has no call in flight."""
@@ -85,25 +72,6 @@ class Listener:
         finally:
             for slot in [*self.slots]:
                 slot.close()
-
-    def _bind_file(self, path: Path) -> bool:
-        try:
-            with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
-                if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
-                    path.unlink()  # A service that was killed left it.
-            self._socket.bind(str(path))
-            path.chmod(0o600)  # Nobody can connect before `listen`.
-        except OSError:
-            return False
-        self._path = path
-        return True
-
-    def _bind_abstract(self, name: str) -> bool:
-        try:
-            self._socket.bind("\0" + name[1:])
-        except OSError:
-            return False
-        return True
 
     def _listen(self) -> None:
         if self._socket.fileno() >= 0:
