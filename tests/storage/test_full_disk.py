@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.storage.keys import check_a_product, keys_at
+from tests.support.keys import check_a_product, keys_at
 from tests.support.service import eventually
 
 ANY_PORT = ("--listen", "127.0.0.1:0")

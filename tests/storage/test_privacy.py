@@ -13,7 +13,7 @@ import nndriver_litert
 import nndriver_opencl
 import nndriver_reference
 from nndriver_opencl.building.cache import Cache
-from tests.storage.keys import check_a_product
+from tests.support.keys import check_a_product
 
 SPY = """
 import os, sys
@@ -61,7 +61,7 @@ def test_no_source_can_load_a_pickle():
                     is_python = node.module.startswith(("multiprocessing", "concurrent"))
                     assert not (pools and is_python) or path.parent.name == "conformance", where
                 elif isinstance(node, ast.Attribute) and ast.unparse(node.value) == "pickle":
-                    assert node.attr == "dumps", where
+                    assert node.attr in ("dumps", "Pickler"), where  # These only write.
                 elif isinstance(node, ast.keyword) and node.arg == "allow_pickle":
                     assert ast.unparse(node.value) == "False", where
                 elif isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "recv":

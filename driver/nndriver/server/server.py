@@ -4,7 +4,7 @@ import asyncio
 import ctypes
 import time
 from collections.abc import Coroutine
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from typing import Any, Self, TypeVar
 
 import grpc
@@ -134,10 +134,10 @@ class Server:
             service,
             lambda token: not access.tls_client_ca and all(x.accepts(token) for x in tokens),
         )
-        self._binding = ExitStack()
-        local = inherited.local if inherited else None
-        local = local or self._binding.enter_context(listening_locally(address, is_one_of_many))
-        self.listener.start(address, local)
+        if inherited and inherited.local:
+            self.listener.start(address, nullcontext(inherited.local))
+        else:
+            self.listener.start(address, listening_locally(address, is_one_of_many))
         if self.named_models.is_loaded:
             await self._health.begin_serving()
         await self._grpc.start()
@@ -147,7 +147,6 @@ class Server:
     async def _stop(self, grace: float) -> None:
         self._health.drain()
         self.listener.stop()
-        self._binding.close()
         stopped = asyncio.create_task(self._grpc.stop(grace))
         await asyncio.sleep(0)  # So that a client whose stream ends finds no way back in.
         self._streams.stop()

@@ -46,8 +46,6 @@ class InheritedListeners:
                 close_waiting_connections(placeholder)
                 os.dup2(placeholder.fileno(), used_by_grpc, inheritable=False)
         self.placeholders = {}
-        if self.local:
-            self.local.listener.close()
 
 
 def wake(placeholder: socket.socket) -> None:

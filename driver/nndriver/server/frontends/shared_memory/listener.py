@@ -7,7 +7,7 @@ import secrets
 import socket
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 from google.protobuf.message import DecodeError
 
@@ -40,14 +40,16 @@ class Listener:
     def __init__(self, service: DriverService, accepts_token: Callable[[str], bool]) -> None:
         self._service, self._accepts_token = service, accepts_token
         self._loop = asyncio.get_running_loop()
+        self._binding = ExitStack()
         self._silent: dict[socket.socket, asyncio.TimerHandle] = {}
         self._session_links: set[socket.socket] = set()
         self.slots = weakref.WeakSet[ServedSlot]()
         self._poller, self._is_sweeping = SlotPoller(), False
 
-    def start(self, address: Address, local: LocalSocket) -> None:
-        """Accepts from a duplicate of the socket, which may outlive this worker."""
-        self._socket, service = local.listener.dup(), self._service
+    def start(self, address: Address, binding: AbstractContextManager[LocalSocket]) -> None:
+        """Enters `binding`, and accepts from its socket until `stop`."""
+        local = self._binding.enter_context(binding)
+        self._socket, service = local.listener, self._service
         service.local_socket = local.name
         # Any user can reach an abstract name, and that must not get round a socket's mode.
         self._is_as_private = local.name == LOCAL_SUFFIX or address.socket_path is None
@@ -61,6 +63,7 @@ class Listener:
         if self._socket.fileno() >= 0:
             for link in (self._socket, *self._silent, *self._session_links):
                 self._drop(link)
+        self._binding.close()
 
     async def drain(self) -> None:
         """Closes each slot as soon as it has no call in flight."""

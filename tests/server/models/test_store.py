@@ -13,9 +13,9 @@ from nndriver import limits, storage
 from nndriver.server.server import Server
 from nndriver.server.settings import Settings
 from nndriver.transport.address import Address
-from tests.storage import mortal_service
-from tests.storage.keys import MODEL_BYTES, child, keys_at
+from tests.server.models import mortal_service
 from tests.support.disks import DAMAGES
+from tests.support.keys import MODEL_BYTES, child, keys_at
 
 
 @pytest.fixture
