@@ -47,7 +47,7 @@ _passed_trials: set[Hashable] = set()
 
 
 class _FileWorkload(Workload):
-    """An OPAQUE node. Its file takes every input at run time, the constant ones too."""
+    """Runs one OPAQUE node, whose file takes even the constant inputs at run time."""
 
     def __init__(self, graph: Graph) -> None:
         (self._node,), self._graph = graph.nodes, graph
@@ -78,6 +78,8 @@ def _file_of(node: Node) -> LiteRTFile:
 
 
 class LiteRTBackend(Backend):
+    """Runs graphs and whole .tflite files on the CPU, through LiteRT."""
+
     preference = 50
     runs_tflite = True
     device = f"LiteRT {version('ai-edge-litert')} with XNNPACK"
@@ -127,7 +129,10 @@ def _exported(graph: Graph) -> LiteRTFile:
 
 
 def _check_late(node: Node) -> None:
-    """It cannot be tried, so translators take every rank, and every type but this."""
+    """Checks a node whose shapes arrive at run time, and which therefore cannot be tried.
+
+    Translators take every rank and every type, but for the case below.
+    """
     # A part of a decomposition has one placeholder for all its tensors, and so no types yet.
     if node.op == "FLOOR_DIV" and (node.output.dtype == np.int64 or node.output in node.inputs):
         raise Unsupported("it may need FLOOR_DIV on int64, which LiteRT lacks")
@@ -138,7 +143,7 @@ def _is_ordinary(node: Node) -> bool:
 
 
 def _try_node(node: Node) -> None:
-    """It is run as well, because many kernels look at their types only then."""
+    """Loads the node alone and runs it, because many kernels check their types only in a run."""
     inputs: tuple[Tensor, ...] = tuple(dict.fromkeys(t for t in node.inputs if t.data is None))
     graph = simplify(Graph(inputs, (node,), node.outputs))
     with Charge(2 * total_bytes(inputs + node.outputs), "the tensors of a trial on LiteRT"):
@@ -168,7 +173,7 @@ def _try_file(node: Node) -> None:
         return
     if (working := node.attributes_as(Opaque).working_bytes) is None:
         _try_unvouched(node)
-    elif not node.late:  # Otherwise its shapes are placeholders, and may be the only fault.
+    elif not node.late:  # A late node's placeholder shapes could fail a sound file.
         _try_vouched(_file_of(node), node.inputs, working)
     if len(_passed_trials) >= _REMEMBERED_FILES:
         _passed_trials.clear()
@@ -176,7 +181,7 @@ def _try_file(node: Node) -> None:
 
 
 def _try_vouched(file: LiteRTFile, inputs: Sequence[Tensor], working: int) -> None:
-    """Either set of kernels will do, and the plain ones load it without packing its weights."""
+    """Loads a checked file, first on the plain kernels, which do not pack its weights."""
     with Charge(session_bytes(inputs, working), "a trial on LiteRT") as charge:
         try:
             InterpreterSession(file, inputs, xnnpack=False)

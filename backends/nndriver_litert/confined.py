@@ -1,4 +1,7 @@
-"""The inside of a sandbox. Run as a module, with a socket's descriptor, it forks them on demand."""
+"""The code that runs inside a sandbox process.
+
+Run as a module with a socket's descriptor, it forks a new sandbox for each request on that socket.
+"""
 
 import ctypes
 import errno
@@ -111,7 +114,7 @@ def _serve(peer: socket.socket, lifeline: int) -> None:
     fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
     with suppress(BlockingIOError):
         os.read(lifeline, 1)
-        return  # That has already happened.
+        return  # The pipe was written or closed before the signal was set up.
     statistics = os.open("/proc/self/statm", os.O_RDONLY)
 
     def data_bytes() -> int:
@@ -138,13 +141,13 @@ def _serve(peer: socket.socket, lifeline: int) -> None:
 
 
 def main(orders: socket.socket) -> None:
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # So that none has to be waited for.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Ended sandboxes leave no zombies.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     while descriptors := socket.recv_fds(orders, 1, 2)[1]:
         if not os.fork():
             try:
                 orders.close()
-                with suppress(OSError):  # If the machine runs short, these should go first.
+                with suppress(OSError):  # If the machine runs short, the kernel kills these first.
                     Path("/proc/self/oom_score_adj").write_text("1000")
                 _serve(socket.socket(fileno=descriptors[0]), descriptors[1])
             finally:

@@ -41,7 +41,7 @@ def _aligned(out: Exporter, node: Node) -> tuple[list[Tensor], Shape]:
 def _in_float(
     out: Exporter, node: Node, name: str, table: str | None = None, **options: Any
 ) -> Tensor:
-    """LiteRT lacks quantized forms of some operators, and ignores the scales in others."""
+    """Computes a quantized operator in float, where LiteRT lacks it or ignores its scales."""
     (inputs, shape), output = _aligned(out, node), node.output
     like = REAL if output.quantization else output
     result = out.op(
@@ -98,7 +98,7 @@ def _prelu(out: Exporter, node: Node) -> Tensor:
 
 
 def _rsqrt(out: Exporter, node: Node) -> Tensor:
-    """XNNPACK's own gives NaN for 0."""
+    """Avoids XNNPACK's RSQRT, which gives NaN for 0."""
     data = out.real(node.inputs[0])
     root = out.op("SQRT", [data], data)
     return out.converted(

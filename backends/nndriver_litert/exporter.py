@@ -35,6 +35,8 @@ def ints(values: Any) -> Tensor:
 
 
 class Exporter:
+    """Writes one graph as a .tflite file. Translators call its methods to emit operators."""
+
     def __init__(self) -> None:
         self._writer = TfliteWriter()
         self._indexes: dict[Tensor, int] = {OMITTED: -1}
@@ -113,7 +115,7 @@ class Exporter:
         return self.reshape(data, shape)
 
     def between(self, data: Tensor, low: float, high: float) -> Tensor:
-        """Its stored values, brought within these bounds."""
+        """Clamps the tensor's stored values to these bounds."""
         flat = self.reshape(data, (data.size,))
         for name, bound in (("MAXIMUM", low), ("MINIMUM", high)):
             if math.isfinite(bound):

@@ -30,7 +30,7 @@ def _scheme(window: Window, image: Shape, result: Shape) -> int | None:
 def _framed(
     out: Exporter, image: Tensor, node: Node, fill: float | None = None
 ) -> tuple[Tensor, int]:
-    """The image and a padding scheme. Where no scheme fits, it is padded and cut to size."""
+    """The image and a padding scheme. Where no scheme fits, the image is padded explicitly."""
     window, result = node.attributes_as(Window), node.output.shape
     scheme = _scheme(window, image.shape, result)
     if scheme is not None:
@@ -70,7 +70,9 @@ def _operands(out: Exporter, node: Node) -> tuple[Tensor, Tensor, Tensor, Tensor
             np.zeros(like.shape[-1]), np.int32 if data.dtype.itemsize == 1 else np.int64
         )
     elif node.op == "DEPTHWISE_CONV_2D" and data.dtype == np.int16 and bias.dtype != np.int64:
-        wide = constant(0 if bias.data is None else bias.data, np.int64)  # Its kernel needs that.
+        wide = constant(
+            0 if bias.data is None else bias.data, np.int64
+        )  # LiteRT's kernel needs that.
         bias = out.op("CAST", [bias], wide, bias.shape) if bias.data is None else wide
     assert weights.quantization is not None
     scaled = Quantization(tuple(data.scale * scale for scale in weights.quantization.scales))
@@ -104,7 +106,7 @@ def _fully_connected(out: Exporter, node: Node) -> Tensor:
 
 
 def _integer_matmul(out: Exporter, first: Tensor, second: Tensor, output: Tensor) -> Tensor:
-    """LiteRT has no kernel for it. The depth goes in pieces, so that few products exist at once."""
+    """Multiplies and sums, as LiteRT has no integer MATMUL. Slicing the depth bounds memory."""
     (batch, rows, columns), depth = output.shape, first.shape[2]
     step, total = max(_MAX_PRODUCTS // output.size, 1), None
     for start in range(0, depth, step):

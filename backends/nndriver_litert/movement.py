@@ -15,7 +15,7 @@ _MAX_RANK = 5  # Above it, LiteRT's slicing and padding may abort the process.
 
 
 def _one_axis_at_a_time(source: Shape, result: Shape) -> Iterator[tuple[int, Shape]]:
-    """Each axis, and a view of rank 3 around it once the earlier ones have their new extents."""
+    """For each axis, a rank-3 view around it, given that earlier axes have their new extents."""
     for axis, extent in enumerate(source):
         yield axis, (math.prod(result[:axis]), extent, math.prod(source[axis + 1 :]))
 
@@ -57,7 +57,7 @@ def padded(
     margins: Sequence[tuple[int, int]],
     fill: Tensor | float | None = None,
 ) -> Tensor:
-    """`fill` is a stored value. None is a real zero."""
+    """Pads with the stored value `fill`, or with the value that stands for zero if that is None."""
     shape = tuple(extent + sum(pair) for extent, pair in zip(data.shape, margins, strict=True))
     if shape == data.shape:
         return data

@@ -1,4 +1,4 @@
-"""Runs files that nobody has vouched for in other processes, under caps on memory and time.
+"""Runs files that the validator cannot check in other processes, with limits on memory and time.
 
 LiteRT trusts what it is given: a kernel may abort, write out of bounds or loop for ever.
 """
@@ -41,11 +41,14 @@ _SUBJECT = "what LiteRT takes for it"
 
 
 class Crash(DriverError):
-    """Its process has ended."""
+    """The sandbox process died while it loaded or ran a file."""
 
 
 class _Forker:
-    """Python and LiteRT take half a second to start, and a fork of them a few milliseconds."""
+    """Starts sandboxes by forking a process that has already imported LiteRT.
+
+    Python and LiteRT take half a second to start, and a fork of them a few milliseconds.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -77,7 +80,7 @@ class _Forker:
             self._process.poll()  # Popen learns that it is no child of this process.
 
     def _start(self) -> socket.socket:
-        """It ends when the socket closes."""
+        """Starts the process that forks sandboxes. It exits when the returned socket closes."""
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         settings = {
             "PYTHONPATH": os.pathsep.join(sys.path),
@@ -102,7 +105,7 @@ atexit.register(_forker.stop)
 
 
 class _Process:
-    """It ends when nothing refers to it."""
+    """The driver's handle on one sandbox, which is ended when nothing refers to the handle."""
 
     def __init__(self) -> None:
         self._charge = budget.Charge(_PROCESS_BYTES, "a process for LiteRT")
@@ -215,7 +218,7 @@ def try_in_sandbox(
     values: Sequence[Array] | None = None,
     xnnpack: bool = True,
 ) -> None:
-    """Loads it, and runs it on the values if there are any. LiteRT's refusal is a RuntimeError."""
+    """Loads the file in a new sandbox, and runs it on any values. A refusal is a RuntimeError."""
     order = {"verb": "try", "inputs": _layouts(inputs), "outputs": [], "xnnpack": xnnpack}
     process = _Process()
     try:
@@ -231,7 +234,7 @@ _pools: weakref.WeakValueDictionary[tuple[budget.Account, int], Pool[_Process]] 
 
 
 class SandboxedFile(Workload):
-    """The files of one prepared model share their processes, and no other model's do."""
+    """A file that runs in sandboxes, which it shares with the other files of its prepared model."""
 
     def __init__(
         self, file: LiteRTFile, inputs: Sequence[Tensor], outputs: Sequence[Tensor]

@@ -25,7 +25,7 @@ def blank(tensor: Tensor, value: int = 0) -> Array:
 
 
 class Session(ABC):
-    """LiteRT's failures are RuntimeError or ValueError."""
+    """One loaded copy of a file. LiteRT's failures are raised as RuntimeError or ValueError."""
 
     output_dtypes: list[np.dtype[Any]]
     charge: Charge
@@ -98,6 +98,6 @@ class InterpreterSession(Session):
 
 def _converted(array: Array, dtype: np.dtype[Any]) -> Array:
     if dtype.hasobject and not array.ndim:
-        # LiteRT takes the bytes of a scalar as they lie, which for an object are its address.
+        # LiteRT copies a scalar's raw bytes, which for a Python object would be its address.
         return np.ndarray((), f"S{len(array.item())}", array.item())
     return np.asarray(array, dtype)

@@ -90,7 +90,7 @@ class LiteRTWorkload(Workload):
             except RuntimeError as error:
                 if "xnnpack" not in str(error).lower():
                     raise
-                self._xnnpack = False  # It finds out only now that it cannot follow dynamic shapes.
+                self._xnnpack = False  # XNNPACK rejects some dynamic shapes only in a run.
                 session = self._new_session()
                 outputs = session.run(inputs)
         except (RuntimeError, ValueError) as error:

@@ -29,12 +29,12 @@ _FAMILIES = (
 )
 _BODIES = {op: body for family in _FAMILIES for op, body in family.BODIES.items()}
 
-_COUNTED_BYTES = 2**22  # Few runs go on at once, so smaller ones do not matter.
+_COUNTED_BYTES = 2**22  # Smaller runs are not charged, as few go on at once.
 _ONLY_MOVE = ("RESHAPE", "TRANSPOSE", "SLICE", "PAD", "TILE")
 
 
 def _scratch_bytes(node: Node) -> int:
-    """Bodies compute on 64-bit copies, and make a few more of the result."""
+    """A node's temporary memory: 64-bit copies of its inputs, and a few of its result."""
     if node.op in _ONLY_MOVE:
         return total_bytes(node.outputs)
     if node.op in ("GATHER", "GATHER_ND"):
@@ -45,6 +45,8 @@ def _scratch_bytes(node: Node) -> int:
 
 
 class ReferenceWorkload(Workload):
+    """Evaluates a graph's nodes in order, and frees each tensor after its last reader."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph, outputs = graph, set(graph.outputs)
         self._working_bytes = working_bytes(graph, _scratch_bytes)
@@ -90,6 +92,8 @@ class ReferenceWorkload(Workload):
 
 
 class ReferenceBackend(Backend):
+    """Runs any graph with NumPy. Other backends are tested against its results."""
+
     preference = 90
     exact_integers = True
     device = f"NumPy {np.__version__}"

@@ -13,20 +13,20 @@ from nndriver.graph.quantized import Multiplier
 from nndriver.model.types import Array
 
 Body = Callable[..., Array | list[Array]]
-"""Takes the node and one stored array for each input, and gives the stored outputs."""
+"""A node's NumPy implementation: from the node and its stored inputs to its stored outputs."""
 
 _INT32 = np.iinfo(np.int32)
 
 
 def decode(tensor: Tensor, stored: Array) -> Array:
-    """Float64, or int64 without the zero point."""
+    """Widens stored values to float64, or to int64 with the zero point subtracted."""
     if tensor.is_float:
         return stored.astype(np.float64)
     return np.asarray(stored.astype(np.int64) - tensor.zero_point)
 
 
 def encode(tensor: Tensor, numbers: Array) -> Array:
-    """Floats round, quantized integers saturate and plain integers wrap."""
+    """Narrows to the stored type: floats round, quantized integers saturate, plain ones wrap."""
     if tensor.quantization is not None:
         limits = np.iinfo(tensor.dtype)
         numbers = np.clip(numbers + tensor.zero_point, limits.min, limits.max)
@@ -49,7 +49,7 @@ def encode_real(tensor: Tensor, real: Array) -> Array:
 
 
 def round_half_away(real: Array) -> Array:
-    """NaN becomes 0, and infinities become the largest numbers."""
+    """Rounds ties away from zero. NaN becomes 0, and infinities become the largest numbers."""
     wide = np.asarray(real, np.float64)
     return np.asarray(np.nan_to_num(np.trunc(wide + np.copysign(0.5, wide))))
 
@@ -74,7 +74,7 @@ def rescale(integers: Array, multiplier: Multiplier | Sequence[Multiplier]) -> A
 
 
 def rescale_wide(integers: Array, multipliers: Sequence[Multiplier]) -> Array:
-    """For 64-bit sums and narrowed multipliers. It rounds once."""
+    """Like `rescale`, for 64-bit sums and 15-bit multipliers. It rounds only once."""
     mantissa = np.array([each.mantissa for each in multipliers])
     shift = np.array([15 - each.exponent for each in multipliers])
     return np.asarray((integers * mantissa + (1 << shift - 1)) >> shift)

@@ -11,7 +11,7 @@ from nndriver_reference.windows import taps
 
 
 def _factors(node: Node, data: Array, weights: Array) -> tuple[Array, Array]:
-    """As float64, which holds these integers' sums exactly and has a fast matrix product."""
+    """The operands as float64, which sums these integers exactly and has a fast matrix product."""
     source, kernel = node.inputs[:2]
     return (
         data.astype(np.float64) - source.zero_point,

@@ -1,4 +1,4 @@
-"""Box selection. A box is a row of two opposite corners, and is judged in float32."""
+"""Box selection. A box is a row of two opposite corners, and overlaps are computed in float32."""
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def _best_first(scores: Array) -> Array:
 def _suppress(
     node: Node, boxes: Array, candidates: Array, threshold: float, limit: int | None
 ) -> list[int]:
-    """The candidates come best first. Only LiteRT keeps an overlap that equals the threshold."""
+    """Non-maximum suppression, best first. Only LiteRT keeps an overlap equal to the threshold."""
     too_much = np.greater if node.op.startswith("TFLITE") else np.greater_equal
     kept: list[int] = []
     while len(candidates) and len(kept) != limit:
@@ -111,7 +111,7 @@ def _checked_count(node: Node, results: list[Array]) -> list[Array]:
 
 
 def _soft_suppress(boxes: Array, scores: Array, options: Suppression) -> list[int]:
-    """The boxes that are kept. It lowers `scores` in place."""
+    """Soft non-maximum suppression. Returns the kept boxes, and lowers `scores` in place."""
     pending, kept = np.flatnonzero(scores >= options.score_threshold), list[int]()
     while len(pending) and len(kept) != options.limit:
         kept.append(int(pending[scores[pending].argmax()]))
@@ -127,7 +127,7 @@ def _soft_suppress(boxes: Array, scores: Array, options: Suppression) -> list[in
 
 
 def limit_boxes(node: Node, stored_scores: Array, stored: Array, batches: Array) -> list[Array]:
-    """Each image's boxes leave by class, and within a class best first."""
+    """BOX_WITH_NMS_LIMIT. An image's boxes are ordered by class, and then best first."""
     options = node.attributes_as(Suppression)
     stored = stored.reshape(len(stored), -1, 4)
     check_boxes(node, stored, bool(np.all(batches >= 0)))

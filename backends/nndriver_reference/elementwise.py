@@ -25,7 +25,7 @@ from nndriver_reference.codecs import (
 
 
 def _on_reals(function: Callable[..., Array]) -> Body:
-    """For a quantized input, this defines the table that other backends look up."""
+    """Applies a function to real values. Other backends' tables for quantized inputs match this."""
 
     def body(node: Node, *stored: Array) -> Array:
         return encode_real(node.output, function(*map(decode_real, node.inputs, stored)))

@@ -52,14 +52,14 @@ def _blend(a: Array, b: Array, c: Array, d: Array, salt: Array | np.uint64) -> _
 
 
 def _absorb(chunk: Array, first: Array, second: Array) -> _Pair:
-    """32 bytes into a pair of words."""
+    """Mixes 32 bytes into a pair of state words."""
     start, last = first + _word(chunk, 0), _word(chunk, 24)
     total = start + _word(chunk, 8) + _word(chunk, 16)
     return total + last, _turn(second + start + last, 21) + _turn(total, 44) + start
 
 
 def _of_long(keys: Array) -> Array:
-    """In blocks of 64 bytes. The last one overlaps the one before, and is weighted differently."""
+    """Hashes long keys in blocks of 64 bytes. The last block overlaps the one before it."""
     length, zero = keys.shape[1], np.zeros(len(keys), np.uint64)
     y = (zero + 81) * _K1 + 113
     x, z = (zero + 81) * _K2 + _word(keys, 0), _fold(y * _K2 + 113) * _K2

@@ -1,4 +1,4 @@
-"""The two nodes that the integer LSTMs are made of, beside ordinary ones."""
+"""RESCALE and STANDARDIZE, the fixed-point nodes that only the integer LSTMs use."""
 
 import numpy as np
 

@@ -15,7 +15,7 @@ from nndriver_reference.windows import taps
 
 
 def _window_mean(node: Node, image: Array) -> Array:
-    """Padding is not counted."""
+    """The mean of each window, not counting padding."""
     sums = np.zeros(node.output.shape, image.dtype)
     counts = np.zeros((1, *sums.shape[1:3], 1), np.int64)
     for _, _, region, elements in taps(image, node.attributes_as(Window), sums.shape):
@@ -74,7 +74,7 @@ def _highest(tensor: Tensor) -> float:
 
 
 def _position(find: Callable[[Array, int], Array]) -> Body:
-    """The first of equals wins, and a NaN wins over every number."""
+    """ARGMAX or ARGMIN. The first of equals wins, and a NaN wins over every number."""
 
     def body(node: Node, data: Array) -> Array:
         (axis,) = node.attributes_as(Reduce).axes

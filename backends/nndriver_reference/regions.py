@@ -120,7 +120,7 @@ def _bins(span: Array, count: int) -> list[slice]:
 
 
 def pool(node: Node, data: Array, boxes: Array, batches: Array) -> Array:
-    """A bin that lies past the edge gives a real zero."""
+    """ROI_POOLING. A bin that lies past the edge of the feature map gives zero."""
     output = node.output
     result = np.full(output.shape, output.zero_point, output.dtype)
     for number, (down, across) in enumerate(_regions(node, boxes, batches)):
@@ -132,7 +132,7 @@ def pool(node: Node, data: Array, boxes: Array, batches: Array) -> Array:
 
 
 def _peak(patch: Array, tolerance: float) -> tuple[Array, float]:
-    """How far in (x, y) from the middle of a 3 by 3 patch its quadratic peaks, and how high."""
+    """Fits a quadratic to a 3 by 3 patch, and gives its peak's (x, y) offset and height."""
     slope = np.array([patch[1, 2] - patch[1, 0], patch[2, 1] - patch[0, 1]]) / 2
     xx, yy = np.diff(patch[1], 2)[0], np.diff(patch[:, 1], 2)[0]
     xy = (patch[2, 2] - patch[2, 0] - patch[0, 2] + patch[0, 0]) / 4

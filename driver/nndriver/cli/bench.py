@@ -87,7 +87,7 @@ def _names(profile: Sequence[KernelTime]) -> list[str]:
 
 
 def _kernel_report(times: Sequence[KernelTime], model: Model) -> dict[str, Any]:
-    """None stands for what the backend does not know."""
+    """One kernel's figures, with None for those that the backend does not know."""
     kernel, nanoseconds = times[0], float(np.median([each.duration_ns for each in times]))
     return {
         "name": kernel.name,

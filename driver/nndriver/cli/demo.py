@@ -38,7 +38,7 @@ def demo(compute: common.Compute = None) -> None:
 
 
 def _every_backend() -> Backends:
-    """OpenCL on a CPU too, which is slow but shows the real thing."""
+    """The backends to show, with OpenCL even where its device is a slow CPU."""
     found = survey()
     for reason in found.missing.values():
         print(f"Note: {common.printable(reason)}\n")

@@ -18,7 +18,7 @@ Labels = dict[int, str]
 
 
 def parse_labels(content: bytes) -> Labels:
-    """One to a line, counted from 0 or each after its number; or a JSON list or object."""
+    """Reads JSON (a list or an object), or one label a line, with or without its number."""
     decoded = charset_normalizer.from_bytes(content).best()
     require(decoded is not None, "it is not text")
     text = str(decoded).removeprefix("\ufeff").strip()
@@ -52,7 +52,7 @@ def read_labels(path: Path) -> Labels:
 
 
 def embedded_labels(model: Path) -> list[Labels]:
-    """Most files have none, and a damaged archive is no reason not to run the model."""
+    """The labels in the archive appended to a .tflite file. A damaged archive counts as none."""
     found = []
     with (
         suppress(zipfile.BadZipFile, DriverError),

@@ -20,6 +20,8 @@ from nndriver.v1 import model_pb2
 
 @dataclass(frozen=True)
 class TfliteSource:
+    """A .tflite file, and the choices with which it was imported."""
+
     content: Any
     """A `Content`. Only `bytes` can be sent to a service so far."""
     signature: str | None

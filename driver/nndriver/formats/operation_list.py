@@ -56,7 +56,7 @@ def _read_subgraph(message: model_pb2.Subgraph, extended: bool, charge: Charge) 
     for index, operand in enumerate(message.operands):
         with located(f"operand {index}"):
             operands.append(_read_operand(operand, extended))
-            charge.add(2 * len(operands[-1].data), "its data")  # The message keeps its own.
+            charge.add(2 * len(operands[-1].data), "its data")  # The message keeps a copy.
     references = sum(len(each.inputs) + len(each.outputs) for each in message.operations)
     charge.add(references * _REFERENCE_BYTES, "the operands of its operations")
     operations = [

@@ -13,19 +13,19 @@ BAD_REGION = (
 )
 
 POSITION_BITS = 32
-"""The fraction of a place in a feature map. As integers, places are the same on every device."""
+"""The fraction bits of a position in a feature map. Integers round alike on every device."""
 WEIGHT_BITS = 14
 MEAN_BITS = 16
 DELTA_BITS = 24
 
 
 def furthest_corner(extent: int) -> float:
-    """A box that ends at the edge may be scaled to just past it, by up to a float16 rounding."""
+    """The largest legal corner. Scaling may push one on the edge past it, by a float16 rounding."""
     return float(np.float32(extent * (1 + 2**-10)))
 
 
 def mean_multiplier(node: Node) -> Multiplier:
-    """From the mean of ROI_ALIGN's samples, with a fraction of MEAN_BITS, to its output."""
+    """Rescales the mean of ROI_ALIGN's samples, which has MEAN_BITS of fraction, to its output."""
     return Multiplier.of(node.inputs[0].scale / node.output.scale / 2**MEAN_BITS)
 
 

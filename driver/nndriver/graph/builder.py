@@ -30,7 +30,7 @@ def constant(values: ArrayLike, dtype: DTypeLike) -> Tensor:
 
 
 def _charged(size: int, make: Callable[[], Array]) -> Array:
-    """Many operations may each make their own form of the same weights."""
+    """Charges for a rearranged constant, as many operations may each copy the same weights."""
     if size <= OBJECT_BYTES:
         return make()
     charge = Charge(size, "a constant that is worked out from the model")
@@ -49,7 +49,7 @@ def slices_of(taken: Slice) -> tuple[slice, ...]:
 
 
 class NodeBuilder:
-    """Moving a constant's elements gives a constant, so rearranged weights cost nothing to run."""
+    """Appends nodes to a list. Constants are rearranged at once, and so cost nothing to run."""
 
     def __init__(self, origin: int) -> None:
         self.nodes: list[Node] = []
@@ -111,7 +111,7 @@ class NodeBuilder:
         return self.add("GATHER", [data, indexes], data, shape, Gather(axis, batch_axes))
 
     def reshape(self, data: Tensor, shape: Sequence[int], like: Tensor | None = None) -> Tensor:
-        """One extent may be -1. `like` gives the stored elements another quantization."""
+        """Reshapes. One extent may be -1. `like` gives the stored values another quantization."""
         known = math.prod(extent for extent in shape if extent != -1)
         whole = tuple(data.size // max(known, 1) if extent == -1 else extent for extent in shape)
         if data.data is not None:
@@ -143,7 +143,7 @@ class NodeBuilder:
         return self.add("TILE", [data], data, shape)  # Not folded: it may be far larger.
 
     def pad(self, data: Tensor, margins: Sequence[tuple[int, int]]) -> Tensor:
-        """With real zeros."""
+        """Pads with the value that stands for zero."""
         shape = tuple(extent + sum(pair) for extent, pair in zip(data.shape, margins, strict=True))
         attributes = Pad(tuple(before for before, _ in margins))
         return self._move(

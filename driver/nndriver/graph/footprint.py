@@ -9,7 +9,7 @@ _Value = TypeVar("_Value", bound=Hashable)
 
 
 def total_bytes(tensors: Iterable[Tensor]) -> int:
-    """One whose shape only a run can tell counts as nothing."""
+    """The size of the tensors, leaving out those whose shape only a run can tell."""
     return sum(max(tensor.nbytes, 0) for tensor in tensors)
 
 
@@ -28,7 +28,7 @@ def peak_bytes(
     kept: Iterable[_Value],
     size: Callable[[_Value], int],
 ) -> int:
-    """A step is what it reads, what it writes, and its scratch. Only what is written counts."""
+    """The peak size of the values that steps write. A step is (reads, writes, scratch bytes)."""
     needed = set(kept)
     written = {value for _, outputs, _ in steps for value in outputs}
     peak = alive = sum(map(size, needed & written))

@@ -21,7 +21,7 @@ def _fixed(real: float, fraction_bits: int = 15) -> int:
 
 
 def _times(first: Array, second: Array | int) -> Array:
-    """The product has the integer bits of both."""
+    """A fixed-point product, whose integer bits are those of both factors together."""
     return np.asarray(first * second + 2**14, np.int64) >> 15
 
 
@@ -59,7 +59,7 @@ def _doubled_reciprocal(x: Array) -> Array:
 
 @cache
 def logistic_table() -> Array:
-    """For inputs in Q3.12."""
+    """The logistic function of each int16 input, which is read as Q3.12."""
     upper = _saturated(2 * _doubled_reciprocal(_decay(np.abs(_CODES), 3)))
     return np.select([_CODES > 0, _CODES < 0], [upper, ONE - upper], 2**14).astype(np.int16)
 

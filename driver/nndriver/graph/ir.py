@@ -66,6 +66,8 @@ OMITTED = Tensor(np.dtype(np.float32), (0,), data=np.zeros(0, np.float32))
 
 @dataclass(frozen=True, eq=False)
 class Node:
+    """One operation of a graph. `attributes` is a class of `nndriver.operators.attributes`."""
+
     op: str
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]

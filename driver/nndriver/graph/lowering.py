@@ -55,7 +55,7 @@ class Lowering:
         self._charge = Charge()
 
     def nodes(self, position: int, resolved: Resolved | None) -> list[Node]:
-        """The operation's nodes. Unresolved, they are `late`, and fit only for a support query."""
+        """The operation's nodes. Without `resolved` they are `late`, for a support query only."""
         binding = self._valid.bindings[position]
         assert binding is not None
         nodes = (

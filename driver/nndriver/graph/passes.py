@@ -50,7 +50,7 @@ def merge_reshapes(node: Node, producers: Mapping[Tensor, Node]) -> Node | None:
 
 
 def drop_idle_clamp(node: Node, producers: Mapping[Tensor, Node]) -> Node | None:
-    """Converters often choose a quantization whose range already is the activation's."""
+    """Drops a clamp to the range of the quantized type, which converters often leave in."""
     if node.op != "CLAMP":
         return None
     source, result = node.inputs[0], node.output
@@ -106,7 +106,7 @@ RULES: tuple[Rule, ...] = (
 
 
 def simplify(graph: Graph) -> Graph:
-    """Also makes every empty tensor a constant, and drops what no output needs."""
+    """Applies the rules, makes every empty tensor a constant, and drops what no output needs."""
     producers: dict[Tensor, Node] = {}
     substitutes: dict[Tensor, Tensor] = {}
     nodes, outputs = [], set(graph.outputs)

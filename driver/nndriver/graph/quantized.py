@@ -96,7 +96,7 @@ class Summation:
 
 
 def channel_multipliers(node: Node) -> list[Multiplier]:
-    """From the sums of a convolution or a fully connected layer to each output channel."""
+    """The factor from a layer's sums to its stored output, for each output channel."""
     data, weights = node.inputs[:2]
     assert weights.quantization is not None
     found = [Multiplier.of(data.scale * s / node.output.scale) for s in weights.quantization.scales]
@@ -106,7 +106,7 @@ def channel_multipliers(node: Node) -> list[Multiplier]:
 
 
 def stored_bounds(clamp: Clamp, tensor: Tensor) -> tuple[int, int]:
-    """The bounds as integers of the tensor's type."""
+    """A clamp's bounds as stored values of the tensor."""
     limits = np.iinfo(tensor.dtype)
     scale = np.float32(tensor.scale if tensor.quantization else 1)
 

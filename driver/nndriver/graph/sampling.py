@@ -19,7 +19,7 @@ class Neighbours:
     lower: Array
     upper: Array
     weight: Array
-    """Of the upper one: float32, or for a quantized image an integer of WEIGHT_BITS."""
+    """The upper neighbour's weight: float32, or WEIGHT_BITS of fraction if it is quantized."""
 
 
 def _ratio(source: int, target: int, options: Resize) -> tuple[int, int]:

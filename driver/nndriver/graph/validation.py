@@ -52,14 +52,16 @@ class Facts:
 
 @dataclass(frozen=True)
 class ValidSubgraph:
+    """A subgraph that has passed validation, and can work out shapes from known facts."""
+
     subgraph: Subgraph
     bindings: tuple[Binding | None, ...]
-    """For each operation. None where the driver has no declaration for it."""
+    """Each operation, matched to its operator's declaration. None where there is no declaration."""
     extended: bool
     callees: Mapping[int, tuple["ValidSubgraph", ...]]
     """The subgraphs of each IF and WHILE, by its position."""
     vouch: Callable[[tuple[Shape, ...]], int | None] | None = None
-    """For a whole file as one operation: `Opaque.working_bytes`, given its inputs' shapes."""
+    """For a whole file as one operation: maps its inputs' shapes to `Opaque.working_bytes`."""
     variables: tuple[tuple[int | None, int | None], ...] = ()
     """For each variable, the input that is its old value and the output that is its new one."""
     _latest: dict[int, tuple[list[Shape | None], list[Array | None], Resolved]] = field(
@@ -222,7 +224,7 @@ def _check_call(
 
 
 def _check_match(outer: list[Operand], inner: list[Operand], role: str, exactly: bool) -> None:
-    """LiteRT copies bytes into and out of a subgraph, so for a .tflite only element types count."""
+    """Checks operands against a callee's. For a .tflite only element types count, as in LiteRT."""
     require(len(outer) == len(inner), f"a subgraph has {len(inner)} {role}, not {len(outer)}")
     for position, (a, b) in enumerate(zip(outer, inner, strict=True)):
         require(

@@ -1,4 +1,4 @@
-"""Holds a .tflite file that LiteRT is to run whole against the driver's own rules."""
+"""Checks a whole .tflite file by the driver's own rules, so that LiteRT may run it in process."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV_
 
 
 def are_ordinary(op: str, tensors: Sequence[Tensor]) -> bool:
-    """LiteRT's kernels assert that no tensor is empty and no scale extreme, and abort if one is."""
+    """Whether no tensor is empty and no scale extreme. Otherwise LiteRT's kernels may abort."""
     scales = [x.scale for x in tensors if x.quantization and x.quantization.axis is None]
     if not all(x.size for x in tensors) or not all(_LEAST_SCALE < x < _MOST_SCALE for x in scales):
         return False
@@ -27,7 +27,7 @@ def are_ordinary(op: str, tensors: Sequence[Tensor]) -> bool:
 
 
 def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None:
-    """What the computed tensors take at once, or None unless every operation is known to fit."""
+    """The peak size of the computed tensors, or None unless every operation passes the checks."""
     subgraph, facts = valid.subgraph, valid.constants()
     if not all(map(fits, shapes, (subgraph.operands[i].shape for i in subgraph.inputs))):
         return None
@@ -54,7 +54,7 @@ def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None
 
 
 def _follow(valid: ValidSubgraph, position: int, facts: Facts) -> bool:
-    """Also works out what the operation computes from shapes, for those that take it as one."""
+    """Resolves one operation, and evaluates it if it computes a shape that later ones may take."""
     resolved, binding = valid.resolve(position, facts), valid.bindings[position]
     if binding is None or resolved is None or resolved.shapes is None:
         return False

@@ -7,11 +7,11 @@ from nndriver.errors import DriverError, ErrorStatus
 
 
 class DriverValueError(DriverError, ValueError):
-    pass
+    """Raised where LiteRT raises ValueError."""
 
 
 class DriverRuntimeError(DriverError, RuntimeError):
-    pass
+    """Raised where LiteRT raises RuntimeError."""
 
 
 def value_error(message: str) -> DriverError:

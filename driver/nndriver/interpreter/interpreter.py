@@ -80,12 +80,14 @@ class _Engine:
             )
 
     def reset(self) -> None:
-        """LiteRT leaves resource variables as they are."""
+        """Resets variable tensors. Like LiteRT, it leaves resource variables as they are."""
         if stream := next(iter(self._streams.values()), None):
             stream.reset(keep_resources=True)
 
 
 class SignatureRunner:
+    """Runs one signature, with inputs and outputs by name."""
+
     def __init__(self, engine: _Engine, name: str) -> None:
         self._engine = engine
         self._signature = engine.file.signatures[name]

@@ -13,6 +13,8 @@ from nndriver.model.types import UNKNOWN, Array, Shape, fits, shape_text
 
 
 class Tensors:
+    """The shapes of one subgraph's tensors, and the arrays of its inputs and outputs."""
+
     def __init__(self, file: TfliteFile, subgraph: int) -> None:
         self._file = file
         source = file.subgraph(subgraph)
@@ -20,7 +22,7 @@ class Tensors:
         self.inputs, self.outputs = integers(source.inputs), integers(source.outputs)
         self.shapes = [integers(table.shape) for table in self._tables]
         self.buffers: dict[int, Array] = {}
-        """Of the inputs and outputs. Empty until they are allocated."""
+        """The arrays of the inputs and outputs, by tensor index. Empty until they are allocated."""
 
     def details(self, index: int) -> dict[str, Any]:
         table = self._table(index)

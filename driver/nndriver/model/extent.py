@@ -9,6 +9,8 @@ from nndriver.errors import require
 
 
 class Extent(NamedTuple):
+    """The counts by which the limits measure a model."""
+
     operations: int
     operands: int
     subgraphs: int = 1
@@ -24,11 +26,11 @@ class Extent(NamedTuple):
 
 
 Describe = Callable[[int], tuple[Extent, Iterable[int]]]
-"""Gives one subgraph's own extent, and the subgraph of each of its calls."""
+"""Given a subgraph's index, its own extent and the index of each subgraph that it calls."""
 
 
 def called_extent(first: int, describe: Describe) -> Extent:
-    """A subgraph is compiled for each operation that calls it, and so counts that often."""
+    """The extent of a subgraph with its callees, each counted once for every call of it."""
     return _visit(first, describe, {}, ())
 
 

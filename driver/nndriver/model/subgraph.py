@@ -16,12 +16,16 @@ VARIABLE_TENSOR_PREFIX = "tensor:"
 
 @dataclass(frozen=True)
 class ChannelQuantization:
+    """One scale for each index along an axis."""
+
     scales: tuple[float, ...]
     axis: int
 
 
 @dataclass(frozen=True)
 class Operand:
+    """A tensor or scalar of a model: its type, its role and, for a constant, its value."""
+
     type: OperandType
     shape: Shape | None
     """None is an unknown rank. Unlike in the HAL, 0 is empty and UNKNOWN is unknown."""
@@ -47,6 +51,8 @@ class Operand:
 
 @dataclass(frozen=True)
 class Operation:
+    """One use of an operator. Inputs and outputs are indexes of operands."""
+
     type: str
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
@@ -54,6 +60,8 @@ class Operation:
 
 @dataclass(frozen=True)
 class Subgraph:
+    """Operations in execution order, with their operands."""
+
     operands: Sequence[Operand]
     operations: tuple[Operation, ...]
     inputs: tuple[int, ...]

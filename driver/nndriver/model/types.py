@@ -93,6 +93,8 @@ class OperandType(Enum):
 
 
 class Lifetime(Enum):
+    """The HAL's OperandLifeTime: where an operand's value comes from."""
+
     TEMPORARY_VARIABLE = 0
     SUBGRAPH_INPUT = auto()
     SUBGRAPH_OUTPUT = auto()

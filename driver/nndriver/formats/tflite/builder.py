@@ -19,12 +19,14 @@ from nndriver.operators.binding import Binding, bind
 
 @dataclass(frozen=True)
 class ImportedSubgraph(Subgraph):
+    """A subgraph from a .tflite file, with the checks that the importer has already made."""
+
     bindings: dict[int, Binding] = field(default_factory=dict, init=False, compare=False)
-    """By position: those made on import that still hold. `dataclasses.replace` drops them."""
+    """By an operation's position, so validation need not bind it again. `replace` drops them."""
 
 
 class SubgraphBuilder:
-    """A variable is a name for whichever operand holds its value now."""
+    """Builds a subgraph. A variable is a name for the operand that holds its latest value."""
 
     def __init__(self) -> None:
         self.operands: list[Operand] = []
@@ -87,7 +89,7 @@ class SubgraphBuilder:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Undoes what was added if that ends in NotModelled."""
+        """Removes what was added inside the block, if the block raises NotModelled."""
         counts = len(self.operands), len(self.operations)
         before, incoming, scalars = self.variables, len(self.incoming), len(self._scalars)
         changes: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""Gives what LiteRT's generated classes would make of a flatbuffer, in a fraction of their time.
+"""Decodes a flatbuffer into LiteRT's generated classes, several times faster than they do.
 
 Only the common fields of the numerous tables are read here. A table that has any other field goes
 to its generated class, so a newer schema loses nothing.
@@ -24,7 +24,10 @@ _MOST_GROWTH = 32
 
 
 class _File:
-    """Offsets may name the same bytes many times over, so what is read of it is counted."""
+    """The file being decoded, with a cap on how much may be read from it.
+
+    Offsets may name the same bytes many times, so a small file could otherwise fill memory.
+    """
 
     def __init__(self, content: Content) -> None:
         self.content = content
@@ -36,7 +39,7 @@ class _File:
             raise ValueError("it describes far more than it holds")
 
     def count_object(self, value: Any) -> None:
-        """One that a generated class has made."""
+        """Counts the size of an object that a generated class has decoded."""
         if isinstance(value, bytes | np.ndarray):
             self.count(len(value))
         elif isinstance(value, list) or hasattr(value, "__dict__"):
@@ -48,13 +51,13 @@ class _File:
         return position + int(_OFFSET.unpack_from(self.content, position)[0])
 
     def vector(self, position: int) -> tuple[int, int]:
-        """Where its elements start, and their number."""
+        """The position of a vector's first element, and its length."""
         start = self.follow(position)
         return start + 4, _OFFSET.unpack_from(self.content, start)[0]
 
 
 _Reader = Callable[[_File, int], Any]
-"""Takes the position of a field."""
+"""Decodes the field at a position in the file."""
 
 
 def _scalar(code: str) -> _Reader:
@@ -87,7 +90,7 @@ def _tables(read_one: _Reader, file: _File, position: int) -> list[Any]:
 
 
 def _table(kind: Any, **readers: _Reader) -> _Reader:
-    """The constructor of a generated class takes its fields in the order of their slots."""
+    """A reader for a table. A generated class lists its fields in the order of their slots."""
     names = list(vars(kind()))
 
     def read(file: _File, position: int) -> Any:
@@ -181,7 +184,7 @@ _MODEL = _table(
 
 
 def decode(content: Content, charge: Charge) -> Any:
-    """The schema's ModelT."""
+    """Decodes the file into the schema's ModelT, after checking its size against the limits."""
     root = schema.Model.GetRootAs(content)
     _check_count(content, count := root.SubgraphsLength())
     limits.check("subgraphs", count, "the model's subgraphs")

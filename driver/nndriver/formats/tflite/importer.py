@@ -21,16 +21,18 @@ _CALLS = {
     "IF": ("If", "thenSubgraphIndex", "elseSubgraphIndex"),
     "WHILE": ("While", "condSubgraphIndex", "bodySubgraphIndex"),
 }
-"""The table of each one's options, and the fields that name subgraphs."""
+"""For each operator that calls subgraphs: its options table, and the fields that name them."""
 
 
 @dataclass(frozen=True)
 class Imported:
+    """The parts of a `Model` that come from a .tflite file."""
+
     main: Subgraph
     referenced: tuple[Subgraph, ...]
     variables: Variables
     whole_file: Subgraph | None
-    """The same inputs and outputs around one opaque operation, where that behaves alike."""
+    """The whole file as one opaque operation, or None where LiteRT would not run it alike."""
 
 
 def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] | None) -> Imported:
@@ -44,7 +46,7 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
     can_run_whole = subgraph == 0 and not is_stateful
     try:
         imported = _Importer(file).main(subgraph, input_shapes)
-        # Its box selection would show the results of an earlier run in the slots that stay empty.
+        # LiteRT's box selection leaves an earlier run's results in the slots that stay empty.
         if not can_run_whole or names & {"WHILE", "custom:TFLite_Detection_PostProcess"}:
             return imported
         # XNNPACK and LiteRT's IF can leave such an output unwritten. Taken apart, it is a constant.
@@ -98,7 +100,7 @@ def _whole_file(file: TfliteFile, input_shapes: Sequence[Shape] | None, reason: 
 
 
 def _typed_like(main: Subgraph, whole: Subgraph) -> Subgraph:
-    """A file may misstate the type of a custom operator's output."""
+    """Gives the whole file's outputs `main`'s types, as files misstate a custom operator's."""
     operands = list(whole.operands)
     for own, index in zip(whole.outputs, main.outputs, strict=True):
         if operands[own].type is not main.operands[index].type:
@@ -216,7 +218,7 @@ class _Importer:
         leading: list[int],
         arguments: Sequence[int],
     ) -> None:
-        """Variables that either callee touches pass through both, after the other values."""
+        """Emits IF or WHILE. Variables that a callee uses become extra arguments of both."""
         outer, builder = source.scope, source.builder
         entered = [self._enter(index, outer, arguments) for index in callees]
         touched = {
@@ -252,7 +254,7 @@ class _Importer:
     def _enter(
         self, index: int, outer: Scope, arguments: Sequence[int]
     ) -> tuple[SubgraphBuilder, list[int], list[int]]:
-        """A callee's builder, inputs and results. Resources are resolved now, not passed."""
+        """Imports a callee, and gives its builder, inputs and results. Resources are not passed."""
         inner, inputs = self._scope(index, SubgraphBuilder()), []
         for given, tensor in zip(arguments, integers(inner.source.inputs), strict=True):
             if outer.is_resource(given):

@@ -23,14 +23,14 @@ def emit_file(
     inputs: list[int],
     outputs: list[int],
 ) -> None:
-    """The name of the file's operand says why it is opaque."""
+    """Emits an operation that runs `content`. The reason is kept as the name of its operand."""
     kind, lifetime = OperandType.TENSOR_UINT8, Lifetime.CONSTANT_COPY
     file = builder.add(Operand(kind, (len(content),), lifetime, data=content, name=reason))
     builder.emit(OPAQUE_PREFIX + name, [file, *inputs], outputs)
 
 
 def emit_opaque(source: SourceOperator, reason: str) -> None:
-    """One operator as a file of its own. Its variable tensors become inputs and outputs."""
+    """Emits an operator as a file of its own. Its variable tensors become inputs and outputs."""
     scope, writer = source.scope, TfliteWriter()
     if _calls_subgraphs(source.table):
         raise NotModelled(f"its {source.name} calls subgraphs")

@@ -66,7 +66,7 @@ def has_identifier(content: Content) -> bool:
 
 
 def integers(vector: Any) -> tuple[int, ...]:
-    """A flatbuffer vector, which is None when absent."""
+    """A flatbuffer vector as a tuple, which is empty if the vector is absent."""
     return () if vector is None else tuple(np.asarray(vector).tolist())
 
 
@@ -97,6 +97,8 @@ def plain_type(tensor: Any) -> OperandType:
 
 
 class TfliteFile:
+    """A decoded .tflite file. Its buffers stay views of the content."""
+
     def __init__(self, content: Content) -> None:
         require(has_identifier(content), "not a .tflite file: it lacks the identifier TFL3")
         self.content = content
@@ -129,7 +131,7 @@ class TfliteFile:
         }
 
     def tolerates_half(self) -> bool:
-        """Converters list the types to compute in, then "acc" and the type of sums."""
+        """Whether the metadata allows float16. Types after "acc" there apply only to sums."""
         return any(
             b"fp16" in bytes(self._buffer(each.buffer)).partition(b"acc")[0]
             for each in self.root.metadata or ()
@@ -151,7 +153,7 @@ class TfliteFile:
         return bool(self.stored_bytes(tensor) or tensor.sparsity) or 0 in integers(tensor.shape)
 
     def constant(self, tensor: Any) -> Operand:
-        """For one of this file's own tensors. All who read it share its data."""
+        """The operand for a stored tensor of this file, made once and then shared."""
         if id(tensor) not in self._constants:
             self._constants[id(tensor)] = self._read_constant(tensor)
         return self._constants[id(tensor)]
@@ -180,7 +182,7 @@ class TfliteFile:
         return Operand(kind, shape, lifetime, scale, zero_point, channels, data[:size], name, shape)
 
     def computed(self, tensor: Any) -> Operand:
-        """Its shape is left open: LiteRT works it out anew, so converters leave stale ones."""
+        """The operand for a computed tensor. Its shape is open, as files often state stale ones."""
         kind, scale, zero_point, channels = _quantized_type(tensor)
         if type_name(tensor) == "INT4":
             raise NotModelled("it computes a tensor of type INT4")

@@ -18,13 +18,15 @@ from nndriver.model.types import Lifetime
 
 @dataclass
 class Scope:
+    """Maps the tensors of one of the file's subgraphs to operands, as they are read and written."""
+
     file: TfliteFile
     index: int
     builder: SubgraphBuilder
     initializer: SubgraphBuilder
-    """Gives variables their first values."""
+    """Builds the subgraph that gives variables their first values."""
     operands: dict[int, int] = field(default_factory=dict)
-    """For the tensors that have been written or given."""
+    """The operand of each tensor that is an input or has been written."""
     resources: dict[int, str] = field(default_factory=dict)
     """The variable that each resource tensor names."""
 
@@ -108,6 +110,8 @@ def options_of(operator: Any, table: str) -> Any:
 
 
 class SourceOperator:
+    """One of the file's operators, as a converter sees it."""
+
     def __init__(self, scope: Scope, table: Any) -> None:
         self.scope = scope
         self.builder = scope.builder
@@ -120,7 +124,7 @@ class SourceOperator:
         return options_of(self.table, table)
 
     def inputs(self, count: int | None = None) -> list[int]:
-        """Operands. With a count, exactly that many: those that the file leaves off are omitted."""
+        """The input operands. With a count, they are padded to that many with omitted ones."""
         tensors = self.input_tensors
         if count is not None:
             require(len(tensors) <= count, f"it has {len(tensors)} inputs, but takes {count}")

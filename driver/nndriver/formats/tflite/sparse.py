@@ -12,7 +12,7 @@ from nndriver.model.types import Array, Shape
 
 
 def densify(values: Array, shape: Shape, sparsity: Any) -> Array:
-    """The format is a tree with a level for each axis and each block axis, in traversal order."""
+    """The dense elements. The sparse form is a tree with a level for each axis and block axis."""
     order = [int(axis) for axis in sparsity.traversalOrder]
     blocked = [] if sparsity.blockMap is None else [int(axis) for axis in sparsity.blockMap]
     levels = sparsity.dimMetadata

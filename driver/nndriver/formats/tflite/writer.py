@@ -15,7 +15,7 @@ from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Array
 
 LARGE_FILE_BYTES = 2**24
-"""Sealed memory takes descriptors, and one model may need hundreds of smaller files."""
+"""Smaller files stay `bytes`: a model may need hundreds, and sealed memory takes descriptors."""
 
 _LAST_DEPRECATED_CODE = 127
 _LEAST_APPENDED_BYTES = 256
@@ -38,7 +38,7 @@ def _flatbuffer(root: Any) -> bytearray:
 
 
 class TfliteWriter:
-    """Tensors and operators go to the latest subgraph."""
+    """Builds a .tflite file. Tensors and operators are added to the latest subgraph."""
 
     def __init__(self) -> None:
         self.root = schema.ModelT()
@@ -66,7 +66,7 @@ class TfliteWriter:
         axis: int = 0,
         variable: bool = False,
     ) -> int:
-        """An extent of -1 is free."""
+        """Adds a tensor and returns its index. An extent of -1 can be resized."""
         tensor = schema.TensorT()
         tensor.name = name or f"tensor_{len(self.subgraph.tensors)}"
         tensor.type = getattr(
@@ -83,7 +83,7 @@ class TfliteWriter:
         return self.adopt_tensor(tensor, b"" if data is None else bytes_of(np.asarray(data, dtype)))
 
     def adopt_tensor(self, tensor: Any, data: bytes | memoryview) -> int:
-        """The data is not copied until the file is written."""
+        """Adds a TensorT and returns its index. The data is copied when the file is written."""
         tensor.buffer = 0
         if data:
             buffer = _AlignedBuffer()

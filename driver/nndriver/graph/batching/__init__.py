@@ -1,7 +1,7 @@
 """Runs a batch-1 model on many rows at once, where that provably changes no row's result.
 
-`rewriting` only guesses the constants that the larger batch needs. `proof` then holds the nodes of
-both models against each other, so a wrong guess or an unknown operator ends in a refusal.
+`rewriting` only guesses the constants that the larger batch needs. `proof` then compares the nodes
+of both models, so a wrong guess or an unknown operator ends in a refusal.
 """
 
 from dataclasses import replace

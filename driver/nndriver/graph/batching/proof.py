@@ -19,7 +19,7 @@ _DIFFERS = "what it computes depends on the batch"
 
 
 def rows_in(one: Shape, many: Shape, outer: int, batch: int) -> Rows:
-    """The axis that has grown must be one where rows with this `outer` can lie."""
+    """Where the rows lie in a batched tensor. The axis that has grown must agree with `outer`."""
     for axis, extent in enumerate(one):
         if many == (*one[:axis], extent * batch, *one[axis + 1 :]) and (
             rows := Rows.on_axis(one, axis, outer)
@@ -29,18 +29,20 @@ def rows_in(one: Shape, many: Shape, outer: int, batch: int) -> Rows:
 
 
 class Proof:
+    """Tracks, for each tensor of the batched graph, its batch-1 counterpart and its rows."""
+
     def __init__(self, batch: int) -> None:
         self._batch = batch
         self._sources: dict[Tensor, Tensor] = {}
-        """Of the results of reshapes, in both graphs."""
+        """For the result of each reshape in either graph, the tensor that was reshaped."""
         self._twins: dict[Tensor, tuple[Tensor, int | None]] = {}
-        """For a tensor of the batched graph: its twin, and `outer` unless all rows share it."""
+        """For each batched tensor: its batch-1 counterpart, and `outer` unless rows share it."""
 
     def assume_rows(self, one: Tensor, many: Tensor) -> None:
         self._twins[many] = one, 1
 
     def follow(self, ones: Sequence[Node], manys: Sequence[Node]) -> None:
-        """The nodes of one operation, in each graph."""
+        """Checks one operation, given its nodes in the batch-1 graph and in the batched one."""
         ones, manys = self._without_reshapes(ones), self._without_reshapes(manys)
         require([_form(each) for each in ones] == [_form(each) for each in manys], _DIFFERS)
         for one, many in zip(ones, manys, strict=True):
@@ -55,7 +57,7 @@ class Proof:
                 self.rows(*pair)
 
     def rows(self, one: Tensor, many: Tensor) -> Rows | None:
-        """None where all rows share the tensor."""
+        """Where the rows lie in the batched tensor, or None if all rows share it."""
         require((one.dtype, one.quantization) == (many.dtype, many.quantization), _DIFFERS)
         source, grown = self._sources.get(one, one), self._sources.get(many, many)
         if source.data is not None and grown.data is not None:

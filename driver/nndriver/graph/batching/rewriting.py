@@ -31,7 +31,7 @@ _MAX_RETRIES_PER_OPERATION = 4
 
 
 class _Side:
-    """One of the two models, as far as it has been lowered."""
+    """The batch-1 model or the batched one, as far as it has been lowered."""
 
     def __init__(self, valid: ValidSubgraph, shapes: Sequence[Shape]) -> None:
         self.valid, self.facts = valid, valid.constants()
@@ -44,7 +44,7 @@ class _Side:
         return self._lowering.tensors.setdefault(index, tensor)
 
     def lower(self, position: int, binding: Binding) -> list[Node]:
-        """No nodes where shapes alone decide the results."""
+        """The operation's nodes. There are none if its results follow from shapes alone."""
         for index in binding.outputs:  # They may be left from an earlier attempt.
             self._lowering.tensors.pop(index, None)
             self.facts.values.pop(index, None)
@@ -67,10 +67,12 @@ class _Side:
 
 
 class Rewriter:
+    """Makes the batched subgraph, and has each of its operations checked by a `Proof`."""
+
     def __init__(
         self, valid: ValidSubgraph, shapes: Sequence[Shape], batch: int, charge: Charge
     ) -> None:
-        """`shapes` are the inputs' for one row."""
+        """`shapes` are the shapes of the inputs for one row."""
         self._source, self._batch, self._charge = valid.subgraph, batch, charge
         self._operations = list(self._source.operations)
         self._bindings = list(valid.bindings)
@@ -92,7 +94,7 @@ class Rewriter:
         for index in self._source.inputs:
             self._proof.assume_rows(self._one.tensor(index), self._many.tensor(index))
         self._untried_axes: dict[int, list[int]] = {}
-        """By the position of a reshape, beside whose axes of extent 1 the rows fit in several."""
+        """For each reshape, by position: other axes that could hold the rows, if this one fails."""
 
     def subgraph(self) -> Subgraph:
         self._rewrite_all()

@@ -41,9 +41,9 @@ class Rows:
 
 
 Placed = Sequence[Rows | None]
-"""For each input. None is shared by all rows."""
+"""Where the rows lie in each input, or None for an input that all rows share."""
 Rule = Callable[[Node, Node, Placed], int]
-"""From the batch-1 node and the batched one, to the `outer` of the result."""
+"""Given the batch-1 node and the batched one, works out the `outer` of the result."""
 
 
 def outer_of_result(one: Node, many: Node, rows: Placed) -> int:
@@ -83,7 +83,7 @@ def _elementwise(one: Node, many: Node, rows: Placed) -> int:
 
 
 def _matmul(one: Node, many: Node, rows: Placed) -> int:
-    """Each input has the summed axis last."""
+    """The rule for MATMUL, both of whose inputs have the summed axis last."""
     first, second = (each.shape for each in one.inputs[:2])
     require(not any(rows[2:]), MIXES_ROWS)
     for each, free in zip(rows, (first[:-1], second[:-2]), strict=False):

@@ -23,7 +23,7 @@ _FUNCTIONS: dict[str, Callable[[Node, list[Array]], Array]] = {
 
 
 def evaluate(nodes: Sequence[Node]) -> dict[Tensor, Array]:
-    """The tensors that plain integer constants decide."""
+    """The values of those tensors that follow from plain integer constants alone."""
     values: dict[Tensor, Array] = {}
     for node in nodes:
         arrays = [values.get(tensor, tensor.data) for tensor in node.inputs]

@@ -11,7 +11,7 @@ from nndriver.model.types import Lifetime, OperandType, Shape
 
 
 def variable_shapes(variables: Variables) -> dict[str, Shape]:
-    """Those of the initial values."""
+    """The shape of each variable's initial value."""
     shapes = {}
     if initializer := variables.initializer:
         valid = validate_subgraphs(initializer, (), extended=True)

@@ -1,4 +1,4 @@
-"""Normalizations and sums, as elementwise nodes and reductions. Float16 is widened meanwhile."""
+"""Normalizations and sums, as elementwise nodes and reductions. Float16 is computed in float32."""
 
 import math
 
@@ -77,7 +77,7 @@ def _log_softmax(build: NodeBuilder, node: Node) -> Tensor:
     ],
 )
 def _log_softmax_of_integers(build: NodeBuilder, node: Node) -> Tensor:
-    """In fractions of an output step. A sum's logarithm is how many thresholds it has passed."""
+    """Integer LOG_SOFTMAX. The logarithm of a sum is the number of thresholds that it passes."""
     source, output, options = node.inputs[0], node.output, node.attributes_as(Softmax)
     apply, axis, unit = build.apply, options.axis, output.scale / _LOG_FRACTIONS
     data = build.cast(source, np.int32)
@@ -139,7 +139,7 @@ def _normalize_instances(build: NodeBuilder, node: Node) -> Tensor:
     source, options, apply = node.inputs[0], node.attributes_as(Normalization), build.apply
 
     def pixels() -> Tensor:
-        """Anew for each reader, so that it fuses and no copy of the image is stored."""
+        """Makes new nodes for each reader, so that they fuse and no copy of the image is stored."""
         return build.cast(build.reshape(source, (source.shape[0], -1, source.shape[3])), np.float32)
 
     mean = build.reduce("MEAN", pixels(), 1)

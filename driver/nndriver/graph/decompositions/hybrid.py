@@ -1,6 +1,7 @@
-"""Hybrid layers: float data meets int8 weights.
+"""Hybrid layers, which have float data and int8 weights.
 
-LiteRT rounds the data to 8 bits first, which moves results by about 1%. So do these, in float.
+LiteRT rounds the data to 8 bits first, which moves results by about 1%. These decompositions
+imitate that rounding in float.
 """
 
 import numpy as np
@@ -35,7 +36,7 @@ def dequantized(build: NodeBuilder, weights: Tensor) -> Tensor:
 def rounded_to_8_bits(
     build: NodeBuilder, data: Tensor, row_length: int, asymmetric: bool
 ) -> Tensor:
-    """Each row gets a scale of its own, from its own range."""
+    """Quantizes and dequantizes the data. Each row gets a scale from its own range."""
     rows, apply = build.reshape(data, (-1, row_length)), build.apply
     if not asymmetric:
         reach = apply("MAXIMUM", build.reduce("REDUCE_MAX", apply("ABS", rows), 1), _SMALLEST_RANGE)

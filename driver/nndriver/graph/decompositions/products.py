@@ -67,8 +67,10 @@ def _grouped_convolution(build: NodeBuilder, node: Node) -> Tensor:
 
 @decomposes("TRANSPOSE_CONV_2D", into=["PAD", "SLICE", "TRANSPOSE", "TILE", "CONV_2D"])
 def _transposed_convolution(build: NodeBuilder, node: Node) -> Tensor:
-    """Each position within a stride meets its own taps: they become the channels of one
-    convolution, which multiplies no inserted zeros, and are then interleaved.
+    """A transposed convolution as a plain one, which multiplies no inserted zeros.
+
+    Each output position within a stride uses its own part of the filter. Those parts become the
+    channels of one convolution, whose results are then interleaved.
     """
     (data, weights, bias), output, window = node.inputs, node.output, node.attributes_as(Window)
     channels, depth = weights.shape[0], weights.shape[3]

@@ -30,12 +30,12 @@ _HIGH_HALF = Multiplier(2**16, 0)
 
 
 def _shift(bits: int) -> Multiplier:
-    """Rounds once, with ties away from zero: below 2**30 the largest mantissa changes nothing."""
+    """A right shift with ties away from zero, as a RESCALE. It is exact below 2**30."""
     return Multiplier(2**31 - 1, -bits)
 
 
 def _ratio(first: float, second: float, divisor: float) -> Multiplier:
-    """In float32, as Android has it."""
+    """A ratio of scales, computed in float32 as Android does."""
     with np.errstate(over="ignore"):
         real = np.float32(first) * np.float32(second) / np.float32(divisor)
     return Multiplier.of(min(float(real), 2.0**31))
@@ -56,7 +56,7 @@ class _Integers:
         return self.build.concatenate([self.steps(f"{stem}_{gate}") for gate in gates], 0)
 
     def steps(self, name: str) -> Tensor:
-        """As int32, without the zero point."""
+        """The stored values as int32, with the zero point subtracted."""
         stored = self.tensors[name]
         if stored.data is not None:
             return constant(stored.data.astype(np.int32) - stored.zero_point, np.int32)
@@ -69,7 +69,7 @@ class _Integers:
         return self.build.cast(self.build.apply("ADD", inside, zero_point), like.dtype)
 
     def rescale(self, data: Tensor, *multipliers: Multiplier) -> Tensor:
-        """Several multipliers share the last axis between them."""
+        """Multiplies by fixed-point factors. Several factors divide the last axis among them."""
         pairs = np.array([(each.mantissa, each.exponent) for each in multipliers])
         if len(multipliers) > 1:
             pairs = pairs.repeat(data.shape[-1] // len(multipliers), 0)
@@ -82,7 +82,7 @@ class _Integers:
         return self.build.clamp(data, -ONE - 1, ONE)
 
     def sum(self, first: Tensor, second: Tensor) -> Tensor:
-        """It saturates to int16. The wider clamp only keeps the addition from wrapping."""
+        """A sum that saturates to int16. The wider clamp only keeps the addition from wrapping."""
         bounded = self.build.clamp(second, -(2**16), 2**16)
         return self.saturated(self.build.apply("ADD", first, bounded))
 
@@ -177,7 +177,7 @@ class _Cell(_Integers):
         return self.rescale(sums, *multipliers)
 
     def _opened(self, sums: Tensor, gates: list[str], cell: Tensor) -> dict[str, Tensor]:
-        """What enters the activation of each of these adjacent gates, in Q3.12."""
+        """The inputs to the activations of these adjacent gates, in Q3.12."""
         units, first = cell.shape[1], self.gates.index(gates[0])
         values = self.build.take(sums, 1, range(first * units, (first + len(gates)) * units))
         if self.has("peephole_output"):

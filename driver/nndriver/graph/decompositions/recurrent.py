@@ -1,4 +1,4 @@
-"""Recurrent layers, unrolled over time. The input's share of every step is one product."""
+"""Recurrent layers, unrolled over time. One product applies the input weights to all steps."""
 
 import math
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ class _Layer:
         return self.stored(name) is not OMITTED
 
     def tensor(self, *names: str) -> Tensor:
-        """As float32. Several are stacked."""
+        """The named operand as float32, or several of them stacked."""
         parts = [
             self.build.cast(dequantized(self.build, self.stored(n)), np.float32) for n in names
         ]

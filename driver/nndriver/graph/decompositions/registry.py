@@ -1,4 +1,4 @@
-"""What a decomposition is."""
+"""The table of decompositions."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,9 +12,11 @@ Expansion = Callable[[NodeBuilder, Node], Tensor | Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Decomposition:
+    """A way to replace an operator with simpler nodes."""
+
     expand: Expansion
     into: tuple[str, ...]
-    """Every op but RESHAPE that it may use. While shapes are late, backends are asked of these."""
+    """The ops that it may emit, RESHAPE aside. While shapes are unknown, support is for these."""
     applies: Callable[[Node], bool]
 
 
@@ -24,7 +26,7 @@ DECOMPOSITIONS: dict[str, list[Decomposition]] = {}
 def decomposes(
     *ops: str, into: Sequence[str], when: Callable[[Node], bool] = lambda node: True
 ) -> Callable[[Expansion], Expansion]:
-    """The first registered decomposition that applies is used."""
+    """Registers a decomposition. Of those that apply to a node, the first is used."""
 
     def register(expand: Expansion) -> Expansion:
         for op in ops:

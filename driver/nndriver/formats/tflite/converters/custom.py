@@ -31,7 +31,7 @@ _DETECTION_REALS = (
 
 @converts("custom:Convolution2DTransposeBias")
 def _transposed_convolution_with_bias(source: SourceOperator) -> None:
-    """MediaPipe's. Its options are a C struct, whose padding has the HAL's codes."""
+    """MediaPipe's operator. Its options are a C struct, and its padding codes are the HAL's."""
     window = struct.unpack_from("<3i", source.scope.file.custom_options(source.table))
     builder = source.builder
     shape = builder.omitted(OperandType.TENSOR_INT32)

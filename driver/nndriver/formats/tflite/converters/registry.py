@@ -1,4 +1,4 @@
-"""What a converter is."""
+"""The table of converters, and the helpers that they share."""
 
 from collections.abc import Callable
 from typing import Any
