@@ -82,6 +82,7 @@ class LiteRTBackend(Backend):
 
     preference = 50
     runs_tflite = True
+    uncharged_weight_copies = 0
     device = f"LiteRT {version('ai-edge-litert')} with XNNPACK"
     device_type = DeviceType.CPU
 

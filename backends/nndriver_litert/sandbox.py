@@ -25,6 +25,7 @@ from nndriver.backend.context import RunLimits, endless_loop
 from nndriver.backend.contract import Workload
 from nndriver.backend.pool import Pool, Slot
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
+from nndriver.forking import notify_after_fork
 from nndriver.graph.ir import Tensor
 from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
@@ -71,8 +72,8 @@ class _Forker:
             self._process.kill()
             self._process.wait()
 
-    def disown(self) -> None:
-        """In a forked child of the driver, which starts its own and must not stop its parent's."""
+    def after_fork(self) -> None:
+        """A child of the driver starts its own forker, and must not stop its parent's."""
         self.lock = threading.RLock()
         if self._orders is not None:
             self._orders.close()
@@ -102,6 +103,10 @@ class _Forker:
 
 _forker = _Forker()
 atexit.register(_forker.stop)
+notify_after_fork(_forker)
+os.register_at_fork(
+    before=lambda: _forker.lock.acquire(), after_in_parent=lambda: _forker.lock.release()
+)
 
 
 class _Process:
@@ -119,7 +124,7 @@ class _Process:
             with theirs:
                 lifeline, held = os.pipe()
                 self.end = weakref.finalize(self, _end, self._owner, self._peer, held)
-                _processes.add(self)
+                notify_after_fork(self)
                 try:
                     _forker.fork([theirs.fileno(), lifeline])
                 finally:
@@ -128,6 +133,10 @@ class _Process:
     @property
     def is_usable(self) -> bool:
         return self.end.alive
+
+    def after_fork(self) -> None:
+        """A child of the driver closes its copies of the descriptors, and the sandbox runs on."""
+        self.end()
 
     def call(
         self,
@@ -189,23 +198,6 @@ def _end(owner: int, peer: socket.socket, lifeline: int) -> None:
             os.write(lifeline, b"e")  # A fork of this process may hold the pipe open.
     os.close(lifeline)
     peer.close()
-
-
-_processes: weakref.WeakSet[_Process] = weakref.WeakSet()
-
-
-def _disown_after_fork() -> None:
-    """The child closes its copies of the parent's descriptors, and leaves the sandboxes running."""
-    _forker.disown()
-    for process in _processes:
-        process.end()
-
-
-os.register_at_fork(
-    before=lambda: _forker.lock.acquire(),
-    after_in_parent=lambda: _forker.lock.release(),
-    after_in_child=_disown_after_fork,
-)
 
 
 def _layouts(tensors: Sequence[Tensor]) -> list[object]:

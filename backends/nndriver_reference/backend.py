@@ -96,6 +96,7 @@ class ReferenceBackend(Backend):
 
     preference = 90
     exact_integers = True
+    uncharged_weight_copies = 0
     device = f"NumPy {np.__version__}"
     device_type = DeviceType.CPU
 

@@ -1,11 +1,11 @@
 """A bounded pool of resources that a run needs to itself, such as an interpreter or a queue."""
 
 import ctypes
-import os
 from collections.abc import Callable
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
-from weakref import WeakSet
+from typing import Generic, TypeVar
+
+from nndriver.forking import notify_after_fork
 
 _Resource = TypeVar("_Resource")
 _Argument = TypeVar("_Argument")
@@ -24,7 +24,7 @@ class Pool(Generic[_Resource]):
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self._start_empty()
-        _pools.add(self)
+        notify_after_fork(self)
 
     def use(
         self, work: Callable[[Slot[_Resource], _Argument], _Result], argument: _Argument
@@ -47,6 +47,12 @@ class Pool(Generic[_Resource]):
             next(returning, None)
             raise
 
+    def after_fork(self) -> None:
+        """A child lacks the threads that held permits, and those that the resources run on."""
+        # The resources are never freed, not even at exit: a destructor would wait for its threads.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._idle))
+        self._start_empty()
+
     def _start_empty(self) -> None:
         self._idle: list[Slot[_Resource]] = []
         self._permits: SimpleQueue[None] = SimpleQueue()  # Several times quicker than a Semaphore.
@@ -68,17 +74,3 @@ def _in_idle_slot(
         return work(slot, argument)
     finally:
         idle.append(slot)
-
-
-_pools: WeakSet[Pool[Any]] = WeakSet()
-
-
-def _empty_after_fork() -> None:
-    """A child has none of the threads that held permits, nor those that the resources run on."""
-    for pool in _pools:
-        # They are never freed, not even at exit: a destructor would wait for those threads.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(pool._idle))
-        pool._start_empty()
-
-
-os.register_at_fork(after_in_child=_empty_after_fork)

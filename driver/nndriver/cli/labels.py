@@ -1,6 +1,5 @@
 """Class labels, from a file of their own or from the archive at the end of a .tflite."""
 
-import io
 import json
 import re
 import zipfile
@@ -54,10 +53,9 @@ def read_labels(path: Path) -> Labels:
 def embedded_labels(model: Path) -> list[Labels]:
     """The labels in the archive appended to a .tflite file. A damaged archive counts as none."""
     found = []
-    with (
-        suppress(zipfile.BadZipFile, DriverError),
-        zipfile.ZipFile(io.BytesIO(model.read_bytes())) as archive,
-    ):
+    if not model.is_file():  # A pipe has been read already.
+        return []
+    with suppress(zipfile.BadZipFile, DriverError), zipfile.ZipFile(model) as archive:
         for entry in archive.infolist():
             if entry.filename.endswith(".txt") and entry.file_size <= _MAX_BYTES:
                 found.append(parse_labels(archive.read(entry)))

@@ -22,8 +22,7 @@ from nndriver.v1 import model_pb2
 class TfliteSource:
     """A .tflite file, and the choices with which it was imported."""
 
-    content: Any
-    """A `Content`. Only `bytes` can be sent to a service so far."""
+    content: Content
     signature: str | None
     input_shapes: tuple[Shape, ...] | None
 
@@ -64,11 +63,11 @@ class Model:
     def load(cls, path: str | os.PathLike[str], *, signature: str | None = None) -> Self:
         """Reads a .tflite file or a JSON operation list, whatever the file is called."""
         with located(os.fspath(path)):
-            content = read_model_file(path)[:]
+            content = read_model_file(path)
             if has_identifier(content):
                 return cls.from_tflite(content, signature=signature)
             try:
-                document = json.loads(content)
+                document = json.loads(content[:])
             except (ValueError, RecursionError) as error:
                 raise invalid(
                     f"neither a .tflite file nor a JSON operation list ({error})"

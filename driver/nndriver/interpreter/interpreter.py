@@ -150,7 +150,7 @@ class Interpreter:
             )
         with raised_as(DriverValueError):
             self._engine = _Engine(
-                read_model_file(model_path)[:] if model_path else bytes(model_content or b""),
+                read_model_file(model_path) if model_path else bytes(model_content or b""),
                 device,
             )
         self._tensors = self._engine.tensors[0]
