@@ -25,7 +25,7 @@ from nndriver_opencl.kernels.tiling.cost import coefficients, workload_terms
 from nndriver_opencl.kernels.tiling.layouts import Layout, Operands, Product, Tiling
 from nndriver_opencl.planning.schedule import schedule
 from nndriver_opencl.targets.hardware import Hardware
-from nndriver_opencl.tuning.tuner import rivals, time_tilings
+from nndriver_opencl.tuning.tuner import candidate_tilings, time_tilings
 
 app = typer.Typer(add_completion=False)
 
@@ -44,7 +44,9 @@ def measure_until(deadline, source, output):
     device, graph = device_and_graph(source)
     device.compiler.workers.most = 0  # The other sources keep the cores busy.
     layers = {
-        kernel.layout.shape: rivals(kernel.layout.shape, kernel.target.hardware, seed=os.getpid())
+        kernel.layout.shape: candidate_tilings(
+            kernel.layout.shape, kernel.target.hardware, seed=os.getpid()
+        )
         for kernel in schedule(graph, device.hardware).kernels
         if kernel.layout
     }

@@ -46,6 +46,8 @@ def _level_from_environment() -> TuningLevel | None:
 
 
 class OpenCLBackend(Backend):
+    """Compiles graphs for the best OpenCL device that works."""
+
     preference = 10
     exact_integers = True
     uncharged_weight_copies = 0

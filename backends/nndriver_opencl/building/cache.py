@@ -27,6 +27,8 @@ def digest(*parts: bytes | memoryview) -> bytes:
 
 
 class Cache:
+    """Entries by key, each with a checksum, in a folder of bounded size."""
+
     def __init__(self, folder: Path | None, most_bytes: int = _MOST_BYTES) -> None:
         """With no folder, it keeps nothing."""
         self.folder = None if folder is None else BoundedFolder(folder)

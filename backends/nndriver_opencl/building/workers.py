@@ -22,6 +22,8 @@ _SOURCE_PER_START = 20_000
 
 
 class Workers:
+    """A pool of build processes that take sources from one queue, and end when idle."""
+
     def __init__(self, device: cl.Device, options: list[str]) -> None:
         self._arguments = [device.name, *options]
         self._offers: SimpleQueue[tuple[str, Future[bytes | None]]] = SimpleQueue()

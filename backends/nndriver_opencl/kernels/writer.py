@@ -71,6 +71,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Parameter:
+    """A pointer that a kernel takes."""
+
     type: str
     buffer: str
     """Where the tensor lies: "arena", the plan's own "constants", or a buffer that is "bound"."""
@@ -110,6 +112,8 @@ Emitter = Callable[["KernelWriter", Node, int], str | None]
 
 
 class KernelWriter:
+    """Collects a kernel's arguments and functions, as its operators ask to read and store."""
+
     def __init__(self, group: Group, target: Target, emitters: Mapping[str, Emitter]) -> None:
         self.group = group
         self.target = target

@@ -17,6 +17,8 @@ def aligned(size: int) -> int:
 
 @dataclass(frozen=True)
 class Block:
+    """Bytes that are in use from one step to another, both included."""
+
     size: int
     first_step: int
     last_step: int

@@ -26,6 +26,8 @@ _LAUNCH_WORTH = 4_000_000
 
 @dataclass
 class _Draft:
+    """A group of nodes that may still grow."""
+
     nodes: list[Node]
     anchor: Node | None
     root: Node

@@ -27,6 +27,8 @@ from nndriver_opencl.targets.hardware import ALIGNMENT
 
 
 class Launch(NamedTuple):
+    """One program and its arguments: a lone kernel, or a persistent one with many steps."""
+
     name: str
     source: str
     groups: int
@@ -67,6 +69,8 @@ class VariableSlot(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
+    """A graph as launches, with the place of every tensor and how to pack each weight."""
+
     launches: list[Launch]
     kernels: list[KernelTime]
     """In the order of their launches and steps, with no times yet."""

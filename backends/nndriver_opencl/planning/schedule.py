@@ -30,6 +30,8 @@ _WEIGHTED = (*PRODUCTS, "DEPTHWISE_CONV_2D")
 
 @dataclass(frozen=True)
 class Schedule:
+    """A graph's kernels in execution order, and where their tensors lie."""
+
     kernels: tuple[Kernel, ...]
     offsets: dict[Tensor, int]
     """A small constant's is in the plan's buffer of constants, and a computed tensor's in the

@@ -37,6 +37,8 @@ def _zero_inputs(plan: Plan) -> list[Array]:
 
 
 class OpenCLWorkload(Workload):
+    """Loads a plan's weights and programs, and runs it in a pool of execution contexts."""
+
     updates_in_place = True
 
     def __init__(self, device: OpenCLDevice, plan: Plan, stored: Sequence[Tensor]) -> None:

@@ -8,6 +8,8 @@ ALIGNMENT = 128
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device's size, and the features that probes have found on it."""
+
     is_gpu: bool
     compute_units: int
     max_group_size: int

@@ -26,11 +26,15 @@ _MOST_BORROWED_LOSS = 1.15
 
 @dataclass(frozen=True)
 class Winner:
+    """The fastest tiling found for a product, and how thorough the search was."""
+
     tiling: Tiling
     level: TuningLevel
 
 
 class TuningFile:
+    """Reads one device's file, and adds to it safely beside other processes."""
+
     def __init__(self, device_name: str) -> None:
         folder = os.environ.get("NNDRIVER_TUNING_DIR") or platformdirs.user_data_dir("nndriver")
         name = re.sub(r"\W+", "-", device_name).lower() + ".tuning.json"

@@ -61,7 +61,8 @@ def _tunings_of(products: Sequence[Product], winners: Mapping[Product, Winner]) 
 @cache
 def _code_digest() -> bytes:
     """Of all that turns a graph into a plan."""
-    return source_digest((Path(__file__).parents[1], Path(ir.__file__).parent))
+    packages = (Path(__file__).parent, Path(ir.__file__), Path(weights.__file__))
+    return source_digest(each.parent for each in packages)
 
 
 def _description(graph: Graph, hardware: Hardware) -> bytes:

@@ -52,7 +52,7 @@ def tune(
         if kernel.layout
     }
     candidates = {
-        shape: [*islice(rivals(shape, kernel.target.hardware), _ROUNDS[level])]
+        shape: [*islice(candidate_tilings(shape, kernel.target.hardware), _ROUNDS[level])]
         for shape, kernel in layers.items()
         if shape not in known or known[shape].level < level
     }
@@ -75,9 +75,9 @@ def tune(
     file.add(winners)
 
 
-def rivals(shape: Product, hardware: Hardware, seed: int = 0) -> Iterator[Tiling]:
-    """The default, and then each time the best that is left by a shaken estimate, so that the
-    estimate's own errors do not decide what is tried.
+def candidate_tilings(shape: Product, hardware: Hardware, seed: int = 0) -> Iterator[Tiling]:
+    """The default first. Each later one is the best that is left by a randomly perturbed estimate,
+    so that the estimate's own errors do not decide what is tried.
     """
     layouts, random = legal_layouts(shape, hardware), np.random.default_rng(seed)
     terms = np.array([workload_terms(each, hardware) for each in layouts])
@@ -88,8 +88,8 @@ def rivals(shape: Product, hardware: Hardware, seed: int = 0) -> Iterator[Tiling
         tried[best] = np.inf
         yield layouts[best].tiling
         if hardware.is_gpu:
-            shaken = np.add(coefficients(shape), 0.1) * random.lognormal(0, 0.8, terms.shape[1])
-            estimates = terms @ shaken * random.lognormal(0, 0.1, len(layouts))
+            perturbed = np.add(coefficients(shape), 0.1) * random.lognormal(0, 0.8, terms.shape[1])
+            estimates = terms @ perturbed * random.lognormal(0, 0.1, len(layouts))
 
 
 def time_tilings(

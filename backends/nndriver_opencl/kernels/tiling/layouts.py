@@ -20,6 +20,8 @@ _MOST_REGISTERS = 224
 
 
 class Operands(StrEnum):
+    """The type in which a product's weights are stored and multiplied."""
+
     FLOAT = "float"
     HALF = "half"
     BYTE = "byte"
@@ -58,6 +60,8 @@ class Product:
 
 @dataclass(frozen=True)
 class Tiling:
+    """How one work group's threads divide a product's pixels, channels and sum."""
+
     pixels_per_thread: int
     pixel_threads: int
     channel_threads: int
