@@ -8,6 +8,7 @@ import numpy as np
 
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable
+from nndriver.engine.model import QUICK_RUN_NS
 from nndriver.engine.outputs import check_room
 from nndriver.engine.request import Request
 from nndriver.errors import DriverError, detached
@@ -40,7 +41,7 @@ def run_alone(request: Request) -> None:
         end = time.perf_counter_ns()
         if is_timed and request.stopwatch:
             request.timing = executable.timing(request.stopwatch, end - request.arrival_ns)
-        request.outputs, request.batch_size, model.last_run_ns = outputs, 1, end - start
+        request.outputs, request.batch_size, model.is_quick = outputs, 1, end - start < QUICK_RUN_NS
     except Exception as cause:
         request.error = detached(cause)
     finally:

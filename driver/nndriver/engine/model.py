@@ -11,8 +11,12 @@ from nndriver.engine.monitor import Monitor
 RUNS_IN_FLIGHT = 2
 """Of one model on a GPU. One's copies overlap the other's kernels, and more would only wait."""
 
+QUICK_RUN_NS = 1_000_000
+
 
 class LoadedModel:
+    """A request names one of these, and so keeps it alive until the run is over."""
+
     def __init__(
         self,
         executable: Executable,
@@ -29,7 +33,8 @@ class LoadedModel:
         self.is_on_gpu = not executable.uses_cpu()
         usual = executable.usual_inputs or ()
         self.usual_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in usual)
-        self.last_run_ns: float = math.inf
+        self.is_quick = False
+        """Its last run was so short that waiting for one costs less than waking a thread."""
         # Any value of these is legal, and none decides a shape, a branch or an address.
         self.inert_inputs = frozenset(
             position
@@ -39,7 +44,10 @@ class LoadedModel:
         """With usual inputs: those whose change during a run would spoil only its numbers."""
 
     @property
+    def is_batched(self) -> bool:
+        return self.batches is not None and self.batches.largest > 1
+
+    @property
     def concurrency(self) -> int:
         """How many of its runs may be in flight. Where it is batched, waiting fills the rows."""
-        is_limited = self.is_on_gpu or (self.batches and self.batches.largest > 1)
-        return RUNS_IN_FLIGHT if is_limited else sys.maxsize
+        return RUNS_IN_FLIGHT if self.is_on_gpu or self.is_batched else sys.maxsize

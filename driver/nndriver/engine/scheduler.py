@@ -25,7 +25,6 @@ IDLE_SECONDS = 2.0
 """After this, a thread with nothing to do ends."""
 _EXPIRY_SECONDS = 0.02
 _FILL_POLL_SECONDS = 50e-6
-_SHORT_RUN_NS = 1_000_000
 _INTERRUPTED_EXIT_SECONDS = 0.5
 
 _Worker = SimpleQueue[None]
@@ -174,6 +173,9 @@ class Scheduler:
 
     def _can_start(self, request: Request) -> bool:
         model, running = request.model, self._running
+        # One worker keeps a GPU busier with quick runs than two, which mostly swap the GIL.
+        if _is_quick_on_gpu(request) and any(x.done and _is_quick_on_gpu(x) for x in running):
+            return False
         return (
             len(running) < self._limit
             and sum([each.model is model for each in running]) < model.concurrency
@@ -252,7 +254,7 @@ class Scheduler:
         if batches and first.is_batchable and (len(requests) > 1 or batches.running.locked()):
             requests = self._run_as_batch(requests, batches)
         else:
-            if source and first.model.last_run_ns > _SHORT_RUN_NS:
+            if source and not first.model.is_quick:
                 source.pause()
             run_alone(first)
         for request in requests:
@@ -353,6 +355,11 @@ class Scheduler:
             self._wake_worker()
         run_alone(first)
         return [first]
+
+
+def _is_quick_on_gpu(request: Request) -> bool:
+    model = request.model
+    return model.is_on_gpu and model.is_quick and not model.is_batched
 
 
 def _finished(request: Request) -> None:
