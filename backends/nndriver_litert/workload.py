@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from nndriver import budget
+from nndriver.backend.context import RunLimits
 from nndriver.backend.contract import Workload
 from nndriver.backend.pool import Pool, Slot
 from nndriver.errors import OverLimit, invalid, require
@@ -79,6 +80,10 @@ class LiteRTWorkload(Workload):
         self._sessions.use(_fill, first.resource or self._new_session())
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._sessions.use(self._run, inputs)
+
+    def run_within(self, inputs: Sequence[Array], limits: RunLimits) -> list[Array]:
+        """LiteRT cannot be interrupted in process. This saves the default's call of `run`."""
         return self._sessions.use(self._run, inputs)
 
     def _run(self, slot: Slot[Session], inputs: Sequence[Array]) -> list[Array]:
