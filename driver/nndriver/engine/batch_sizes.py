@@ -1,4 +1,4 @@
-"""One model at several batch sizes, each compiled in the background once there is demand for it."""
+"""One model at several batch sizes, compiled in advance or once there is demand for them."""
 
 import logging
 import math
@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable
 from nndriver.engine.monitor import Monitor
-from nndriver.errors import OverLimit
+from nndriver.errors import OverLimit, detached
 from nndriver.model.types import Array
 
 DEMANDS_BEFORE_COMPILING = 16
@@ -38,6 +39,23 @@ def sizes_worth_trying(executable: Executable, largest: int | None) -> list[int]
     row_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in inputs)
     largest = min(largest, _MOST_INPUT_BYTES // max(row_bytes, 1))
     return sorted({largest, *(2**power for power in range(largest.bit_length()))} - {0, 1})
+
+
+def run_rows(
+    executable: Executable, rows: list[Array], monitor: Monitor | None
+) -> list[Array] | None:
+    """The outputs of one batch, or None if it failed."""
+    context, error = RunContext(), None
+    if monitor:
+        monitor.begin(context)
+    try:
+        return executable.run(rows, context)
+    except Exception as cause:
+        error = detached(cause)
+        return None
+    finally:
+        if monitor:
+            monitor.end(context, error)
 
 
 class BatchSizes:
@@ -82,26 +100,41 @@ class BatchSizes:
     def return_rows(self, rows: list[Array]) -> None:
         self._spare_rows.append(rows)
 
-    def compile_next(self, requests: int) -> bool:
-        """The largest size that so many requests would fill. False if there is none to try."""
-        fitting = [size for size in self.untried if size < requests]
-        if not fitting:
-            self._demands = 0
-            return False
-        size = fitting[-1]
-        self.untried = [each for each in self.untried if each != size]
-        try:
-            with _compiling, self._monitor.compiling() if self._monitor else nullcontext():
-                self.executables = self.executables | {
-                    size: self.executables[1].at_batch(size, _CLIENT)
-                }
-            self.largest = max(self.executables)
-        except Exception as cause:
-            # Without a proof there is no batch. Without memory, a smaller one may still fit.
-            if not isinstance(cause, OverLimit):
-                self.untried = []
-            _log.info("a model's requests are not run in batches of %d: %s", size, cause)
+    def compile_next(self, requests: float = math.inf, warms: bool = False) -> bool:
+        """The largest size that so many requests would fill. False if there is none to try.
+
+        `warms` also runs it once, so that no request pays for a first run.
+        """
+        with _compiling:
+            fitting = [size for size in self.untried if size < requests]
+            if not fitting:
+                self._demands = 0
+                return False
+            size = fitting[-1]
+            self.untried = [each for each in self.untried if each != size]
+            try:
+                with self._monitor.compiling() if self._monitor else nullcontext():
+                    executable = self.executables[1].at_batch(size, _CLIENT)
+                if warms:
+                    self._warm(executable, size)
+                self.executables = self.executables | {size: executable}
+                self.largest = max(self.executables)
+            except Exception as cause:
+                # Without a proof there is no batch. Without memory, a smaller one may still fit.
+                if not isinstance(cause, OverLimit):
+                    self.untried = []
+                _log.info("a model's requests are not run in batches of %d: %s", size, cause)
         return True
+
+    def _warm(self, executable: Executable, size: int) -> None:
+        """Leaves two sets of rows: one is filled while the other runs."""
+        with self.filling:
+            both = [self.take_rows(max(size, self.largest)) for _ in range(2)]
+        rows = [each[:size] for each in both[0]]
+        for each in rows:
+            each.fill(0)
+        run_rows(executable, rows, self._monitor)  # It may fail: a good model can refuse zeros.
+        self._spare_rows += both
 
 
 def _grow(sizes: weakref.ref[BatchSizes], requests: int) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable
+from nndriver.engine.batch_sizes import run_rows
 from nndriver.engine.model import QUICK_RUN_NS
 from nndriver.engine.outputs import check_room
 from nndriver.engine.request import Request
@@ -51,20 +51,11 @@ def run_alone(request: Request) -> None:
 
 def run_batch(requests: list[Request], executable: Executable, rows: list[Array]) -> bool:
     """`rows` are the inputs of the whole batch. False if it failed, and no request has a result."""
-    monitor, context, error = requests[0].model.monitor, RunContext(), None
     for request in requests:
         if request.is_cancelled or request.deadline < math.inf:
             request.error = _error_of(request.check)
-    if monitor:
-        monitor.begin(context)
-    try:
-        outputs = executable.run(rows, context)
-    except Exception as cause:
-        error = detached(cause)
+    if (outputs := run_rows(executable, rows, requests[0].model.monitor)) is None:
         return False
-    finally:
-        if monitor:
-            monitor.end(context, error)
     size = len(rows[0])
     by_row = [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
     for row, request in enumerate(requests):  # Further rows are padding, and go to nobody.

@@ -78,13 +78,18 @@ class NamedModels:
         self._poller: threading.Thread | None = None
 
     def load(self, strict: bool) -> None:
-        """The first load. `strict` raises for a missing folder, and for a file given by name."""
+        """The first load. `strict` raises for a missing folder, and for a file given by name.
+
+        It also waits for the batch sizes. A restart does not, since its clients are waiting.
+        """
         if self.is_loaded:
             return
         files = self._look(strict)
         self.entries = dict.fromkeys(files, Entry())
         for name, file in files.items():
             self._update(name, file, strict and name in self._files)
+        if strict:  # After all the models, which have the first claim on memory.
+            self._warm_batch_sizes(self._serving())
         self.is_loaded = True
         self._poller = threading.Thread(None, self._poll, "nndriver-models", (files,), daemon=True)
         self._poller.start()
@@ -111,6 +116,7 @@ class NamedModels:
 
     def _poll(self, before: dict[str, ModelFile]) -> None:
         """It acts on what two looks agree on: a file may be half copied, or about to be back."""
+        self._warm_batch_sizes(self._serving())
         while not self._stopped.wait(POLL_SECONDS):
             files = self._look(strict=False)
             for name in self.entries.keys() - files.keys() - before.keys():
@@ -120,6 +126,14 @@ class NamedModels:
                 if file == before.get(name) and self.entries.get(name, Entry()).is_due(file):
                     self._update(name, file, strict=False)
             before = files
+
+    def _serving(self) -> list[CachedModel]:
+        return [each.model.cached for each in self.entries.values() if each.model]
+
+    def _warm_batch_sizes(self, models: list[CachedModel]) -> None:
+        for sizes in filter(None, (each.batches for each in models)):
+            while not self._stopped.is_set() and sizes.compile_next(warms=True):
+                pass
 
     def _look(self, strict: bool) -> dict[str, ModelFile]:
         """A folder that cannot be read has lost no model."""
@@ -169,6 +183,8 @@ class NamedModels:
         require(look_at(file.path, file.version) == file, "it changed while it was read")
         cached = self._compile(upload)
         seen = warm(name, cached, self._scheduler)
+        if self.is_loaded:
+            self._warm_batch_sizes([cached])
         outputs = likely_outputs(model, cached.executable.outputs, seen)
         platform = "tflite" if upload.kind == pb.ATTACHMENT_TFLITE else "nnapi"
         return NamedModel(name, file.version, platform, cached, outputs)
