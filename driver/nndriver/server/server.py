@@ -16,6 +16,7 @@ from nndriver.server.access.inherited import InheritedListeners
 from nndriver.server.access.local_socket import listening_locally
 from nndriver.server.access.tokens import TokenCheck
 from nndriver.server.calls.awaiting import free_in_background
+from nndriver.server.calls.inference.service import InferenceService
 from nndriver.server.calls.service import DriverService
 from nndriver.server.frontends.driver.servicer import DriverServicer
 from nndriver.server.frontends.grpc_calls import OpenStreams
@@ -76,6 +77,9 @@ class Server:
             settings.model_folder,
         )
         self._health, self._streams = Health((DRIVER, INFERENCE)), OpenStreams()
+        self.inference = InferenceService(
+            self.named_models, device.scheduler, lambda: self._health.is_serving
+        )
         self.address = self.on_loop(self._start(address, settings, is_one_of_many, inherited))
         """With the real port, where 0 asked for any."""
         if metrics.is_on:
@@ -122,9 +126,7 @@ class Server:
             ("grpc.so_reuseport", 0),  # Or a second service would silently share the port.
         ]
         self._grpc = grpc.aio.server(interceptors=tokens, options=options)
-        inference = InferenceServicer(
-            self.named_models, service.scheduler, self._health, self._streams
-        )
+        inference = InferenceServicer(self.inference, self._streams)
         driver = DriverServicer(service, self._streams)
         add_services(
             self._grpc, {DRIVER: driver, INFERENCE: inference, HEALTH: self._health}, self._streams

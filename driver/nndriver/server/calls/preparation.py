@@ -28,6 +28,8 @@ class Caller:
     client: Hashable
     """For a call with no session. It decides turns and shares of memory, and grants nothing."""
     attachment: Content | None = None
+    is_local: bool = False
+    """The peer is on this host."""
 
     async def upload(self, model: pb.Model, half: bool = False) -> Upload:
         return await asyncio.to_thread(Upload.from_message, model, self.attachment, half)

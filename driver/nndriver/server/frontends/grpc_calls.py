@@ -7,8 +7,12 @@ from typing import Any
 import grpc
 
 from nndriver.errors import DriverError, ErrorStatus
+from nndriver.server.calls.preparation import Caller
 from nndriver.server.frontends.failures import Context, abort
 from nndriver.transport import wire
+
+# As gRPC writes a peer's address.
+_LOCAL_PEERS = ("unix:", "unix-abstract:", "ipv4:127.", "ipv6:%5B::1%5D", "ipv6:%5B::ffff:127.")
 
 
 def stated_client(context: Context) -> Hashable:
@@ -18,6 +22,11 @@ def stated_client(context: Context) -> Hashable:
 
 def client_of(context: Context) -> Hashable:
     return stated_client(context) or context.peer()
+
+
+def caller_of(context: Context) -> Caller:
+    peer = context.peer()
+    return Caller(stated_client(context) or peer, is_local=peer.startswith(_LOCAL_PEERS))
 
 
 class OpenStreams:

@@ -12,9 +12,10 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
 
+from nndriver.server.calls.inference.refusals import Unimplemented
 from nndriver.server.frontends.failures import Context
 from nndriver.server.frontends.grpc_calls import OpenStreams
-from nndriver.server.frontends.inference.refusals import Unimplemented, abort
+from nndriver.server.frontends.inference.servicer import abort
 from nndriver.v1 import driver_pb2, inference_pb2
 
 DRIVER = "nndriver.v1.Driver"

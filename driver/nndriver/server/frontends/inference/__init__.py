@@ -1,1 +1,1 @@
-"""The Open Inference Protocol, on the service's named models."""
+"""The Open Inference Protocol over gRPC."""

@@ -13,9 +13,8 @@ from nndriver.errors import DriverError, invalid, located, require
 from nndriver.interface import TensorInfo
 from nndriver.model.structure import check_size
 from nndriver.model.types import UNKNOWN, Array, Shape, fits, shape_text
-from nndriver.server.frontends.inference import parameters, tensors
-from nndriver.server.frontends.inference.refusals import Unimplemented
-from nndriver.transport import wire
+from nndriver.server.calls.inference import parameters, tensors
+from nndriver.server.calls.inference.refusals import Unimplemented
 from nndriver.v1 import inference_pb2 as pb
 
 
@@ -43,9 +42,11 @@ class Signature:
         self.outputs = _ports("output", outputs)
         self._all_outputs = [(port, 0) for port in self.outputs.values()]
 
-    def read_inputs(self, request: pb.ModelInferRequest) -> list[Array | None]:
+    def read_inputs(
+        self, request: pb.ModelInferRequest, raw: Sequence[tensors.Raw]
+    ) -> list[Array | None]:
         """In the model's order."""
-        given, raw = request.inputs, request.raw_input_contents
+        given = request.inputs
         if raw and len(raw) != len(given):
             raise invalid(f"{len(given)} input(s) came with {len(raw)} raw_input_contents")
         arrays: list[Array | None] = [None] * len(self.inputs)
@@ -92,17 +93,6 @@ class Signature:
                     raise invalid(f"the output {name!r} is {port.datatype}, which has no classes")
             wanted[name] = port, classes
         return [*wanted.values()]
-
-
-def write_outputs(response: pb.ModelInferResponse, wanted: Wanted, outputs: list[Array]) -> None:
-    wire.check_fits_message([outputs[port.position] for port, _ in wanted])
-    for port, classes in wanted:
-        array, datatype = outputs[port.position], port.datatype
-        if classes:
-            by_row = array.ndim > 1 and not port.extents[:1] == array.shape[:1] == (1,)
-            array, datatype = tensors.top_classes(array, classes, by_row=by_row), "BYTES"
-        response.outputs.add(name=port.name, datatype=datatype, shape=array.shape)
-        response.raw_output_contents.append(tensors.to_raw(array))
 
 
 def _ports(kind: str, infos: Sequence[TensorInfo]) -> dict[str, Port]:

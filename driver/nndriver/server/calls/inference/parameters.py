@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from nndriver.errors import invalid
-from nndriver.server.frontends.inference.refusals import Unimplemented
+from nndriver.server.calls.inference.refusals import Unimplemented
 from nndriver.v1 import inference_pb2 as pb
 
 Parameters = Mapping[str, pb.InferParameter]
@@ -31,6 +31,11 @@ def check_known(parameters: Parameters, *understood: str) -> None:
         elif key.startswith("shared_memory"):
             advice = ": send tensors in the request, or use nndriver's own client"
         raise Unimplemented(f"the parameter {key!r} is not supported{advice}")
+
+
+def timeout_of(request: pb.ModelInferRequest) -> float | None:
+    """In seconds."""
+    return amount(request.parameters, "timeout") / 1e6 or None
 
 
 def amount(parameters: Parameters, key: str) -> int:

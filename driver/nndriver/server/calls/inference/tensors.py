@@ -29,12 +29,15 @@ DATATYPES = {np.dtype(dtype): datatype for datatype, dtype, _ in _TYPES}
 _FIELDS = {np.dtype(dtype): field for _, dtype, field in _TYPES}
 _LENGTH = struct.Struct("<I")
 
+Raw = bytes | memoryview
+"""A tensor's bytes, as the protocol lays them out."""
 
-def from_raw(content: bytes, dtype: np.dtype[Any], shape: Shape) -> Array:
+
+def from_raw(content: Raw, dtype: np.dtype[Any], shape: Shape) -> Array:
     """It shares the content's memory."""
     count = math.prod(shape)
     if dtype.hasobject:
-        return np.array(_split(content, count), object).reshape(shape)
+        return np.array(_split(bytes(content), count), object).reshape(shape)
     if len(content) != count * dtype.itemsize:
         raise invalid(
             f"{DATATYPES[dtype]} {shape_text(shape)} takes {count * dtype.itemsize} bytes, "
@@ -57,10 +60,12 @@ def from_contents(contents: pb.InferTensorContents, dtype: np.dtype[Any], shape:
         raise invalid(f"a value is outside the range of {datatype}") from None
 
 
-def to_raw(array: Array) -> bytes:
+def to_raw(array: Array) -> Array:
+    """Flat uint8. It shares the array's memory where it can."""
     if array.dtype.hasobject:
-        return b"".join([_LENGTH.pack(len(each)) + each for each in array.flat])
-    return array.tobytes()
+        content = b"".join([_LENGTH.pack(len(each)) + each for each in array.flat])
+        return np.frombuffer(content, np.uint8)
+    return array.ravel().view(np.uint8)
 
 
 def top_classes(scores: Array, count: int, *, by_row: bool) -> Array:

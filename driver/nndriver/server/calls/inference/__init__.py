@@ -1,0 +1,1 @@
+"""What the Open Inference Protocol means, whichever transport brings it."""
