@@ -10,7 +10,7 @@ from flatbuffers import flexbuffers
 from nndriver.graph.builder import constant
 from nndriver.graph.ir import Node, Tensor
 from nndriver.operators.attributes import Detection, Reduce, Softmax
-from nndriver_litert.exporter import REAL, Exporter, Translator, ints
+from nndriver_litert.exporter import REAL, Exporter, Translator, Unsupported, ints
 
 _EMPTY_EXTREMES = {"REDUCE_MAX": -math.inf, "REDUCE_MIN": math.inf}
 """LiteRT's own kernels give the largest finite number."""
@@ -54,6 +54,8 @@ def _top_indexes(out: Exporter, node: Node) -> Tensor:
 
 
 def _detect(out: Exporter, node: Node) -> list[Tensor]:
+    if node.inputs[0].shape[0] > 1:
+        raise Unsupported("LiteRT selects the boxes of one image at a time")
     detection = node.attributes_as(Detection)
     options = {
         "max_detections": detection.max_detections,

@@ -73,18 +73,17 @@ def _detections(node: Node, boxes: Array, scores: Array) -> list[Found]:
 
 def detect_as_litert(node: Node, encodings: Array, scores: Array, anchors: Array) -> list[Array]:
     options = node.attributes_as(Detection)
-    boxes = _decode_boxes(encodings[0], anchors, options)
-    scores = scores[0, :, -options.class_count :]  # Without the background.
-    detections = _detections(node, boxes, scores)
     results = [np.zeros(output.shape, np.float32) for output in node.outputs]
     stride = 1 if options.per_class else options.classes_per_detection
-    for number, pairs in enumerate(detections):
-        for slot, (box, label) in enumerate(pairs, start=number * stride):
-            for result, value in zip(
-                results, (boxes[box], label, scores[box, label]), strict=False
-            ):
-                result[0, slot] = value
-    results[3][0] = len(detections)
+    for image, ranks in enumerate(scores[:, :, -options.class_count :]):  # Without the background.
+        boxes = _decode_boxes(encodings[image], anchors, options)
+        detections = _detections(node, boxes, ranks)
+        for number, pairs in enumerate(detections):
+            for slot, (box, label) in enumerate(pairs, start=number * stride):
+                values = boxes[box], label, ranks[box, label]
+                for result, value in zip(results, values, strict=False):
+                    result[image, slot] = value
+        results[3][image] = len(detections)
     return results
 
 

@@ -67,7 +67,19 @@ def batch_on_second_axis(b, x):
     return b.op("MEAN", moved, [0], 0)
 
 
+def looked_up(b, x):
+    indexes = b.op("RESHAPE", b.op("ARGMAX", x, 2, to=(I32,)), [1, 4, 2])
+    return b.op("GATHER_ND", weights(b, 6, 6, 3), indexes)
+
+
+def constant_on_the_left(b, x):
+    product = b.op("BATCH_MATMUL", weights(b, 5, 12), b.op("RESHAPE", x, [4, 12]), False, True)
+    return b.op("TRANSPOSE", b.op("RESHAPE", product, [5, 1, 4]), [1, 0, 2])
+
+
 INDEPENDENT = {
+    "constant on the left": constant_on_the_left,
+    "lookup": looked_up,
     "convolution": convolved,
     "flatten": lambda b, x: dense(b, b.op("RESHAPE", x, [1, 48]), 48),
     "implicit flatten": lambda b, x: dense(b, x, 48),
@@ -99,6 +111,10 @@ MIXING = {
     "TILE": lambda b, x: b.op("TILE", x, [2, 1, 1, 1]),
     "REVERSE": lambda b, x: b.op("REVERSE", x, [0]),
     "GATHER": lambda b, x: b.op("GATHER", x, 0, b.constant([0], I32)),
+    "GATHER_ND": lambda b, x: b.op("GATHER_ND", x, b.constant([[0]], I32)),
+    "BATCH_MATMUL": lambda b, x: b.op(
+        "BATCH_MATMUL", *[b.op("RESHAPE", x, [4, 12])] * 2, False, True
+    ),
     "ADD": lambda b, x: b.op("ADD", x, b.op("TRANSPOSE", x, [1, 0, 2, 3]), NONE),
     "MUL": lambda b, x: b.op("MUL", x, weights(b, 3, 1, 1, 1), NONE),
     "CONV_2D": lambda b, x: b.op("CONV_2D", x, x, weights(b, 1), SAME, 1, 1, NONE),

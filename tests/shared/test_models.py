@@ -20,7 +20,7 @@ from nndriver.formats.tflite.writer import TfliteWriter
 from tests.formats.tflite.test_decoding import assert_decoded_alike
 from tests.shared.data import DATA
 from tests.support.litert import litert_stream, run_litert
-from tests.support.models import assert_agree, refused
+from tests.support.models import assert_agree
 
 MODELS = DATA / "models"
 MANIFEST = read_manifest(MODELS)
@@ -120,21 +120,13 @@ def test_100_steps_with_state_that_the_caller_carries(service, compute):
         states[turn % 2] = outputs[1]
 
 
-NOT_BATCHED = {
-    "ssd_mobilenet_v1_coco_uint8": BOX_SELECTION,
-    "toy_transformer_kv_cache": "GATHER_ND",
-}
-
-
 @pytest.mark.parametrize("name", MANIFEST)
 def test_two_rows_at_once(litert, name):
     """For three steps, so that each row's variables are seen to be its own."""
     entry, model = MANIFEST[name], nndriver.Model.load(MODELS / f"{name}.tflite")
-    if name in NOT_BATCHED:
-        with refused(NOT_BATCHED[name]):
-            nndriver.with_batch(model, 2)
-        return
-    alone, together = litert.prepare(model), litert.prepare(nndriver.with_batch(model, 2)).stream()
+    selects_boxes = any(each.type == BOX_SELECTION for each in model.main.operations)
+    device = nndriver.open(["litert", "reference"]) if selects_boxes else litert
+    alone, together = device.prepare(model), device.prepare(nndriver.with_batch(model, 2)).stream()
     streams, photos = [alone.stream(), alone.stream()], [*samples(entry, alone.inputs).values()]
     for step in range(3 if model.variables.written else 1):
         rows = [random_inputs(entry, 2 * step + row) for row in range(2)] if step else photos[:2]

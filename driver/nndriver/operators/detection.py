@@ -50,16 +50,17 @@ def _infer_tflite_detection(call: Call) -> Inferred:
         scales=_scales(call),
     )
     boxes, scores, anchors = (call.shape(position) for position in range(3))
+    images = max(boxes[0], 1)  # LiteRT takes only one. More come from `with_batch`.
     require(
-        boxes[:2] == scores[:2] == (1, anchors[0])
+        boxes[:2] == scores[:2] == (images, anchors[0])
         and boxes[2] >= anchors[1] == 4
         and scores[2] - options.class_count in (0, 1),
         f"boxes {shape_text(boxes)}, scores {shape_text(scores)} and anchors "
-        f"{shape_text(anchors)} do not describe one image with {options.class_count} classes",
+        f"{shape_text(anchors)} do not describe images with {options.class_count} classes",
     )
     require(0 < options.overlap_threshold <= 1, "the overlap threshold must be in (0, 1]")
     count = options.max_detections * options.classes_per_detection
-    return Inferred(((1, count, 4), (1, count), (1, count), (1,)), options)
+    return Inferred(((images, count, 4), (images, count), (images, count), (images,)), options)
 
 
 def _infer_detection(call: Call) -> Inferred:

@@ -1,4 +1,6 @@
-"""LiteRT's box selection. Reductions find each box's class, and one group suppresses overlaps."""
+"""LiteRT's box selection. Reductions find each box's class, and a work group for each image
+suppresses overlaps.
+"""
 
 from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.ir import Node
@@ -27,16 +29,16 @@ def refusal(node: Node) -> str | None:
 def expanded(node: Node) -> list[Node]:
     """As nodes that have one output each."""
     (encodings, scores, anchors), options = node.inputs, node.attributes_as(Detection)
-    build, columns = NodeBuilder(node.origin), scores.shape[2]
+    build, (images, _, columns) = NodeBuilder(node.origin), scores.shape
     classes = range(columns - options.class_count, columns)  # Without the background.
     best, labels = (
         build.reduce(op, build.take(scores, 2, classes), 2) for op in ("REDUCE_MAX", "ARGMAX")
     )
-    shape = (options.max_detections, _COLUMNS[-1].stop)
+    shape = (images, options.max_detections, _COLUMNS[-1].stop)
     table = build.add("SELECT_BOXES", [encodings, best, labels, anchors], best, shape, options)
-    *parts, used = (build.take(table, 1, each) for each in _COLUMNS)
+    *parts, used = (build.take(table, 2, each) for each in _COLUMNS)
     for part, output in zip(
-        (*parts, build.reduce("REDUCE_SUM", used, 0)), node.outputs, strict=True
+        (*parts, build.reduce("REDUCE_SUM", used, 1)), node.outputs, strict=True
     ):
         build.deliver(part, output)
     return build.nodes
@@ -44,12 +46,13 @@ def expanded(node: Node) -> list[Node]:
 
 def selection_kernel(writer: KernelWriter, node: Node) -> Kernel:
     (encodings, scores, labels, anchors), options = node.inputs, node.attributes_as(Detection)
-    size, count = writer.hardware.reducing_group_size, scores.size
+    size, (images, count, _) = writer.hardware.reducing_group_size, encodings.shape
     return writer.finish(
         "select_boxes",
-        1,
+        images,
         size,
-        {"ranks": ("long", size), "chosen": ("float", node.output.shape[1])},
+        {"ranks": ("long", size), "chosen": ("float", node.output.shape[2])},
+        images=images,
         count=count,
         held=ceil_div(count, size),
         options=options,

@@ -104,7 +104,11 @@ def _batch_to_space(one: Node, many: Node, rows: Placed) -> int:
 
 
 def _fully_connected(one: Node, many: Node, rows: Placed) -> int:
-    data, weights = one.inputs[:2]
+    data, weights, bias = one.inputs[:3]
+    if rows[1]:  # A constant times a row's matrix, whose first axis becomes the result's last.
+        found = _only(rows, 1)
+        require(found.axis == 0 and weights.is_float and not bias.size, MIXES_ROWS)
+        return data.size // weights.shape[1] * found.groups
     outer = _only(rows).outer(data.shape)
     require(data.size // outer % weights.shape[1] == 0, MIXES_ROWS)
     return outer
@@ -175,6 +179,18 @@ def _gather(one: Node, many: Node, rows: Placed) -> int:
     return replace(_only(rows, 1 if rows[1] else 0), axis=axis).outer(one.output.shape)
 
 
+def _gather_nd(one: Node, many: Node, rows: Placed) -> int:
+    """Each row looks up its own indexes, in data that all rows share."""
+    found = _only(rows, 1)
+    require(found.axis < len(one.inputs[1].shape) - 1, MIXES_ROWS)
+    return found.outer(one.output.shape)
+
+
+def _box_selection(one: Node, many: Node, rows: Placed) -> int:
+    """Each image has its own boxes and scores, and all share the anchors."""
+    return _first_axis(one, many, [_common(rows[:2]), rows[2]])
+
+
 _BY_FIRST_AXIS = (
     *("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"),
     *("RESIZE_BILINEAR", "SPACE_TO_DEPTH", "TOP_INDEXES"),
@@ -191,10 +207,12 @@ _RULES: dict[str, Rule] = {
     "CONCATENATION": _concatenation,
     "FULLY_CONNECTED": _fully_connected,
     "GATHER": _gather,
+    "GATHER_ND": _gather_nd,
     "MATMUL": _matmul,
     "PAD": _pad,
     "SLICE": _slice,
     "SOFTMAX": _softmax,
+    "TFLITE_DETECTION_POSTPROCESS": _box_selection,
     "TILE": _tile,
     "TRANSPOSE": _transpose,
 }

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import nndriver
 from tests.support.models import F32, Builder, assert_matches_reference, noise, refused
 
 BOXES, CLASSES, DETECTIONS = 300, 3, 4
@@ -39,3 +40,29 @@ def test_it_matches_the_reference(opencl, reference, spread, threshold, step, ba
 def test_selection_within_each_class_is_declined(opencl):
     with refused("only by their best class; add reference", "GENERAL_FAILURE"):
         opencl.prepare(selection(3, 0.0, 0, per_class=True))
+
+
+def images(count):
+    """The first has no detection and the last has many, so that no two rows are alike."""
+    scores = (
+        noise((count, BOXES, CLASSES + 1)) + np.float32(np.linspace(-4, 0, count))[:, None, None]
+    )
+    return [noise((count, BOXES, 4)), scores]
+
+
+@pytest.mark.parametrize(
+    ("compute", "per_class"), [("opencl", False), ("reference", False), ("reference", True)]
+)
+def test_each_row_of_a_batch_is_exactly_its_own_run(request, compute, per_class):
+    device, model = request.getfixturevalue(compute), selection(3, 1.0, 1, per_class)
+    alone, inputs = device.prepare(model), images(5)
+    together = device.prepare(nndriver.with_batch(model, 5)).execute(inputs)
+    assert together[3][0] == 0 < together[3][-1]
+    for row in range(5):
+        expected = alone.execute([each[row : row + 1] for each in inputs])
+        assert [x[row : row + 1].tobytes() for x in together] == [x.tobytes() for x in expected]
+
+
+def test_litert_declines_a_batch(litert):
+    with refused("one image at a time", "GENERAL_FAILURE"):
+        litert.prepare(nndriver.with_batch(selection(3, 0.0, 0), 2))

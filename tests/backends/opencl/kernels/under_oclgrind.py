@@ -111,8 +111,9 @@ def main(mode):
         run(build)
     with suppress(nndriver.DriverError):
         run(lambda n: n.op("GATHER", n.input((3, 4)), n.input((2,), INT32, [3, -1])))
-    boxes = device.prepare(selection(3, 0.0, 1))
-    boxes.execute(noise_for(boxes))
+    for images in (1, 2):
+        boxes = device.prepare(nndriver.with_batch(selection(3, 0.0, 1), images))
+        boxes.execute(noise_for(boxes))
     depthwise.default_columns = lambda *_: 4
     for backend.tiling in (Tiling(4, 2, 2, 1, 2), Tiling(2, 4, 1, 2)):
         for kind, depth in product((FLOAT, INT8), (6, 20)):

@@ -1,6 +1,9 @@
 {# Each thread holds a few boxes. In each round the group finds the best that is left, and drops
    those that overlap it. A rank is a box's score and then its number, or LONG_MIN once it is out. #}
 {% set unroll = writer.unroll(held if held <= 8 else 1) %}
+{# Where this group's image begins, among the boxes and among the detections. #}
+{% set own_box = "(group * %d + box)" % count if images > 1 else "box" %}
+{% set own_detection = "(group * %d + detection)" % options.max_detections if images > 1 else "detection" %}
 // LiteRT decodes in double precision.
 #ifdef cl_khr_fp64
 #define WIDE(x) convert_double2(x)
@@ -14,13 +17,13 @@ for (uint each = 0; each < {{ held }}; ++each) {
     const uint number = each * {{ group_size }} + thread, box = min(number, {{ count - 1 }}u);
     const float4 code = (float4)(
 {% for part in range(4) %}
-        {{ writer.read(encodings, 1, "box * %d + %d" % (encodings.shape[2], part)) }}{{ ");" if loop.last else "," }}
+        {{ writer.read(encodings, 1, "%s * %d + %d" % (own_box, encodings.shape[2], part)) }}{{ ");" if loop.last else "," }}
 {% endfor %}
     const float4 anchor = {{ writer.read(anchors, 4, "box * 4") }};
     const float4 scales = (float4)({{ scales | join(", ") }});
     const float2 centre = convert_float2(WIDE(code.lo) / WIDE(scales.lo) * WIDE(anchor.hi) + WIDE(anchor.lo));
     const float2 reach = convert_float2(exp(WIDE(code.hi) / WIDE(scales.hi)) * WIDE(anchor.hi) / 2);
-    const float score = {{ writer.read(scores, 1, "box") }};
+    const float score = {{ writer.read(scores, 1, own_box) }};
     boxes[each] = (float4)(centre - reach, centre + reach);
     own_ranks[each] = number == box && score >= {{ score_threshold }} ? upsample(sort_key(score), ~box) : LONG_MIN;
 }
@@ -47,8 +50,8 @@ for (uint detection = 0; detection < {{ options.max_detections }}; ++detection) 
             const uint box = ~(uint)best;
             own_ranks[each] = LONG_MIN;
             vstore4(boxes[each], 0, chosen);
-            chosen[4] = {{ writer.read(labels, 1, "box") }};
-            chosen[5] = {{ writer.read(scores, 1, "box") }};
+            chosen[4] = {{ writer.read(labels, 1, own_box) }};
+            chosen[5] = {{ writer.read(scores, 1, own_box) }};
             chosen[6] = 1;
         }
     }
@@ -66,7 +69,7 @@ for (uint detection = 0; detection < {{ options.max_detections }}; ++detection) 
             own_ranks[each] = LONG_MIN;
     }
     if (thread < 7) {
-        const uint i = detection * 7 + thread;
+        const uint i = {{ own_detection }} * 7 + thread;
         const float result = chosen[thread];
         {{ writer.store(1, "i") }}
     }
