@@ -217,6 +217,12 @@ class Device(ABC):
     ) -> PreparedModel:
         """`half` lets backends keep float32 values inside the model as float16."""
 
+    def open_model(
+        self, name: str, *, version: int | str | None = None, priority: int = Priority.MEDIUM
+    ) -> PreparedModel:
+        """One that a service has loaded from a file. By default, its highest version."""
+        raise invalid("only a service has named models: use connect, or load and prepare the file")
+
     def host_array(self, shape: int | Sequence[int], dtype: DTypeLike) -> Array:
         """Zeros, in the memory from which this device reads inputs fastest."""
         try:

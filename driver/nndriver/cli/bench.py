@@ -21,7 +21,7 @@ _PROFILED_RUNS = 5
 
 
 def bench(
-    model: common.ModelPath,
+    model: common.ModelPathOrName,
     inputs: files.InputPaths = None,
     runs: Annotated[int, typer.Option(min=1, help="How many runs to time.")] = 100,
     trace: Annotated[
@@ -36,7 +36,8 @@ def bench(
     as_json: common.AsJson = False,
 ) -> None:
     """Time a model, host array to host array, and each of its kernels. Inputs default to random."""
-    loaded = common.load(model, signature, batch)
+    loaded = common.load_unless_named(model, server, signature, batch)
+    known = None if isinstance(loaded, str) else loaded
     files.check_outputs([trace] if trace else [], 1, [model, *(inputs or ())])
     with common.open_or_connect(compute, server) as device:
         start = time.perf_counter()
@@ -49,10 +50,10 @@ def bench(
         ]
     # A backend may change how it runs a model, so only runs like the last are comparable.
     profiles = [each for each in profiles if _names(each) == _names(profiles[-1])]
-    kernels = [_kernel_report(times, loaded) for times in zip(*profiles, strict=True)]
+    kernels = [_kernel_report(times, known) for times in zip(*profiles, strict=True)]
     if trace:
         profiles.sort(key=lambda profile: sum(kernel.duration_ns for kernel in profile))
-        write_trace(trace, profiles[len(profiles) // 2], loaded)
+        write_trace(trace, profiles[len(profiles) // 2], known)
 
     if as_json:
         common.print_json(
@@ -86,13 +87,13 @@ def _names(profile: Sequence[KernelTime]) -> list[str]:
     return [kernel.name for kernel in profile]
 
 
-def _kernel_report(times: Sequence[KernelTime], model: Model) -> dict[str, Any]:
+def _kernel_report(times: Sequence[KernelTime], model: Model | None) -> dict[str, Any]:
     """One kernel's figures, with None for those that the backend does not know."""
     kernel, nanoseconds = times[0], float(np.median([each.duration_ns for each in times]))
     return {
         "name": kernel.name,
         "operations": kernel.operations,
-        "types": [model.main.operations[position].type for position in kernel.operations],
+        "types": model and [model.main.operations[position].type for position in kernel.operations],
         "start_us": float(np.median([each.start_ns for each in times])) / 1e3,
         "us": nanoseconds / 1e3,
         "bytes": kernel.bytes_moved or None,

@@ -1,6 +1,7 @@
 """Options, output and progress that the commands share."""
 
 import json
+import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -23,6 +24,12 @@ from nndriver.graph.batching import with_batch
 from nndriver.interface import Device, PreparedModel
 
 ModelPath = Annotated[Path, typer.Argument(help="A .tflite file or a JSON operation list.")]
+ModelPathOrName = Annotated[
+    Path,
+    typer.Argument(
+        help="A .tflite file or a JSON operation list. With --server, also a model's name there."
+    ),
+]
 Compute = Annotated[
     str | None,
     typer.Option(
@@ -106,6 +113,17 @@ def load(path: Path, signature: str | None, batch: int | None) -> Model:
         return model if batch is None else with_batch(model, batch)
 
 
+def load_unless_named(
+    path: Path, server: str | None, signature: str | None, batch: int | None
+) -> Model | str:
+    """With a service, a word that is no file and does not look like one is a model's name."""
+    looks_like_file = len(path.parts) != 1 or path.suffix.lower() in (".tflite", ".json")
+    if server is None or looks_like_file or os.path.isfile(path):  # noqa: PTH113 (never raises)
+        return load(path, signature, batch)
+    require(signature is None and batch is None, "--signature and --batch need the model's file")
+    return str(path)
+
+
 def open_or_connect(compute: str | None, server: str | None) -> Device:
     if server is None:
         return open_device(compute)
@@ -113,7 +131,10 @@ def open_or_connect(compute: str | None, server: str | None) -> Device:
     return connect(server, _CONNECT_SECONDS)
 
 
-def prepare(device: Device, model: Model, half: bool = False) -> PreparedModel:
+def prepare(device: Device, model: Model | str, half: bool = False) -> PreparedModel:
+    if isinstance(model, str):
+        require(not half, "--half needs the model's file")
+        return device.open_model(model)
     with working(f"Compiling {len(model.main.operations)} operations"):
         return device.prepare(model, half=half)
 

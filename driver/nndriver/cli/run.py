@@ -14,7 +14,7 @@ from nndriver.model.types import Array, shape_text
 
 
 def run(
-    model: common.ModelPath,
+    model: common.ModelPathOrName,
     inputs: files.InputPaths = None,
     outputs: Annotated[
         list[Path] | None,
@@ -35,13 +35,16 @@ def run(
 ) -> None:
     """Run a model once."""
     inputs, outputs = inputs or [], outputs or []
-    loaded = common.load(model, signature, batch)
-    files.check_outputs(
-        outputs, len(loaded.outputs), [model, *inputs, *([labels] if labels else [])]
-    )
-    label_sets = [read_labels(labels)] if labels else embedded_labels(model)
+    loaded = common.load_unless_named(model, server, signature, batch)
+    sources = [*inputs, *([labels] if labels else [])]
+    label_sets = [read_labels(labels)] if labels else []
+    if not isinstance(loaded, str):
+        files.check_outputs(outputs, len(loaded.outputs), [model, *sources])
+        label_sets = label_sets or embedded_labels(model)
     with common.open_or_connect(compute, server) as device:
         prepared = common.prepare(device, loaded, half)
+        if isinstance(loaded, str):
+            files.check_outputs(outputs, len(prepared.outputs), sources)
         arrays = files.read_inputs(inputs, prepared.inputs, pixel_range)
         with common.working("Running"):
             results, timing = prepared.execute_timed(arrays)

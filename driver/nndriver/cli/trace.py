@@ -10,7 +10,9 @@ from nndriver.errors import invalid
 from nndriver.formats.model import Model
 
 
-def write_trace(path: Path, kernels: Sequence[KernelTime], model: Model) -> None:
+def write_trace(path: Path, kernels: Sequence[KernelTime], model: Model | None) -> None:
+    """Without the model, operations go by their positions alone."""
+    describe = model.main.describe_operation if model else "operation {}".format
     events: list[dict[str, Any]] = []
     track_ends: list[int] = []  # Events on one track may not overlap.
     for kernel in sorted(kernels, key=lambda each: each.start_ns):
@@ -18,7 +20,7 @@ def write_trace(path: Path, kernels: Sequence[KernelTime], model: Model) -> None
         track = next(free, len(track_ends))
         track_ends[track : track + 1] = [kernel.start_ns + kernel.duration_ns]
         details = {
-            "operations": [*map(model.main.describe_operation, kernel.operations)],
+            "operations": [*map(describe, kernel.operations)],
             "bytes": kernel.bytes_moved,
             "arithmetic": kernel.arithmetic,
         }

@@ -59,6 +59,14 @@ class AsyncDevice:
             await asyncio.to_thread(prepare, model, half=half, priority=priority)
         )
 
+    async def open_model(
+        self, name: str, *, version: int | str | None = None, priority: int = Priority.MEDIUM
+    ) -> AsyncPreparedModel:
+        open_model = self.blocking.open_model
+        return AsyncPreparedModel(
+            await asyncio.to_thread(open_model, name, version=version, priority=priority)
+        )
+
     async def close(self) -> None:
         await asyncio.to_thread(self.blocking.close)
 

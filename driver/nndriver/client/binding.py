@@ -4,7 +4,7 @@ import math
 import warnings
 from collections import Counter
 from contextlib import suppress
-from typing import cast
+from typing import NamedTuple, cast
 
 from nndriver.client.connection import Connection
 from nndriver.client.recovery import UploadPolicy
@@ -18,6 +18,13 @@ from nndriver.transport import wire
 from nndriver.transport.memory import aligned
 from nndriver.transport.uploads import Upload
 from nndriver.v1 import driver_pb2 as pb
+
+
+class ModelName(NamedTuple):
+    """Of a model that the service has loaded from a file."""
+
+    name: str
+    version: str
 
 
 class Binding:
@@ -37,21 +44,28 @@ class Binding:
 
 class BoundModel:
     def __init__(
-        self, connection: Connection, upload: Upload | None, priority: Priority = Priority.MEDIUM
+        self,
+        connection: Connection,
+        source: Upload | ModelName | None,
+        priority: Priority = Priority.MEDIUM,
     ) -> None:
-        """Without an upload, a service that has lost the model cannot be given it again."""
-        self.connection, self._upload, self._priority = connection, upload, priority
+        """Without a source, a service that has lost the model cannot be given it again."""
+        self.connection, self._source, self._priority = connection, source, priority
         self.uploads = UploadPolicy()
         self.is_released = False
         self._lock = new_lock()
         self._warnings_shown: Counter[str] = Counter()
 
     @property
+    def is_named(self) -> bool:
+        return isinstance(self._source, ModelName)
+
+    @property
     def upload(self) -> Upload:
-        if self._upload is None:
+        if not isinstance(source := self._source, Upload):
             message = f"the service at {self.connection.address} no longer has the model"
             raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message)
-        return self._upload
+        return source
 
     def prepare(self, interrupted: bool, key: str = "") -> None:
         session = self.connection.session()
@@ -67,6 +81,8 @@ class BoundModel:
         self.binding = Binding(session, response, is_cleared)
         self.inputs = [*map(wire.decode_tensor_info, response.inputs)]
         self.outputs = [*map(wire.decode_tensor_info, response.outputs)]
+        self.variables = tuple(response.variables)
+        """Only of a named model."""
         self.plain_types = [None if x.dtype.hasobject else (x.dtype,) for x in self.inputs]
         """Strings are never sent as they come."""
         known = (each for each in self.outputs if is_known(each.shape))
@@ -99,6 +115,10 @@ class BoundModel:
                 self.adopt(session, session.at_home(prepare))
             return self.binding
 
+    def await_named(self, session: Session, interrupted: bool) -> None:
+        """For a replica that lacks a named model's key, perhaps because it is still loading it."""
+        self._prepare(session, "", interrupted, self.binding.key)
+
     def check_usable(self) -> None:
         if self.is_released:
             raise invalid("the prepared model has been released")
@@ -106,7 +126,7 @@ class BoundModel:
             self.connection.check_open()
 
     def release(self) -> None:
-        self.is_released, self._upload = True, None
+        self.is_released, self._source = True, None
         if handle := self.binding.handle:
             handle.release()
 
@@ -125,6 +145,13 @@ class BoundModel:
         request = pb.PrepareRequest(
             session=name, priority=self._priority, key=key, portable=True, interrupted=interrupted
         )
+        if isinstance(source := self._source, ModelName):
+            request.name, request.version = source
+            try:
+                return cast(pb.PrepareResponse, session.call("Prepare", request))
+            except UnknownName:  # Going on with other weights would change results unannounced.
+                message = f"the model {source.name!r} has been replaced: open it again"
+                raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message) from None
         if key:
             with suppress(UnknownName):
                 return cast(pb.PrepareResponse, session.call("Prepare", request))

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 
 from nndriver.client.background import in_thread, settle
-from nndriver.client.binding import BoundModel
+from nndriver.client.binding import BoundModel, ModelName
 from nndriver.client.connection import RECONNECT_SECONDS, Connection
 from nndriver.client.credentials import Credentials, FilePath
 from nndriver.client.hal_calls import RemoteBuffer
@@ -71,6 +71,18 @@ class RemoteDevice(Device):
         bound = BoundModel(self._connection, Upload.of(model, half), level_of(Priority, priority))
         self._connection.persist(bound.prepare)
         return RemotePreparedModel(bound, model.variables.read + model.variables.written)
+
+    def open_model(
+        self, name: str, *, version: int | str | None = None, priority: int = Priority.MEDIUM
+    ) -> RemotePreparedModel:
+        require(
+            isinstance(name, str) and name and name.isprintable(), f"{name!r} is not a model's name"
+        )
+        stated = "" if version is None else str(version)
+        require(version is None or stated.isdecimal(), f"{version!r} is not a version's number")
+        bound = BoundModel(self._connection, ModelName(name, stated), level_of(Priority, priority))
+        self._connection.persist(bound.prepare)
+        return RemotePreparedModel(bound, bound.variables)
 
     def prepare_in_background(
         self,

@@ -10,6 +10,7 @@ import numpy as np
 from nndriver.backend.context import cancelled
 from nndriver.client.background import in_thread, settle
 from nndriver.client.binding import Binding, BoundModel
+from nndriver.client.recovery import TRIES_FOR_HOME
 from nndriver.client.transports.base import Arrays, Fields, Lost, Outcome, Transport, checked
 from nndriver.client.transports.rpc import inline_request, outcome_of
 from nndriver.engine.inputs import as_array, at_input, check_count
@@ -112,7 +113,7 @@ class Execution:
 
     def _attempt(self, binding: Binding) -> Outcome:
         """By the model's handle, or where that is unknown by its key, or else with the model."""
-        model, session = self._model, binding.session
+        model, session, misses = self._model, binding.session, 0
         while True:
             is_by_key, is_upload = session.is_spread, False
             try:
@@ -129,6 +130,11 @@ class Execution:
                 session.note_unknown()
                 if is_upload:
                     raise
+                if is_by_key and model.is_named:
+                    if (misses := misses + 1) == TRIES_FOR_HOME:
+                        raise
+                    model.await_named(session, self._is_interrupted)
+                    continue
                 self._must_upload = is_by_key
                 if is_by_key and not self._burst:  # A burst stays with one replica.
                     model.uploads.note_miss()

@@ -69,7 +69,6 @@ class Server:
         self._loop = background_loop("nndriver-server")
         device.get_capabilities()  # The first time, it reads the driver's source.
         self.models = ModelCache(device, watch or Watch(), settings)
-        self.service = DriverService(device, self.models, settings.unsupported_operations)
         self.named_models = NamedModels(
             lambda upload: self.on_loop(self.models.open(upload)),
             device.scheduler,
@@ -79,6 +78,9 @@ class Server:
         self._health, self._streams = Health((DRIVER, INFERENCE)), OpenStreams()
         self.inference = InferenceService(
             self.named_models, device.scheduler, lambda: self._health.is_serving
+        )
+        self.service = DriverService(
+            device, self.models, self.inference.find, settings.unsupported_operations
         )
         self.address = self.on_loop(self._start(address, settings, is_one_of_many, inherited))
         """With the real port, where 0 asked for any."""

@@ -608,6 +608,8 @@ class PrepareRequest(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     PORTABLE_FIELD_NUMBER: _builtins.int
     INTERRUPTED_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
     session: _builtins.str
     """From OpenSession."""
     half: _builtins.bool
@@ -636,6 +638,13 @@ class PrepareRequest(_message.Message):
     """Says that this repeats a call which was cut off. If the model was in use when a worker of this
     service just ended, the call fails with DEVICE_UNAVAILABLE, and so cannot end it again.
     """
+    name: _builtins.str
+    """A model that the service has loaded from a file, in place of the model and half. The call waits
+    while it loads. With `key`, it is that content or none: if the file has been replaced since
+    and the old content is gone, the key is unknown.
+    """
+    version: _builtins.str
+    """Of the named model. Empty for the highest."""
     @_builtins.property
     def model(self) -> Global___Model: ...
     def __init__(
@@ -652,10 +661,12 @@ class PrepareRequest(_message.Message):
         key: _builtins.str = ...,
         portable: _builtins.bool = ...,
         interrupted: _builtins.bool = ...,
+        name: _builtins.str = ...,
+        version: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache", b"_cache", "_cache_token", b"_cache_token", "_preference", b"_preference", "_priority", b"_priority", "_timeout_ns", b"_timeout_ns", "cache", b"cache", "cache_token", b"cache_token", "model", b"model", "preference", b"preference", "priority", b"priority", "timeout_ns", b"timeout_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache", b"_cache", "_cache_token", b"_cache_token", "_preference", b"_preference", "_priority", b"_priority", "_timeout_ns", b"_timeout_ns", "cache", b"cache", "cache_token", b"cache_token", "half", b"half", "interrupted", b"interrupted", "key", b"key", "model", b"model", "portable", b"portable", "preference", b"preference", "priority", b"priority", "session", b"session", "timeout_ns", b"timeout_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache", b"_cache", "_cache_token", b"_cache_token", "_preference", b"_preference", "_priority", b"_priority", "_timeout_ns", b"_timeout_ns", "cache", b"cache", "cache_token", b"cache_token", "half", b"half", "interrupted", b"interrupted", "key", b"key", "model", b"model", "name", b"name", "portable", b"portable", "preference", b"preference", "priority", b"priority", "session", b"session", "timeout_ns", b"timeout_ns", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache: _TypeAlias = _typing.Literal["cache"]  # noqa: Y015
     _WhichOneofArgType__cache: _TypeAlias = _typing.Literal["_cache", b"_cache"]  # noqa: Y015
@@ -713,6 +724,7 @@ class PrepareResponse(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     CACHE_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    VARIABLES_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     """Names the prepared model in later calls. Whoever knows it can use the model."""
     cache: _builtins.bytes
@@ -733,6 +745,10 @@ class PrepareResponse(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What the user should know, such as a backend that failed to compile its part."""
 
+    @_builtins.property
+    def variables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """For a model that was asked for by name: the names of its variables."""
+
     def __init__(
         self,
         *,
@@ -743,10 +759,11 @@ class PrepareResponse(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         cache: _builtins.bytes = ...,
         key: _builtins.str = ...,
+        variables: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "handle", b"handle", "inputs", b"inputs", "key", b"key", "outputs", b"outputs", "placement", b"placement", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache", b"cache", "handle", b"handle", "inputs", b"inputs", "key", b"key", "outputs", b"outputs", "placement", b"placement", "variables", b"variables", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

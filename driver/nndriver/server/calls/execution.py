@@ -29,6 +29,8 @@ class ClientModel:
     client: Hashable
     priority: Priority = Priority.MEDIUM
     preference: Preference = Preference.FAST_SINGLE_ANSWER
+    name: str = ""
+    """If it was opened by its name. For metrics."""
 
 
 class Execution(ABC):
@@ -54,7 +56,7 @@ class Execution(ABC):
     def _new_request(self, inputs: object, timeout: float | None) -> Request:
         owner = self.owner
         request = Request(owner.model, inputs, None, owner.client, owner.priority)
-        request.loop_timeout = self._loop_timeout
+        request.loop_timeout, request.model_name = self._loop_timeout, owner.name
         if timeout is not None:
             request.deadline = deadline_after(timeout)
         if self._is_timed:

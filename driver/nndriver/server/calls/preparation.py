@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
 
 from nndriver.backend.context import deadline_after
@@ -14,9 +14,13 @@ from nndriver.model.content import Content
 from nndriver.server.calls.execution import ClientModel, timeout_of
 from nndriver.server.calls.sessions import Session, Sessions
 from nndriver.server.models.cache import ModelCache
+from nndriver.server.models.named import NamedModel
 from nndriver.transport import hal_cache, wire
 from nndriver.transport.uploads import Upload
 from nndriver.v1 import driver_pb2 as pb
+
+FindNamed = Callable[[str, str, float], Awaitable[NamedModel]]
+"""From a name, a version and a deadline."""
 
 _log = logging.getLogger(__name__)
 
@@ -37,14 +41,15 @@ class Caller:
 
 class Preparation:
     def __init__(
-        self, sessions: Sessions, models: ModelCache, request: pb.PrepareRequest, caller: Caller
+        self,
+        sessions: Sessions,
+        models: ModelCache,
+        find_named: FindNamed,
+        request: pb.PrepareRequest,
+        caller: Caller,
     ) -> None:
-        self._sessions, self._models, self._request, self._caller = (
-            sessions,
-            models,
-            request,
-            caller,
-        )
+        self._sessions, self._models, self._find_named = sessions, models, find_named
+        self._request, self._caller = request, caller
         self._session: Session | None = None
         try:
             self._session = sessions.named(request.session)
@@ -57,11 +62,14 @@ class Preparation:
 
     async def validate(self) -> None:
         request, interrupted = self._request, self._request.interrupted
-        sources = request.HasField("model") + request.HasField("cache") + bool(request.key)
-        require(sources <= 1, "the request has more than one of a model, a cache and a key")
+        is_known = bool(request.key or request.name)
+        sources = request.HasField("model") + request.HasField("cache") + is_known
+        require(sources <= 1, "the request has more than one of a model, a cache and a key or name")
+        require(request.name or not request.version, "a version needs a name")
+        require(not (request.name and request.half), "a named model cannot be opened with half")
         if request.HasField("cache_token") or request.HasField("cache"):
             hal_cache.check_token(request.cache_token)
-            require(not request.key, "a cache is made from a model, and not from its key")
+            require(not is_known, "a cache is made from a model, and not from its key or name")
         if request.HasField("cache"):
             request = self._request = await asyncio.to_thread(
                 hal_cache.unpack, request.cache, request.cache_token
@@ -71,8 +79,12 @@ class Preparation:
             self._preference = level_of(Preference, request.preference)
         if request.HasField("priority"):
             self._priority = level_of(Priority, request.priority)
-        if request.key:
-            self._candidate = await self._models.recall(request.key, self._client, interrupted)
+        key = request.key
+        if request.name:
+            named = await self._find_named(request.name, request.version, self._deadline)
+            key = key or named.cached.key
+        if key:
+            self._candidate = await self._models.recall(key, self._client, interrupted)
         else:
             self._upload = await self._caller.upload(request.model, request.half)
             self._candidate = await self._models.validate(self._upload, self._client, interrupted)
@@ -96,6 +108,9 @@ class Preparation:
             outputs=map(wire.encode_tensor_info, executable.outputs),
             warnings=executable.warnings,
         )
+        if request.name:
+            variables = executable.model.variables
+            response.variables.extend(dict.fromkeys(variables.read + variables.written))
         if request.HasField("cache_token"):
             response.cache = await asyncio.to_thread(
                 hal_cache.pack, self._upload, request.cache_token, self._preference, self._priority
@@ -103,7 +118,7 @@ class Preparation:
         if session is None:
             self._models.keep_a_while(model)
             return response
-        owned = ClientModel(model, self._client, self._priority, self._preference)
+        owned = ClientModel(model, self._client, self._priority, self._preference, request.name)
         response.handle = self._sessions.add(session, owned, is_model=True)
         backends = ", ".join(dict.fromkeys(response.placement))
         _log.debug("session %d prepared model %d on %s", session.number, model.number, backends)

@@ -21,7 +21,7 @@ from nndriver.server.calls.execution import (
     timeout_of,
 )
 from nndriver.server.calls.hal_execution import HalExecution
-from nndriver.server.calls.preparation import Caller, Preparation
+from nndriver.server.calls.preparation import Caller, FindNamed, Preparation
 from nndriver.server.calls.sessions import Sessions
 from nndriver.server.models.cache import ModelCache
 from nndriver.server.monitoring import metrics
@@ -41,10 +41,14 @@ class DriverService:
     """Its coroutines run on the event loop, and leave all slow work to other threads."""
 
     def __init__(
-        self, device: LocalDevice, models: ModelCache, unsupported: frozenset[int] = frozenset()
+        self,
+        device: LocalDevice,
+        models: ModelCache,
+        find_named: FindNamed,
+        unsupported: frozenset[int] = frozenset(),
     ) -> None:
         self.scheduler, self.sessions, self.models = device.scheduler, Sessions(), models
-        self._device, self._unsupported = device, unsupported
+        self._device, self._find_named, self._unsupported = device, find_named, unsupported
         self.local_socket = self.local_secret = ""
 
     async def call(self, call: pb.Call, caller: Caller) -> pb.Reply:
@@ -117,8 +121,11 @@ class DriverService:
                 )
         return pb.GetSupportedOperationsResponse(operations=map(wire.encode_support, answers))
 
+    def preparation(self, request: pb.PrepareRequest, caller: Caller) -> Preparation:
+        return Preparation(self.sessions, self.models, self._find_named, request, caller)
+
     async def Prepare(self, request: pb.PrepareRequest, caller: Caller) -> pb.PrepareResponse:
-        preparation = Preparation(self.sessions, self.models, request, caller)
+        preparation = self.preparation(request, caller)
         await preparation.validate()
         return await preparation.compile()
 

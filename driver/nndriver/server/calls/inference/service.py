@@ -55,7 +55,7 @@ class InferenceService:
         with metrics.counting_refusals():
             parameters.check_known(request.parameters, "timeout")
             deadline = deadline_after(parameters.timeout_of(request))
-            model = await self._find(request.model_name, request.model_version, deadline)
+            model = await self.find(request.model_name, request.model_version, deadline)
         with metrics.counting_refusals(model.name):
             signature = self._signature(model)
             return InferenceExecution(
@@ -106,7 +106,7 @@ class InferenceService:
         self, request: pb.ModelMetadataRequest, caller: Caller
     ) -> pb.ModelMetadataResponse:
         model, response = (
-            await self._find(request.name, request.version),
+            await self.find(request.name, request.version),
             pb.ModelMetadataResponse(),
         )
         response.name, response.platform = model.name, model.platform
@@ -120,7 +120,7 @@ class InferenceService:
     async def ModelConfig(
         self, request: pb.ModelConfigRequest, caller: Caller
     ) -> pb.ModelConfigResponse:
-        model = await self._find(request.name, request.version)
+        model = await self.find(request.name, request.version)
         config = pb.ModelConfig(name=model.name, platform=model.platform)
         for port in self._signature(model).inputs.values():
             config.input.add(name=port.name, data_type=_data_type(port), dims=port.extents)
@@ -149,7 +149,7 @@ class InferenceService:
             self._signatures[model] = Signature(model.cached.executable.inputs, model.outputs)
         return self._signatures[model]
 
-    async def _find(self, name: str, version: str, deadline: float = math.inf) -> NamedModel:
+    async def find(self, name: str, version: str, deadline: float = math.inf) -> NamedModel:
         entry = await self._models.settled(name, deadline)
         if entry is None:
             known = ", ".join(map(repr, sorted(self._models.entries)))

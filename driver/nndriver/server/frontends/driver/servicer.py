@@ -16,7 +16,7 @@ from nndriver.model.content import ContentWriter
 from nndriver.server.calls.awaiting import free_in_background
 from nndriver.server.calls.execution import timeout_of
 from nndriver.server.calls.hal_execution import HalExecution
-from nndriver.server.calls.preparation import Caller, Preparation
+from nndriver.server.calls.preparation import Caller
 from nndriver.server.calls.service import UNARY_METHODS, DriverService
 from nndriver.server.frontends.failures import Context, abort, failure_of
 from nndriver.server.frontends.grpc_calls import OpenStreams, client_of, stated_client
@@ -60,8 +60,7 @@ class DriverServicer:
 
     @_reporting
     async def PrepareInBackground(self, request: pb.PrepareRequest, context: Context) -> None:
-        service, caller = self._service, Caller(client_of(context))
-        preparation = Preparation(service.sessions, service.models, request, caller)
+        preparation = self._service.preparation(request, Caller(client_of(context)))
         await preparation.validate()
         await context.write(pb.PrepareProgress())
         await context.write(pb.PrepareProgress(prepared=await preparation.compile()))
