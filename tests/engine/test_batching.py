@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from queue import SimpleQueue
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from nndriver.server.server import Server
 from nndriver.server.settings import Settings
 from nndriver.transport.address import Address
 from nndriver.transport.uploads import Upload
-from tests.support.models import Builder, negation, noise
+from tests.support.models import I32, Builder, negation, noise
 from tests.support.service import eventually
 
 ROW = negation((1, 4))
@@ -183,3 +184,38 @@ def test_a_crowd_of_clients_gets_what_each_would_get_alone(
         assert min(largest, 2) <= max(sizes) <= largest
         assert eventually(lambda: not opencl.scheduler.running)
         assert eventually(lambda: not len(server.models))
+
+
+def submit_rows(server, model, inputs):
+    """Gives the request, and a queue that receives it when it is done."""
+    loaded, done = server.on_loop(server.models.open(Upload.of(model))), SimpleQueue()
+    request = Request(loaded, inputs, done.put, client="one", rows=len(inputs[0]))
+    server.service.scheduler.submit(request)
+    return request, done
+
+
+def test_the_rows_of_one_request_are_batched_and_joined_in_order(server):
+    _held = server.on_loop(server.models.open(Upload.of(ROW)))
+    compile_batches(server, ROW, 8)
+    x = noise((11, 4))
+    request, done = submit_rows(server, ROW, [x])
+    np.testing.assert_array_equal(done.get(timeout=60).result()[0], -x, strict=True)
+    assert 8 in [each.batch_size for each in request.parts] and done.empty()
+
+
+def test_a_request_fails_with_any_of_its_rows(server):
+    builder = Builder(extended=True)
+    model = builder.model(builder.op("FLOOR_DIV", *(builder.input([1, 1], I32) for _ in "ab")))
+    _, done = submit_rows(server, model, [np.int32([[4], [4], [4]]), np.int32([[2], [0], [1]])])
+    assert done.get(timeout=60).error.status is ErrorStatus.INVALID_ARGUMENT
+
+
+def test_rows_count_towards_the_queue_and_leave_it_with_their_request(server, far, backend):
+    prepared = far.prepare(ROW)
+    compile_batches(server, ROW, 8)
+    with crowded(backend, prepared, [row(0)]), limits.applied(limits.Limits(queue_length=8)):
+        request, done = submit_rows(server, ROW, [noise((5, 4))])
+        assert all_wait(server, 5)
+        assert "queue_length=8" in submit_rows(server, ROW, [noise((4, 4))])[0].error.message
+        server.service.scheduler.cancel(request)
+        assert done.get_nowait().error and all_wait(server, 0)

@@ -7,13 +7,20 @@ from nndriver.engine.inputs import checked_inputs
 from nndriver.engine.outputs import check_output_sizes
 from nndriver.engine.queue import RequestQueue
 from nndriver.engine.request import Request
+from nndriver.engine.rows import split_rows
 
 
 def admit(request: Request, queue: RequestQueue) -> None:
     """Raises a DriverError to refuse it."""
+    if request.read_inputs:
+        request.inputs = request.read_inputs()
     model, inputs, client = request.model, request.inputs, request.client
     executable = model.executable
-    if type(inputs) is list and executable.usual_inputs == [
+    if request.rows > 1:
+        request.parts = split_rows(request)
+        for part in request.parts:
+            admit(part, queue)
+    elif type(inputs) is list and executable.usual_inputs == [
         type(each) is np.ndarray and (each.dtype, each.shape) for each in inputs
     ]:
         request.is_usual = True
@@ -30,7 +37,7 @@ def admit(request: Request, queue: RequestQueue) -> None:
         size = sum(each.nbytes for each in inputs if isinstance(each, np.ndarray))
         limits.check("request_bytes", size, "the inputs")
     if queue.clients:
-        waiting = queue.length_of(client) + 1
+        waiting = queue.length_of(client) + request.rows
         limits.check("queue_length", waiting, "this client's waiting calls", transient=True)
     if request.message_bytes:
         account = budget.Account(client=client)

@@ -21,7 +21,7 @@ def run_alone(request: Request) -> None:
     executable, monitor, dumps = model.executable, model.monitor, model.dumps
     if monitor:
         monitor.begin(request)
-    start = time.perf_counter_ns()
+    start = request.start_ns = time.perf_counter_ns()
     try:
         if request.is_cancelled or request.deadline < math.inf:
             request.check()
@@ -51,7 +51,9 @@ def run_alone(request: Request) -> None:
 
 def run_batch(requests: list[Request], executable: Executable, rows: list[Array]) -> bool:
     """`rows` are the inputs of the whole batch. False if it failed, and no request has a result."""
+    start = time.perf_counter_ns()
     for request in requests:
+        request.start_ns = start
         if request.is_cancelled or request.deadline < math.inf:
             request.error = _error_of(request.check)
     if (outputs := run_rows(executable, rows, requests[0].model.monitor)) is None:

@@ -1,6 +1,6 @@
 """The one form that a run takes, whichever way it came."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,9 +40,20 @@ class Request(RunContext):
     """The memory that a front end holds for this request."""
     model_name: str | None = ""
     """For metrics. None leaves it out of them."""
+    read_inputs: Callable[[], Any] | None = None
+    """Gives `inputs` at admission, where they are copies of memory that changes between runs."""
+    rows: int = 1
+    """Above 1, the inputs and outputs are those of so many runs, joined along the first axis.
+
+    Such a request has no state, and is for `submit` and not for `run`.
+    """
 
     # The engine fills in the rest.
     arrival_ns: int = 0
+    start_ns: int = 0
+    """When its run began."""
+    parts: Sequence["Request"] = ()
+    """The request of each of its `rows`."""
     is_usual: bool = False
     """The inputs have the types and shapes that the model was compiled for."""
     is_batchable: bool = False

@@ -18,6 +18,7 @@ from nndriver.engine.batch_sizes import BatchSizes
 from nndriver.engine.execution import run_alone, run_batch
 from nndriver.engine.queue import RequestQueue
 from nndriver.engine.request import Request
+from nndriver.engine.rows import join_when_done
 from nndriver.errors import DriverError, detached, missed_deadline
 from nndriver.forking import new_lock, notify_after_fork
 
@@ -117,6 +118,8 @@ class Scheduler:
     def cancel(self, request: Request) -> None:
         """A waiting request leaves the queue. One that runs stops at its next loop turn."""
         request.is_cancelled = True
+        for part in request.parts:
+            self.cancel(part)
         with self._lock:
             was_waiting = self._queue.remove(request)
         if was_waiting:
@@ -147,12 +150,20 @@ class Scheduler:
             time.sleep(0.001)
 
     def _admit(self, request: Request) -> bool:
+        """False if it is not to be queued: it was refused, or its rows were queued instead."""
         request.arrival_ns, request.while_compiling = perf_counter_ns(), self._compiling
         try:
             admit(request, self._queue)
         except Exception as cause:
             request.error = detached(cause)
             self._finish(request)
+            return False
+        if request.parts:
+            join_when_done(request, self._finish)
+            with self._lock:
+                for part in request.parts:
+                    self._enqueue(part)
+                self._wake_worker()
             return False
         return True
 
