@@ -141,6 +141,9 @@ class Connection:
         timeout = min(end - time.monotonic(), _LONGEST_SECONDS)
         try:
             found = self.grpc.call("GetCapabilities", pb.GetCapabilitiesRequest(), None, timeout)
+        except Lost:
+            self._credentials.check_permission()
+            raise
         except DriverError as error:
             if error.status is not ErrorStatus.MISSED_DEADLINE_TRANSIENT:
                 raise

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import ssl
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import NoReturn
 
 import grpc
 
-from nndriver.errors import invalid, require
+from nndriver.errors import DriverError, ErrorStatus, invalid, require
 from nndriver.transport.address import Address
 from nndriver.transport.secrets import TOKEN_VARIABLE, check_certificates, read_secret
 
@@ -20,6 +21,7 @@ FilePath = str | os.PathLike[str]
 _SOCKET_HOST = "localhost"
 """The name that a certificate must have for a Unix socket."""
 _LOOK_SECONDS = 2
+_SECOND_LOOK_SECONDS = 0.1
 _HOST_MISMATCHES = (62, 64)  # OpenSSL's codes, for a name and for an IP address.
 _HTTP2_SETTINGS = 4
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes.fromhex("000000040000000000")
@@ -64,6 +66,26 @@ class Credentials:
         with suppress(OSError):
             if cause := self._tls_fault() if self._tls else self._clear_text_fault():
                 raise invalid(f"the TLS handshake with {self._address} failed: {cause}") from None
+
+    def check_permission(self) -> None:
+        """After a failure to connect. Raises if this user may not open the Unix socket."""
+        if not self._is_denied():
+            return
+        time.sleep(_SECOND_LOOK_SECONDS)  # A socket is private for a moment after it is made.
+        if self._is_denied():
+            raise DriverError(
+                ErrorStatus.DEVICE_UNAVAILABLE,
+                f"cannot open {self._address}: permission denied; this user needs access to its "
+                "folder, and to the socket, which serve --socket-group or --socket-mode gives",
+            ) from None
+
+    def _is_denied(self) -> bool:
+        try:
+            if self._address.socket_path:
+                self._open_socket().close()
+        except OSError as error:
+            return isinstance(error, PermissionError)
+        return False
 
     def _authorization(self, token: str | None) -> tuple[tuple[str, str], ...]:
         source = TOKEN_VARIABLE if token is None else "the token"

@@ -141,7 +141,7 @@ class Server:
         if inherited and inherited.local:
             self.listener.start(address, nullcontext(inherited.local))
         else:
-            self.listener.start(address, listening_locally(address, is_one_of_many))
+            self.listener.start(address, listening_locally(address, is_one_of_many, access.socket))
         if self.named_models.is_loaded:
             await self._health.begin_serving()
         await self._grpc.start()

@@ -6,12 +6,13 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from nndriver.cli import common
-from nndriver.cli.serve import access_options
+from nndriver.cli.serve import access_options, socket_options
 from nndriver.cli.serve import arm_options as arm
 from nndriver.cli.serve import service_options as operation
 from nndriver.cli.serve.limit_option import Limit, parse_limits
@@ -46,6 +47,8 @@ def serve(
     tls_client_ca: access_options.TlsClientCa = None,
     token_file: access_options.TokenFile = None,
     allow_insecure: access_options.AllowInsecure = False,
+    socket_mode: socket_options.SocketMode = None,
+    socket_group: socket_options.SocketGroup = None,
     models: Models = None,
     model_folder: ModelFolder = None,
     workers: operation.Workers = None,
@@ -82,6 +85,7 @@ def serve(
     access = access_options.checked_access(
         address, tls_cert, tls_key, tls_client_ca, token_file, allow_insecure
     )
+    permissions = socket_options.socket_permissions(address, socket_mode, socket_group)
     # Warnings are printed later, because scripts read the address from the first line.
     notes: list[str] = []
     arm.note_options_without_effect(context, notes)
@@ -98,7 +102,7 @@ def serve(
         model_folder=model_folder,
         store_folder=operation.store_folder(store),
         max_batch=max_batch,
-        access=access,
+        access=replace(access, socket=permissions),
         limits=parse_limits([*_TUNING_LIMITS * is_tuning, *(limit or ())]),
     )
     config = WorkerConfig(

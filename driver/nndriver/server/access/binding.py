@@ -1,7 +1,6 @@
 """Binds a service's address, and refuses one that another service holds."""
 
 import errno
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ import grpc
 from nndriver.errors import DriverError, ErrorStatus, require
 from nndriver.server.access import tls
 from nndriver.server.access.inherited import InheritedListeners
+from nndriver.server.access.socket_files import PRIVATE, SocketPermissions, creating_privately
 from nndriver.server.access.tokens import Access
 from nndriver.transport.address import Address
 
@@ -42,29 +42,35 @@ def bind_server(
     if inherited:
         inherited.attach(add_port)
         return address
-    with _binding_privately(address):
+    with _binding(address, access.socket):
         return replace(address, port=add_port(str(address)))
 
 
 @contextmanager
-def _binding_privately(address: Address) -> Iterator[None]:
-    """Wraps a bind, so that a Unix socket replaces only a stale one and is never open to others."""
-    umask = os.umask(0o177)
+def _binding(address: Address, permissions: SocketPermissions) -> Iterator[None]:
+    """Wraps a bind. A Unix socket replaces only a stale one, and is never more open than asked."""
     try:
         if address.socket_path:
             _remove_if_stale(address, address.socket_path)
-        yield
+        with creating_privately():
+            yield
     except (RuntimeError, OSError):
         raise cannot_listen(address) from None
-    finally:
-        os.umask(umask)
+    try:
+        if address.socket_path:
+            permissions.apply(address.socket_path)
+    except OSError as error:
+        why = f"cannot give it that group or mode ({error.strerror}); is this user in the group?"
+        raise cannot_listen(address, why) from None
 
 
 @contextmanager
-def listening(address: Address) -> Iterator[list[socket.socket]]:
+def listening(
+    address: Address, permissions: SocketPermissions = PRIVATE
+) -> Iterator[list[socket.socket]]:
     """Non-blocking listening sockets: one, or one for each address that a host's name has."""
     with ExitStack() as cleanup:
-        with _binding_privately(address):
+        with _binding(address, permissions):
             if address.socket_path:
                 listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
                 listener.bind(str(address.socket_path))

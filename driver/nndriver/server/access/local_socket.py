@@ -4,10 +4,11 @@ import errno
 import secrets
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from nndriver.server.access.socket_files import SocketPermissions, creating_privately
 from nndriver.transport.address import LOCAL_PREFIX, LOCAL_SUFFIX, Address
 
 
@@ -18,7 +19,9 @@ class LocalSocket(NamedTuple):
 
 
 @contextmanager
-def listening_locally(address: Address, is_one_of_many: bool) -> Iterator[LocalSocket]:
+def listening_locally(
+    address: Address, is_one_of_many: bool, permissions: SocketPermissions
+) -> Iterator[LocalSocket]:
     """A service's only worker gets a name that follows from its address. Others get random ones.
 
     Beside a Unix socket it is a file, which reaches containers that share the folder.
@@ -26,7 +29,7 @@ def listening_locally(address: Address, is_one_of_many: bool) -> Iterator[LocalS
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         file = address.socket_path and Path(f"{address.socket_path}{LOCAL_SUFFIX}")
-        if file and not is_one_of_many and _bind_file(listener, file):
+        if file and not is_one_of_many and _bind_file(listener, file, permissions):
             cleanup.callback(file.absolute().unlink, missing_ok=True)
             name = LOCAL_SUFFIX
         else:
@@ -39,15 +42,17 @@ def listening_locally(address: Address, is_one_of_many: bool) -> Iterator[LocalS
         yield LocalSocket(listener, name)
 
 
-def _bind_file(listener: socket.socket, path: Path) -> bool:
+def _bind_file(listener: socket.socket, path: Path, permissions: SocketPermissions) -> bool:
     try:
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
             if path.is_socket() and probe.connect_ex(str(path)) == errno.ECONNREFUSED:
                 path.unlink()  # A service that was killed left it.
-        listener.bind(str(path))
-        path.chmod(0o600)  # Nobody can connect before `listen`.
+        with creating_privately():
+            listener.bind(str(path))
     except OSError:
         return False
+    with suppress(OSError):  # It stays private, and other users' clients use gRPC.
+        permissions.apply(path)
     return True
 
 

@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 
 from nndriver.errors import require
+from nndriver.server.access.socket_files import PRIVATE, SocketPermissions
 from nndriver.transport.secrets import TOKEN_VARIABLE, read_secret
 
 _MAX_TOKEN_LENGTH = 4096  # Metadata of 8 KiB is the most that gRPC is sure to take.
@@ -33,6 +34,7 @@ class Access:
     tls_client_ca: Path | None = None
     token_file: Path | None = None
     token_in_environment: bool = False
+    socket: SocketPermissions = PRIVATE
 
     @property
     def has_token(self) -> bool:

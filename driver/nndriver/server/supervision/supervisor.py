@@ -82,11 +82,12 @@ class Supervisor:
         """The address is bound only when the first worker has shown that its backends work."""
         if not self._listeners:
             self._worker_count = self._worker_count or started.peers
-            self._listeners = self._listening.enter_context(listening(self.address))
+            permissions = self._config.settings.access.socket
+            self._listeners = self._listening.enter_context(listening(self.address, permissions))
             if not self.address.socket_path:
                 self.address = replace(self.address, port=self._listeners[0].getsockname()[1])
             for _ in range(self._worker_count):
-                binding = listening_locally(self.address, is_one_of_many=self._worker_count > 1)
+                binding = listening_locally(self.address, self._worker_count > 1, permissions)
                 self._local_sockets.append(self._listening.enter_context(binding))
         local = self._local_sockets[number]
         assignment = Assignment(self.address, self._worker_count, len(self._listeners), local.name)
