@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
+from nndriver.formats.tflite import schema
 from nndriver.graph.builder import constant
 from nndriver.graph.ir import OMITTED, Node, Quantization, Tensor
 from nndriver.model.types import Shape

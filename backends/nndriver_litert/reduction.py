@@ -4,9 +4,9 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
+from nndriver.formats.tflite import schema
 from nndriver.graph.builder import constant
 from nndriver.graph.ir import Node, Tensor
 from nndriver.operators.attributes import Detection, Reduce, Softmax

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 
 import nndriver
 from nndriver.engine.device import LocalDevice
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.reader import TfliteFile
 from nndriver.formats.tflite.writer import TfliteWriter
 from nndriver.server.server import Server

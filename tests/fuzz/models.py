@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import cache, partial
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 import nndriver
+from nndriver.formats.tflite import schema
 from nndriver.graph.validation import validate
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import model_pb2

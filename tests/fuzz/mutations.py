@@ -5,8 +5,8 @@ import math
 import struct
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
+from nndriver.formats.tflite import schema
 from nndriver.model.types import Lifetime, OperandType
 from nndriver.operators import OPERATORS
 

@@ -6,12 +6,12 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from flatbuffers import flexbuffers
 
 import nndriver
 from benchmarks.graph_shapes import as_operation_list
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.writer import TfliteWriter
 from tests.backends.litert.test_promises import CALLS, late_model, rows_of
 from tests.formats.tflite import stateful

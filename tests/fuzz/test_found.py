@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 
 import nndriver
 from benchmarks.graph_shapes import as_operation_list
+from nndriver.formats.tflite import schema
 from tests.fuzz import seeds
 from tests.support.models import assert_agree, refused
 from tests.support.nets import INT8, INT32, built

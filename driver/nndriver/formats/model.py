@@ -10,7 +10,6 @@ from nndriver.budget import Charge
 from nndriver.errors import invalid, located, require
 from nndriver.formats import operation_list
 from nndriver.formats.files import read_model_file
-from nndriver.formats.tflite.importer import import_file
 from nndriver.formats.tflite.reader import TfliteFile, has_identifier, reporting_damage
 from nndriver.model.content import Content, charge_once, content_of
 from nndriver.model.subgraph import Subgraph, Variables
@@ -90,6 +89,9 @@ class Model:
         input_shapes: Sequence[Sequence[int]] | None = None,
     ) -> Self:
         """Imports the first subgraph, or a signature's. `input_shapes` replaces the file's own."""
+        # Not at the top, so that a client with no .tflite file never loads the schema.
+        from nndriver.formats.tflite.importer import import_file
+
         shapes = None if input_shapes is None else tuple(tuple(map(int, s)) for s in input_shapes)
         held = content if isinstance(content, Content) else content_of(content)
         source, content_charge = TfliteSource(held, signature, shapes), charge_once(held)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
 
 import nndriver
 from nndriver import budget, limits
+from nndriver.formats.tflite import schema
 from nndriver.model.content import content_of
 from nndriver_litert import c_api, compiled_session, loading, sandbox
 from nndriver_litert.session import InterpreterSession

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 from flatbuffers import flexbuffers
 
 import nndriver
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.converters import CONVERTERS
 from tests.support.models import noise, refused
 from tests.support.nets import BOOL, FLOAT, INT32, built

@@ -1,8 +1,8 @@
 """Nets with state or control flow."""
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
+from nndriver.formats.tflite import schema
 from tests.support.models import noise
 from tests.support.nets import BOOL, FLOAT, INT32
 

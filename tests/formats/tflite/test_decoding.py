@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 import nndriver
 from nndriver.budget import Charge
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.decoding import decode
 from nndriver.formats.tflite.writer import TfliteWriter
 

@@ -4,11 +4,11 @@ import struct
 
 import numpy as np
 import pytest
-from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
 from flatbuffers import flexbuffers
 
 import nndriver
+from nndriver.formats.tflite import schema
 from tests.support.litert import run_litert
 from tests.support.models import assert_agree, noise, refused
 from tests.support.nets import BOOL, FLOAT, INT8, INT16, INT32, Net, built, check_against_litert

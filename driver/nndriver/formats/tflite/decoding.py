@@ -10,11 +10,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from flatbuffers.table import Table
 
 from nndriver import limits
 from nndriver.budget import OBJECT_BYTES, Charge
+from nndriver.formats.tflite import schema
 from nndriver.model.content import Content
 from nndriver.model.extent import Extent
 

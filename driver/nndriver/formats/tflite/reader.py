@@ -5,14 +5,14 @@ import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from nndriver.budget import Charge
 from nndriver.errors import invalid, require
-from nndriver.formats.tflite.decoding import decode
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.sparse import densify
 from nndriver.model.content import Content
 from nndriver.model.structure import check_size
@@ -26,12 +26,11 @@ _SMALLEST_SCALE = float(np.finfo(np.float32).tiny)
 _DAMAGE = (struct.error, IndexError, TypeError, ValueError, AttributeError, OverflowError)
 
 
+@cache
 def _names(enum: Any) -> dict[int, str]:
     return {code: name for name, code in vars(enum).items() if not name.startswith("_")}
 
 
-_OPERATOR_NAMES = _names(schema.BuiltinOperator)
-_TYPE_NAMES = _names(schema.TensorType)
 _RENAMED_TYPES = {"BOOL": "BOOL8", "INT4": "INT8"}
 _QUANTIZED_TYPES = {
     OperandType.TENSOR_UINT8: OperandType.TENSOR_QUANT8_ASYMM,
@@ -81,11 +80,11 @@ def operator_name(root: Any, operator: Any) -> str:
     builtin = max(code.builtinCode, code.deprecatedBuiltinCode)
     if builtin == schema.BuiltinOperator.CUSTOM:
         return f"custom:{text(code.customCode)}"
-    return _OPERATOR_NAMES.get(builtin, f"BUILTIN_{builtin}")
+    return _names(schema.BuiltinOperator).get(builtin, f"BUILTIN_{builtin}")
 
 
 def type_name(tensor: Any) -> str:
-    return _TYPE_NAMES.get(tensor.type, str(tensor.type))
+    return _names(schema.TensorType).get(tensor.type, str(tensor.type))
 
 
 def plain_type(tensor: Any) -> OperandType:
@@ -100,6 +99,9 @@ class TfliteFile:
     """A decoded .tflite file. Its buffers stay views of the content."""
 
     def __init__(self, content: Content) -> None:
+        # Not at the top, since importing it loads the schema.
+        from nndriver.formats.tflite.decoding import decode
+
         require(has_identifier(content), "not a .tflite file: it lacks the identifier TFL3")
         self.content = content
         self.charge = Charge()

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from nndriver.errors import located, require
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.model.structure import check_size

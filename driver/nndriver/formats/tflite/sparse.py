@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
 from nndriver.budget import check_room
 from nndriver.errors import require
+from nndriver.formats.tflite import schema
 from nndriver.model.types import Array, Shape
 
 

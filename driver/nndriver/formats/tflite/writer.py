@@ -7,9 +7,9 @@ from typing import Any
 
 import flatbuffers
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 from numpy.typing import DTypeLike
 
+from nndriver.formats.tflite import schema
 from nndriver.model.content import Content, join_content
 from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Array

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from ai_edge_litert import schema_py_generated as schema
-
 from nndriver.errors import require
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.converters.registry import activation, converts
 from nndriver.formats.tflite.reader import NotModelled
 from nndriver.formats.tflite.scope import SourceOperator

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ai_edge_litert import schema_py_generated as schema
-
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.reader import NotModelled
 from nndriver.formats.tflite.scope import SourceOperator
 

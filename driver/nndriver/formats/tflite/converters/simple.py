@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 import numpy as np
-from ai_edge_litert import schema_py_generated as schema
 
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.converters.registry import activation, converts, without_activation
 from nndriver.formats.tflite.reader import NotModelled, integers
 from nndriver.formats.tflite.scope import SourceOperator
