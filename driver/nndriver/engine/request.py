@@ -54,6 +54,8 @@ class Request(RunContext):
     """When its run began."""
     parts: Sequence["Request"] = ()
     """The request of each of its `rows`."""
+    is_refused: bool = False
+    """By admission, so it never waited."""
     is_usual: bool = False
     """The inputs have the types and shapes that the model was compiled for."""
     is_batchable: bool = False

@@ -155,7 +155,7 @@ class Scheduler:
         try:
             admit(request, self._queue)
         except Exception as cause:
-            request.error = detached(cause)
+            request.error, request.is_refused = detached(cause), True
             self._finish(request)
             return False
         if request.parts:

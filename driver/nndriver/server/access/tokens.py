@@ -14,6 +14,7 @@ import grpc
 
 from nndriver.errors import require
 from nndriver.server.access.socket_files import PRIVATE, SocketPermissions
+from nndriver.server.monitoring import metrics
 from nndriver.transport.secrets import TOKEN_VARIABLE, read_secret
 
 _MAX_TOKEN_LENGTH = 4096  # Metadata of 8 KiB is the most that gRPC is sure to take.
@@ -53,9 +54,11 @@ class TokenCheck(grpc.aio.ServerInterceptor):
             return await continuation(details)
         given = next((v for key, v in details.invocation_metadata if key == "authorization"), "")
         scheme, _, token = given.partition(" ")
-        if scheme.lower() != "bearer":
-            return _NO_TOKEN
-        return await continuation(details) if self.accepts(token) else _WRONG_TOKEN
+        has_token = scheme.lower() == "bearer"
+        if has_token and self.accepts(token):
+            return await continuation(details)
+        metrics.count_refusal("access")
+        return _WRONG_TOKEN if has_token else _NO_TOKEN
 
 
 def _digest(token: str) -> bytes:

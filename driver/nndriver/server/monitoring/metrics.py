@@ -4,13 +4,23 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from typing import Literal, get_args
 
 import prometheus_client as prometheus
 
 from nndriver.engine.request import Request
 from nndriver.errors import DriverError
 
+RefusalCause = Literal["access", "translation", "admission"]
+
 is_on = False
+
+_SIZES = [2**power for power in range(8)]
+
+
+def _seconds_from(least_power: int) -> list[float]:
+    return [float(f"{digits}e{power}") for power in range(least_power, 2) for digits in (1, 2.5, 5)]
+
 
 _registry = prometheus.CollectorRegistry()
 prometheus.ProcessCollector(registry=_registry)
@@ -19,13 +29,35 @@ _RUNS = prometheus.Histogram(
     "From a request's arrival to its answer, waiting included.",
     ["model", "status"],
     registry=_registry,
-    buckets=[float(f"{digits}e{power}") for power in range(-4, 2) for digits in (1, 2.5, 5)],
+    buckets=_seconds_from(-4),
 )
+_WAITS = prometheus.Histogram(
+    "nndriver_queue_seconds",
+    "From a request's arrival to the start of its run.",
+    ["model"],
+    registry=_registry,
+    buckets=_seconds_from(-5),
+)
+_REFUSALS = prometheus.Counter(
+    "nndriver_refused_requests",
+    "Requests that never reached the queue.",
+    ["cause"],
+    registry=_registry,
+)
+for _cause in get_args(RefusalCause):
+    _REFUSALS.labels(_cause)
 BATCH_SIZE = prometheus.Histogram(
     "nndriver_batch_size",
     "Requests in one run, for models on a GPU or with --max-batch.",
     registry=_registry,
-    buckets=[2**power for power in range(8)],
+    buckets=_SIZES,
+)
+_MODEL_BATCH_SIZE = prometheus.Histogram(
+    "nndriver_model_batch_size",
+    "As nndriver_batch_size, for each model.",
+    ["model"],
+    registry=_registry,
+    buckets=_SIZES,
 )
 FALLBACKS = prometheus.Counter(
     "nndriver_fallbacks",
@@ -55,12 +87,21 @@ def exposition() -> bytes:
 
 def count_request(request: Request, error: DriverError | None) -> None:
     """One that is done, or that admission has refused."""
-    if request.model_name is None:
+    if (name := request.model_name) is None:
         return
     status = error.status.name if error else "NONE"
-    _observer(request.model_name, status)((time.perf_counter_ns() - request.arrival_ns) / 1e9)
+    _observer(_RUNS, name, status)((time.perf_counter_ns() - request.arrival_ns) / 1e9)
+    if request.start_ns:
+        _observer(_WAITS, name)((request.start_ns - request.arrival_ns) / 1e9)
+    elif request.is_refused:
+        count_refusal("admission")
     if request.batch_size and (request.model.batches or request.model.is_on_gpu):
         BATCH_SIZE.observe(request.batch_size)
+        _observer(_MODEL_BATCH_SIZE, name)(request.batch_size)
+
+
+def count_refusal(cause: RefusalCause) -> None:
+    _REFUSALS.labels(cause).inc()
 
 
 @contextmanager
@@ -70,11 +111,12 @@ def counting_refusals(model_name: str = "") -> Iterator[None]:
         yield
     except DriverError as error:
         if is_on:
-            _observer(model_name, error.status.name)(0)
+            _observer(_RUNS, model_name, error.status.name)(0)
+            count_refusal("translation")
         raise
 
 
 @cache
-def _observer(model_name: str, status: str) -> Callable[[float], None]:
-    """Uploaded models have no name."""
-    return _RUNS.labels(model_name, status).observe
+def _observer(histogram: prometheus.Histogram, *labels: str) -> Callable[[float], None]:
+    """Looking labels up costs more than observing. Uploaded models have an empty name."""
+    return histogram.labels(*labels).observe

@@ -21,6 +21,7 @@ from nndriver.server.calls.sessions import Session
 from nndriver.server.frontends.failures import failure_of
 from nndriver.server.frontends.shared_memory.poller import BUSY_AWAKE_SECONDS, SlotPoller
 from nndriver.server.frontends.shared_memory.slot import ServedSlot
+from nndriver.server.monitoring import metrics
 from nndriver.transport.address import LOCAL_SUFFIX, Address
 from nndriver.transport.memory import map_pool, sealed_descriptor
 from nndriver.transport.slot import HEADER_BYTES, LAYOUT_VERSION, VERSION
@@ -129,11 +130,14 @@ class Listener:
 
     def _open_session(self, link: socket.socket, request: ShareRequest) -> None:
         service = self._service
-        require(
+        if not (
             hmac.compare_digest(request.secret.encode(), service.local_secret.encode())
-            or (self._is_as_private and self._accepts_token(request.secret)),
-            "the secret is wrong: it is the service's token, or comes from GetCapabilities",
-        )
+            or (self._is_as_private and self._accepts_token(request.secret))
+        ):
+            metrics.count_refusal("access")
+            raise invalid(
+                "the secret is wrong: it is the service's token, or comes from GetCapabilities"
+            )
         session = service.sessions.open(request.client)
 
         def close() -> None:
