@@ -3,7 +3,7 @@
 import asyncio
 import ctypes
 import time
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import nullcontext, suppress
 from typing import Any, Self, TypeVar
 
@@ -82,6 +82,8 @@ class Server:
         self.service = DriverService(
             device, self.models, self.inference.find, settings.unsupported_operations
         )
+        self._stops: list[Callable[[float], Awaitable[None]]] = []
+        """Of the optional front ends. Each takes the seconds that calls have to finish."""
         self.address = self.on_loop(self._start(address, settings, is_one_of_many, inherited))
         """With the real port, where 0 asked for any."""
         if metrics.is_on:
@@ -145,13 +147,19 @@ class Server:
         if self.named_models.is_loaded:
             await self._health.begin_serving()
         await self._grpc.start()
+        if inherited and inherited.http:
+            # Imported only now, since aiohttp would slow the start of every other service.
+            from nndriver.server.frontends.http.front import HttpFront
+
+            await (http := HttpFront(self.inference, access)).start(inherited.http)
+            self._stops.append(http.stop)
         self._housekeeping = asyncio.create_task(self._keep_house())
         return address
 
     async def _stop(self, grace: float) -> None:
         self._health.drain()
         self.listener.stop()
-        stopped = asyncio.create_task(self._grpc.stop(grace))
+        stopped = asyncio.gather(self._grpc.stop(grace), *(stop(grace) for stop in self._stops))
         await asyncio.sleep(0)  # So that a client whose stream ends finds no way back in.
         self._streams.stop()
         with suppress(TimeoutError):

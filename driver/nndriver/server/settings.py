@@ -9,7 +9,7 @@ from nndriver.server.access.tokens import Access
 from nndriver.transport.wire import MAX_MESSAGE_BYTES
 
 DRAIN_SECONDS = 30
-_ENVELOPE_BYTES = 2**20
+ENVELOPE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -34,4 +34,4 @@ def largest_message() -> int:
     """A larger one is refused by its header, before any memory is taken for it."""
     active = limits.active
     content = min(max(active.model_bytes, active.request_bytes), active.memory_bytes)
-    return min(content + _ENVELOPE_BYTES, MAX_MESSAGE_BYTES)
+    return min(content + ENVELOPE_BYTES, MAX_MESSAGE_BYTES)

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from nndriver.cli import common
-from nndriver.cli.serve import access_options, socket_options
+from nndriver.cli.serve import access_options, protocol_options, socket_options
 from nndriver.cli.serve import arm_options as arm
 from nndriver.cli.serve import service_options as operation
 from nndriver.cli.serve.limit_option import Limit, parse_limits
@@ -41,6 +41,7 @@ def serve(
             show_default=f"{DEFAULT_ADDRESS}, or with --service-name a socket of its own",
         ),
     ] = None,
+    http: protocol_options.Http = None,
     compute: common.Compute = None,
     tls_cert: access_options.TlsCert = None,
     tls_key: access_options.TlsKey = None,
@@ -82,9 +83,11 @@ def serve(
     if listen is None:
         listen = DEFAULT_ADDRESS if name is None else own_socket(name)
     address = Address.parse(listen)
-    access = access_options.checked_access(
-        address, tls_cert, tls_key, tls_client_ca, token_file, allow_insecure
-    )
+    http_address = protocol_options.http_address(http)
+    for each in filter(None, (address, http_address)):
+        access = access_options.checked_access(
+            each, tls_cert, tls_key, tls_client_ca, token_file, allow_insecure
+        )
     permissions = socket_options.socket_permissions(address, socket_mode, socket_group)
     # Warnings are printed later, because scripts read the address from the first line.
     notes: list[str] = []
@@ -128,12 +131,14 @@ def serve(
             signal.signal(number, lambda *_: stop.set())
         log = logs.configure(log_format, verbose, hold=True)
         cleanup.callback(log.release_records)
-        supervisor = Supervisor(config, address, workers)
+        supervisor = Supervisor(config, address, workers, http_address)
         if metrics is not None:  # Entered first, so that probes are answered during the drain.
             port = cleanup.enter_context(serving_status(Address.parse(metrics), supervisor.workers))
             _log.info("metrics and probes are on", extra={"port": port})
         if not cleanup.enter_context(supervisor).start(stop):
             return
+        if supervisor.http_address:
+            _log.info("HTTP is on", extra={"address": str(supervisor.http_address)})
         if registration:
             cleanup.callback(registration.withdraw)
             with _optional_unless_named(name, notes):

@@ -16,7 +16,7 @@ from nndriver.server.access.socket_files import PRIVATE, SocketPermissions, crea
 from nndriver.server.access.tokens import Access
 from nndriver.transport.address import Address
 
-_BACKLOG = 2**16  # Linux lowers it to net.core.somaxconn.
+BACKLOG = 2**16  # Linux lowers it to net.core.somaxconn.
 _WILDCARDS = ("0.0.0.0", "::")
 _NO_SUCH_INTERFACE = (errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
@@ -81,7 +81,7 @@ def listening(
             if not listeners:
                 raise cannot_listen(address)
             for listener in listeners:
-                listener.listen(_BACKLOG)
+                listener.listen(BACKLOG)
                 listener.setblocking(False)
         yield listeners
 

@@ -18,11 +18,16 @@ from nndriver.server.access.local_socket import LocalSocket
 
 
 class InheritedListeners:
-    """The listening sockets that a worker was given: gRPC's, and the one for shared memory."""
+    """The listening sockets that a worker was given: for gRPC, shared memory and HTTP."""
 
-    def __init__(self, descriptors: Sequence[int], local: LocalSocket | None = None) -> None:
+    def __init__(
+        self,
+        descriptors: Sequence[int],
+        local: LocalSocket | None = None,
+        http: Sequence[socket.socket] = (),
+    ) -> None:
         """It takes over the descriptors."""
-        self._descriptors, self.local = descriptors, local
+        self._descriptors, self.local, self.http = descriptors, local, http
         self.placeholders: dict[int, socket.socket] = {}
         """For each socket in turn, by the descriptor that gRPC uses."""
 

@@ -27,8 +27,10 @@ class Dispatcher:
         listeners: Sequence[socket.socket],
         local_sockets: Sequence[LocalSocket],
         workers: Sequence[WorkerSupervisor],
+        shared_listeners: Sequence[socket.socket] = (),
     ) -> None:
-        """Each worker has one of the `local_sockets`, and needs no waking to accept from it."""
+        """Workers need no waking for `shared_listeners`, nor for their own of `local_sockets`."""
+        self._shared_listeners = shared_listeners
         self._listeners, self._local_sockets, self._workers = listeners, local_sockets, workers
         self._stopped = threading.Event()
         self._thread = threading.Thread(None, self._run, "nndriver-dispatcher", daemon=True)
@@ -59,6 +61,9 @@ class Dispatcher:
                 for worker, local in zip(self._workers, self._local_sockets, strict=True):
                     if not (worker.is_listening or worker.is_awaited):
                         close_waiting_connections(local.listener)
+                if not any(each.is_listening or each.is_awaited for each in self._workers):
+                    for listener in self._shared_listeners:
+                        close_waiting_connections(listener)
 
     def _dispatch(self, position: int, is_overdue: bool) -> None:
         workers = [each for each in self._workers if each.is_ready]

@@ -51,7 +51,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Assignment:
-    """To a worker: its part in the service. gRPC's sockets follow it, and then the local one."""
+    """To a worker: its part in the service. Sockets follow it: gRPC's, the local one, HTTP's."""
 
     address: Address
     workers: int
@@ -59,6 +59,7 @@ class Assignment:
     """How many sockets gRPC has."""
     local_socket: str
     """The name of the socket for shared memory."""
+    http_listeners: int = 0
 
 
 @dataclass(frozen=True)

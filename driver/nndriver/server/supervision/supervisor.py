@@ -27,11 +27,19 @@ _EXIT_SECONDS = 3
 class Supervisor:
     """The whole service, as `nndriver serve` runs it. Leaving it drains and stops the workers."""
 
-    def __init__(self, config: WorkerConfig, address: Address, worker_count: int | None) -> None:
+    def __init__(
+        self,
+        config: WorkerConfig,
+        address: Address,
+        worker_count: int | None,
+        http_address: Address | None = None,
+    ) -> None:
         """Without a `worker_count`, there is one worker for each like device."""
         self._config, self._worker_count = config, worker_count or 0
         self.address = address
         """Once started, it has the real port where 0 asked for any."""
+        self.http_address = http_address
+        """Likewise."""
         self.devices: dict[str, str] = {}
         """The first worker's hardware, by backend."""
         self.workers: list[WorkerSupervisor] = []
@@ -39,6 +47,7 @@ class Supervisor:
         """Workers keep their logs back until this is set."""
         self._history = CrashHistory()
         self._listeners: list[socket.socket] = []
+        self._http_listeners: list[socket.socket] = []
         self._local_sockets: list[LocalSocket] = []
         """For shared memory: one for each worker, which its successors inherit."""
         self._listening = ExitStack()
@@ -55,7 +64,7 @@ class Supervisor:
             device = {DEVICE_VARIABLE: str(number % started.peers)} if started.peers > 1 else {}
             self._add_worker(config, device)
         self._listening.enter_context(
-            Dispatcher(self._listeners, self._local_sockets, self.workers)
+            Dispatcher(self._listeners, self._local_sockets, self.workers, self._http_listeners)
         )
         return all(_wait_for(worker.first_ready, stop) for worker in self.workers)
 
@@ -86,12 +95,21 @@ class Supervisor:
             self._listeners = self._listening.enter_context(listening(self.address, permissions))
             if not self.address.socket_path:
                 self.address = replace(self.address, port=self._listeners[0].getsockname()[1])
+            if http := self.http_address:
+                self._http_listeners = self._listening.enter_context(listening(http))
+                self.http_address = replace(http, port=self._http_listeners[0].getsockname()[1])
             for _ in range(self._worker_count):
                 binding = listening_locally(self.address, self._worker_count > 1, permissions)
                 self._local_sockets.append(self._listening.enter_context(binding))
         local = self._local_sockets[number]
-        assignment = Assignment(self.address, self._worker_count, len(self._listeners), local.name)
-        return assignment, [*self._listeners, local.listener]
+        assignment = Assignment(
+            self.address,
+            self._worker_count,
+            len(self._listeners),
+            local.name,
+            len(self._http_listeners),
+        )
+        return assignment, [*self._listeners, local.listener, *self._http_listeners]
 
 
 def _wait_for(future: Future[Any], stop: threading.Event) -> bool:
