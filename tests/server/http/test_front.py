@@ -7,13 +7,15 @@ import pytest
 import trustme
 
 from nndriver.server.access.tokens import Access
+from nndriver.server.monitoring import metrics
 from tests.server.http.test_requests import ADD, GOOD, assert_error
 from tests.support.http import answer_of, http_front
 from tests.support.service import eventually
 
 
-def test_only_health_needs_no_token(named, tmp_path):
+def test_only_health_needs_no_token(named, tmp_path, monkeypatch):
     (tmp_path / "token").write_text("secret")
+    monkeypatch.setattr(metrics, "count_refusal", (refusals := []).append)
     with http_front(named, Access(token_file=tmp_path / "token")) as http:
         assert http.ask("/v2/health/live").status == http.ask("/v2/health/ready").status == 200
         for path in ("/v2", "/v2/models/add/ready", "/v2/health/live/../../models/add", "/none"):
@@ -21,6 +23,7 @@ def test_only_health_needs_no_token(named, tmp_path):
         assert_error(http.ask(ADD, b"", {"Content-Length": 99}), 401, "needs a token")
         assert_error(http.ask(ADD, GOOD, {"Authorization": "Bearer secre\xff"}), 401, "wrong")
         assert http.ask(ADD, GOOD, {"Authorization": "bearer secret"}).status == 200
+    assert refusals == ["access"] * 6
 
 
 def test_mutual_tls_and_its_renewal(named, tmp_path):

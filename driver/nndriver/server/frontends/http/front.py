@@ -20,6 +20,7 @@ from nndriver.server.frontends.http import calls
 from nndriver.server.frontends.http.bodies import SMALL_BYTES
 from nndriver.server.frontends.http.errors import HttpError, error_response
 from nndriver.server.frontends.http.routes import find_route
+from nndriver.server.monitoring import metrics
 from nndriver.transport import wire
 
 _HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
@@ -106,6 +107,7 @@ def _authenticate(token: TokenCheck, request: web.BaseRequest) -> None:
         message = "the token is wrong"
     else:
         return
+    metrics.count_refusal("access")
     raise HttpError(HTTPStatus.UNAUTHORIZED, message, {hdrs.WWW_AUTHENTICATE: "Bearer"})
 
 
