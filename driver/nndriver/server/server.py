@@ -2,8 +2,9 @@
 
 import asyncio
 import ctypes
+import socket
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, Self, TypeVar
 
@@ -98,6 +99,15 @@ class Server:
         self.named_models.load(strict)
         self.on_loop(self._health.begin_serving())
 
+    async def serve_frigate(self, listeners: Sequence[socket.socket], settings: Settings) -> None:
+        """It takes over the sockets, until `stop`."""
+        # Imported only now, since ZeroMQ would slow the start of every other service.
+        from nndriver.server.frontends.frigate.front import FrigateFront
+
+        front = FrigateFront(self.models, self.inference, settings)
+        await front.start(listeners)
+        self._stops.append(front.stop)
+
     def stop(self) -> None:
         """Takes no new calls, and lets those in flight finish."""
         end = time.monotonic() + DRAIN_SECONDS
@@ -153,6 +163,8 @@ class Server:
 
             await (http := HttpFront(self.inference, access)).start(inherited.http)
             self._stops.append(http.stop)
+        if inherited and inherited.frigate:
+            await self.serve_frigate(inherited.frigate, settings)
         self._housekeeping = asyncio.create_task(self._keep_house())
         return address
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from nndriver import limits
 from nndriver.limits import Limits
 from nndriver.server.access.tokens import Access
+from nndriver.transport.address import Address
 from nndriver.transport.wire import MAX_MESSAGE_BYTES
 
 DRAIN_SECONDS = 30
@@ -26,6 +27,10 @@ class Settings:
     model_files: dict[str, Path] = field(default_factory=dict)
     """By name."""
     model_folder: Path | None = None
+    frigate: Address | None = None
+    """Where Frigate's detectors connect."""
+    frigate_model: str | None = None
+    """The named model that they all get. By default each announces its own."""
     access: Access = field(default_factory=Access)
     limits: Limits = field(default_factory=Limits)
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from nndriver import budget, limits
-from nndriver.server.frontends.http import documents
+from nndriver.server.frontends import json_documents
 from tests.support.http import answer_of
 from tests.support.service import eventually
 
@@ -188,7 +188,7 @@ def test_a_client_that_waits_for_permission_to_send(http):
 def test_others_are_served_while_large_json_is_parsed(http, monkeypatch):
     parsing, may_go_on = threading.Event(), threading.Event()
     monkeypatch.setattr(
-        documents, "let_other_threads_run", lambda: (parsing.set(), may_go_on.wait(60))
+        json_documents, "let_other_threads_run", lambda: (parsing.set(), may_go_on.wait(60))
     )
     with ThreadPoolExecutor() as pool:
         large = pool.submit(http.ask, FREE, request([1] * 20_000, [20_000]))

@@ -17,7 +17,7 @@ from nndriver.cli.serve import arm_options as arm
 from nndriver.cli.serve import service_options as operation
 from nndriver.cli.serve.limit_option import Limit, parse_limits
 from nndriver.cli.serve.model_options import ModelFolder, Models, model_files
-from nndriver.errors import DriverError
+from nndriver.errors import DriverError, require
 from nndriver.hal.registry import Registration, own_socket
 from nndriver.server.monitoring import logs
 from nndriver.server.settings import Settings
@@ -42,6 +42,8 @@ def serve(
         ),
     ] = None,
     http: protocol_options.Http = None,
+    frigate: protocol_options.Frigate = None,
+    frigate_model: protocol_options.FrigateModel = None,
     compute: common.Compute = None,
     tls_cert: access_options.TlsCert = None,
     tls_key: access_options.TlsKey = None,
@@ -88,9 +90,13 @@ def serve(
         access = access_options.checked_access(
             each, tls_cert, tls_key, tls_client_ca, token_file, allow_insecure
         )
-    permissions = socket_options.socket_permissions(address, socket_mode, socket_group)
     # Warnings are printed later, because scripts read the address from the first line.
     notes: list[str] = []
+    frigate_address = protocol_options.frigate_address(
+        frigate, frigate_model, access, allow_insecure, notes
+    )
+    on_file = frigate_address if frigate_address and frigate_address.socket_path else address
+    permissions = socket_options.socket_permissions(on_file, socket_mode, socket_group)
     arm.note_options_without_effect(context, notes)
     arm.set_tuning(tuning_file, tuning_mode, tuning_level, notes)
     arm.set_cpu_threads(cpu_threads)
@@ -105,8 +111,14 @@ def serve(
         model_folder=model_folder,
         store_folder=operation.store_folder(store),
         max_batch=max_batch,
+        frigate=frigate_address,
+        frigate_model=frigate_model,
         access=replace(access, socket=permissions),
         limits=parse_limits([*_TUNING_LIMITS * is_tuning, *(limit or ())]),
+    )
+    require(
+        frigate_model is None or frigate_model in settings.model_files or model_folder,
+        f"--frigate-model {frigate_model} needs --model {frigate_model}=FILE, or --model-folder",
     )
     config = WorkerConfig(
         settings,
@@ -139,6 +151,9 @@ def serve(
             return
         if supervisor.http_address:
             _log.info("HTTP is on", extra={"address": str(supervisor.http_address)})
+        if supervisor.frigate_address:
+            endpoint = protocol_options.frigate_endpoint(supervisor.frigate_address)
+            _log.info("Frigate's detector is on", extra={"endpoint": endpoint})
         if registration:
             cleanup.callback(registration.withdraw)
             with _optional_unless_named(name, notes):

@@ -18,16 +18,18 @@ from nndriver.server.access.local_socket import LocalSocket
 
 
 class InheritedListeners:
-    """The listening sockets that a worker was given: for gRPC, shared memory and HTTP."""
+    """The listening sockets that a worker was given: for gRPC, shared memory, HTTP and Frigate."""
 
     def __init__(
         self,
         descriptors: Sequence[int],
         local: LocalSocket | None = None,
         http: Sequence[socket.socket] = (),
+        frigate: Sequence[socket.socket] = (),
     ) -> None:
         """It takes over the descriptors."""
         self._descriptors, self.local, self.http = descriptors, local, http
+        self.frigate = frigate
         self.placeholders: dict[int, socket.socket] = {}
         """For each socket in turn, by the descriptor that gRPC uses."""
 

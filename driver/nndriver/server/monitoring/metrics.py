@@ -67,6 +67,11 @@ FALLBACKS = prometheus.Counter(
 )
 for _cause in ("failed", "refused"):
     FALLBACKS.labels(_cause)
+FRIGATE_FAILURES = prometheus.Counter(
+    "nndriver_frigate_failures",
+    "Messages from Frigate that failed. It takes a failed frame for an empty scene.",
+    registry=_registry,
+)
 QUEUE = prometheus.Gauge("nndriver_queue_length", "Runs that wait.", registry=_registry)
 MEMORY = prometheus.Gauge(
     "nndriver_memory_bytes", "What counts towards the limit memory_bytes.", registry=_registry

@@ -51,7 +51,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Assignment:
-    """To a worker: its part in the service. Sockets follow it: gRPC's, the local one, HTTP's."""
+    """To a worker: its part. Sockets follow it: gRPC's, the local one, HTTP's and Frigate's."""
 
     address: Address
     workers: int
@@ -60,6 +60,7 @@ class Assignment:
     local_socket: str
     """The name of the socket for shared memory."""
     http_listeners: int = 0
+    frigate_listeners: int = 0
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ class Supervisor:
         """Once started, it has the real port where 0 asked for any."""
         self.http_address = http_address
         """Likewise."""
+        self.frigate_address = config.settings.frigate
+        """Likewise."""
         self.devices: dict[str, str] = {}
         """The first worker's hardware, by backend."""
         self.workers: list[WorkerSupervisor] = []
@@ -48,6 +50,7 @@ class Supervisor:
         self._history = CrashHistory()
         self._listeners: list[socket.socket] = []
         self._http_listeners: list[socket.socket] = []
+        self._frigate_listeners: list[socket.socket] = []
         self._local_sockets: list[LocalSocket] = []
         """For shared memory: one for each worker, which its successors inherit."""
         self._listening = ExitStack()
@@ -92,24 +95,33 @@ class Supervisor:
         if not self._listeners:
             self._worker_count = self._worker_count or started.peers
             permissions = self._config.settings.access.socket
-            self._listeners = self._listening.enter_context(listening(self.address, permissions))
-            if not self.address.socket_path:
-                self.address = replace(self.address, port=self._listeners[0].getsockname()[1])
-            if http := self.http_address:
-                self._http_listeners = self._listening.enter_context(listening(http))
-                self.http_address = replace(http, port=self._http_listeners[0].getsockname()[1])
+            self._listeners, self.address = self._listen(self.address)
+            if self.http_address:
+                self._http_listeners, self.http_address = self._listen(self.http_address)
+            if self.frigate_address:
+                self._frigate_listeners, self.frigate_address = self._listen(self.frigate_address)
             for _ in range(self._worker_count):
                 binding = listening_locally(self.address, self._worker_count > 1, permissions)
                 self._local_sockets.append(self._listening.enter_context(binding))
         local = self._local_sockets[number]
+        # One worker has all of Frigate's detectors, so that it knows all their models.
+        frigate = self._frigate_listeners if number == 0 else []
         assignment = Assignment(
             self.address,
             self._worker_count,
             len(self._listeners),
             local.name,
             len(self._http_listeners),
+            len(frigate),
         )
-        return assignment, [*self._listeners, local.listener, *self._http_listeners]
+        return assignment, [*self._listeners, local.listener, *self._http_listeners, *frigate]
+
+    def _listen(self, address: Address) -> tuple[list[socket.socket], Address]:
+        """Its sockets, and the address with the port that they took."""
+        permissions = self._config.settings.access.socket
+        listeners = self._listening.enter_context(listening(address, permissions))
+        port = 0 if address.socket_path else listeners[0].getsockname()[1]
+        return listeners, replace(address, port=port)
 
 
 def _wait_for(future: Future[Any], stop: threading.Event) -> bool:

@@ -97,10 +97,11 @@ def _serve(
     assignment = receive(link, Assignment)
     descriptors = [receive_descriptor(link) for _ in range(assignment.listeners)]
     local = LocalSocket(socket.socket(fileno=receive_descriptor(link)), assignment.local_socket)
-    http = [
-        socket.socket(fileno=receive_descriptor(link)) for _ in range(assignment.http_listeners)
-    ]
-    inherited = InheritedListeners(descriptors, local, http)
+    http, frigate = (
+        [socket.socket(fileno=receive_descriptor(link)) for _ in range(count)]
+        for count in (assignment.http_listeners, assignment.frigate_listeners)
+    )
+    inherited = InheritedListeners(descriptors, local, http, frigate)
     watch = Watch(ledger, config.verdicts, partial(_exit_if_device_is_lost, backends))
     if config.is_metered:
         metrics.switch_on()

@@ -10,10 +10,10 @@ from nndriver.server.calls.inference.refusals import Unimplemented
 from nndriver.server.calls.inference.service import UNARY_METHODS, InferenceService
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.frontends.http import bodies, infer_request, infer_response
-from nndriver.server.frontends.http.documents import field, parse_object, size_field, to_document
 from nndriver.server.frontends.http.infer_request import HEADER_LENGTH
 from nndriver.server.frontends.http.offloading import offload
 from nndriver.server.frontends.http.routes import Route
+from nndriver.server.frontends.json_documents import field, parse_object, size_field, to_document
 from nndriver.server.monitoring import metrics
 from nndriver.v1 import inference_pb2 as pb
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from nndriver.errors import invalid, located, require
 from nndriver.server.frontends.http import json_tensors
-from nndriver.server.frontends.http.documents import checked, field, parse_object, size_field
+from nndriver.server.frontends.json_documents import checked, field, parse_object, size_field
 from nndriver.v1 import inference_pb2 as pb
 
 HEADER_LENGTH = "Inference-Header-Content-Length"

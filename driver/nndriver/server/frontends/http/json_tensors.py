@@ -11,7 +11,7 @@ import rapidjson
 from nndriver.errors import invalid, require
 from nndriver.model.types import Array, Shape, shape_text
 from nndriver.server.calls.inference import tensors
-from nndriver.server.frontends.http.documents import let_other_threads_run
+from nndriver.server.frontends.json_documents import let_other_threads_run
 
 DTYPES = {datatype: dtype for dtype, datatype in tensors.DATATYPES.items()}
 

@@ -1,0 +1,1 @@
+"""A detector for the `zmq` plug-in of Frigate, the video recorder."""
