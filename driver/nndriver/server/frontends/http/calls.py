@@ -22,7 +22,7 @@ _CHECKS = {"ServerLive": "live", "ServerReady": "ready", "ModelReady": "ready"}
 """These answer with their status. Each has the field that decides it."""
 _LISTS = {"RepositoryIndex": "models", "SystemSharedMemoryStatus": "regions"}
 """These answer with an array. Each has the field that it comes from."""
-_COPY_PER_PARSE = 256  # Copying a byte is about this much cheaper than writing it as JSON.
+_JSON_COST = 256  # Writing a byte as JSON takes about this many times as long as copying it.
 
 
 async def infer(
@@ -42,13 +42,9 @@ async def infer(
     header, request_id, inputs = parsed
     del body  # Unless the inputs are views of it, it need not last through the run.
     response, outputs = await service.infer(header.message, inputs, caller)
-    size = sum([each.nbytes for each in outputs])
-    if all(header.binary_outputs.values()) and (
-        header.binary_outputs or header.is_binary_by_default
-    ):
-        size //= _COPY_PER_PARSE
+    size = sum(map(len, outputs)) // (_JSON_COST if header.outputs.is_all_binary else 1)
     body, json_length = await offload(
-        size, infer_response.write, header, request_id, response, outputs
+        size, infer_response.write, header.outputs, request_id, response, outputs
     )
     headers: dict[str, str] = {hdrs.CONTENT_TYPE: _JSON}
     if json_length is not None:

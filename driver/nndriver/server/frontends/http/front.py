@@ -6,6 +6,7 @@ import socket
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from http import HTTPStatus
 
 from aiohttp import hdrs, web
@@ -25,9 +26,8 @@ from nndriver.transport import wire
 
 _HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
 _LOOPBACK = ("127.", "::ffff:127.")
-# A proxy or a browser on this host calls for somebody who may be anywhere.
-_RELAYED = (hdrs.FORWARDED, hdrs.X_FORWARDED_FOR, hdrs.ORIGIN)
 _LAST_WRITE_SECONDS = 0.1
+_KEPT_BYTES = 2**25
 
 # aiohttp logs a traceback for each malformed request, with which anyone could fill the log.
 _protocol_log = logging.getLogger(f"{__name__}.protocol")
@@ -48,6 +48,7 @@ class HttpFront:
 
     async def start(self, listeners: Sequence[socket.socket]) -> None:
         """It takes over the sockets. Other processes may accept from copies of them."""
+        _keep_freed_memory()
         self._server = web.Server(
             self._handle,
             handler_cancellation=True,  # A client that leaves gives up its place in the queue.
@@ -99,6 +100,14 @@ class HttpFront:
         return response
 
 
+def _keep_freed_memory() -> None:
+    """Or each body's pages go back to the system and fault in again, which doubles a call's cost.
+
+    glibc keeps up to twice the largest block that was ever freed. See mallopt(3).
+    """
+    bytes(_KEPT_BYTES // 2)
+
+
 def _authenticate(token: TokenCheck, request: web.BaseRequest) -> None:
     scheme, _, given = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
     if scheme.lower() != "bearer":
@@ -112,10 +121,15 @@ def _authenticate(token: TokenCheck, request: web.BaseRequest) -> None:
 
 
 def _caller_of(request: web.BaseRequest) -> Caller:
+    headers = request.headers
+    # A proxy or a browser on this host calls for somebody who may be anywhere.
+    is_relayed = "Forwarded" in headers or "X-Forwarded-For" in headers or "Origin" in headers
+    return _caller(request.protocol.peername, headers.get(wire.CLIENT_KEY, ""), is_relayed)
+
+
+@lru_cache(maxsize=1024)
+def _caller(peer: tuple[str, int] | None, stated: str, is_relayed: bool) -> Caller:
     """As with gRPC, each connection is a client, unless it states a name."""
-    peer = request.protocol.peername
-    headers, (host, port) = request.headers, peer[:2] if isinstance(peer, tuple) else ("", 0)
-    is_local = (host == "::1" or host.startswith(_LOOPBACK)) and headers.keys().isdisjoint(_RELAYED)
-    stated = headers.get(wire.CLIENT_KEY, "")
+    host, port = peer[:2] if peer else ("", 0)
     client = stated if stated and stated.isascii() else f"http:{host}:{port}"
-    return Caller(client, is_local=is_local)
+    return Caller(client, is_local=(host == "::1" or host.startswith(_LOOPBACK)) and not is_relayed)

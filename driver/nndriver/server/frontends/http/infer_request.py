@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from nndriver.errors import invalid, located, require
 from nndriver.server.frontends.http import json_tensors
@@ -20,6 +20,15 @@ _MAX_ENTRIES = 2**16
 _LEADING_ID = re.compile(rb'\{\s*"id"\s*:\s*"([ !#-\[\]-~]*)"\s*,(?=\s*")')
 
 
+class OutputForms(NamedTuple):
+    """How outputs travel, by name. The others are JSON."""
+
+    is_all_binary: bool
+    """Apart from those in shared memory."""
+    binary: frozenset[str] = frozenset()
+    shared: frozenset[str] = frozenset()
+
+
 @dataclass(frozen=True, slots=True)
 class Header:
     """The JSON part of a request. Requests share it, so nobody may change it."""
@@ -28,11 +37,7 @@ class Header:
     id: str | None
     contents: tuple[bytes | int, ...]
     """For each input outside shared memory: its data from the JSON, or its size after the JSON."""
-    binary_outputs: dict[str, bool]
-    """By name, for those that state it."""
-    is_binary_by_default: bool
-    shared_outputs: frozenset[str] = frozenset()
-    """The names of those that go to shared memory."""
+    outputs: OutputForms
 
 
 Parsed = tuple[Header, str, list[bytes | memoryview]]
@@ -86,7 +91,7 @@ def parse_raw(metadata: pb.ModelMetadataResponse, version: str, body: bytes) -> 
         shape[shape.index(-1)] = len(body) // max(step, 1)
     message = pb.ModelInferRequest(model_name=metadata.name, model_version=version)
     message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=shape)
-    return Header(message, None, (len(body),), {}, is_binary_by_default=True), "", [body]
+    return Header(message, None, (len(body),), OutputForms(is_all_binary=True)), "", [body]
 
 
 def _translate(model: str, version: str, text: bytes | memoryview) -> Header:
@@ -95,7 +100,7 @@ def _translate(model: str, version: str, text: bytes | memoryview) -> Header:
     parameters = field(document, "parameters", dict, {})
     is_binary = field(parameters, "binary_data_output", bool, False)
     _copy_parameters(parameters, message.parameters)
-    contents, binary_outputs = [], {}
+    contents, binary = [], set()
     for given in _objects(field(document, "inputs", list), "inputs"):
         tensor = message.inputs.add(name=field(given, "name", str))
         with located(f"input {tensor.name[:200]!r}"):
@@ -105,11 +110,14 @@ def _translate(model: str, version: str, text: bytes | memoryview) -> Header:
         output = message.outputs.add(name=field(given, "name", str))
         with located(f"output {output.name[:200]!r}"):
             parameters = field(given, "parameters", dict, {})
-            binary_outputs[output.name] = field(parameters, "binary_data", bool, is_binary)
+            if field(parameters, "binary_data", bool, is_binary):
+                binary.add(output.name)
             _copy_parameters(parameters, output.parameters)
     request_id = field(document, "id", str, "") if "id" in document else None
     shared = frozenset(x.name for x in message.outputs if "shared_memory_region" in x.parameters)
-    return Header(message, request_id, tuple(contents), binary_outputs, is_binary, shared)
+    is_all_binary = len(binary | shared) == len(message.outputs) if message.outputs else is_binary
+    forms = OutputForms(is_all_binary, frozenset(binary), shared)
+    return Header(message, request_id, tuple(contents), forms)
 
 
 _translate_once = lru_cache(maxsize=256)(_translate)
