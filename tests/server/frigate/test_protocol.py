@@ -7,6 +7,7 @@ import pytest
 import zmq
 
 import nndriver
+from nndriver import limits
 from nndriver.engine.device import LocalDevice
 from nndriver.server.frontends.frigate.calls import FRAMES_WITHOUT_MODEL
 from tests.support.frigate import Detector, echoing, found, frame, serving_frigate
@@ -62,6 +63,23 @@ def test_frames_of_several_detectors_wait_in_the_one_queue(backend):
         backend.may_finish.set()
         assert is_queued
         assert [each.rows().tolist() for each in scores] == [found(1, x) for x in scores.values()]
+
+
+def test_a_client_that_floods_is_answered_at_once(backend):
+    with (
+        LocalDevice({"watched": backend}) as device,
+        serving_frigate(device) as endpoint,
+        Detector(endpoint, zmq.DEALER) as flooding,
+        limits.applied(limits.Limits(queue_length=2)),
+    ):
+        assert flooding.announce("a.tflite", echoing(1))
+        backend.may_finish.clear()
+        for _ in range(3):
+            flooding.send_frame(frame())
+        refused = flooding.rows()
+        backend.may_finish.set()
+        assert not refused.any()
+        assert [flooding.rows().tolist() for _ in range(2)] == [found(1)] * 2
 
 
 def test_the_operators_model_serves_everyone(device, folder):

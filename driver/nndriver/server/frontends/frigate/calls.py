@@ -1,10 +1,12 @@
 """Answers each of Frigate's messages. Frigate takes a failure for an empty scene, so log it."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 
 from cachetools import LRUCache, TTLCache
 
+from nndriver import limits
 from nndriver.engine.request import Request
 from nndriver.engine.scheduler import Scheduler
 from nndriver.errors import as_driver_error, printable
@@ -31,20 +33,24 @@ class DetectorCalls:
     def __init__(self, models: DetectorModels, scheduler: Scheduler) -> None:
         self._models, self._scheduler = models, scheduler
         self._frames_without_model: LRUCache[str, int] = LRUCache(MOST_CONNECTIONS)
+        self._in_flight: Counter[str] = Counter()
         self._warned: TTLCache[str, None] = TTLCache(_WARNINGS_PER_MINUTE, 60)
 
     async def answer(self, client: str, parts: Sequence[memoryview]) -> bytes | None:
         """It raises nothing. None is for a frame that must go unanswered."""
         failed = NO_DETECTIONS
+        self._in_flight[client] += 1
         try:
             with metrics.counting_refusals():
                 message = messages.parse(parts)
+            failed = message.failure()
+            # The queue has this limit too, but a message may first wait for its model to load.
+            waiting = self._in_flight[client]
+            limits.check("queue_length", waiting, "this detector's messages", transient=True)
             if isinstance(message, ModelQuery):
-                failed = message.answer(is_available=True, is_loaded=False)
                 is_known = await self._models.choose_named(client, message.name)
                 return message.answer(is_available=is_known, is_loaded=is_known)
             if isinstance(message, ModelUpload):
-                failed = message.answer(is_loaded=False)
                 await self._models.choose_upload(client, message.name, message.content)
                 return message.answer(is_loaded=True)
             return await self._detect(client, message)
@@ -56,6 +62,10 @@ class DetectorCalls:
         except Exception as cause:
             self._report(cause)
             return failed
+        finally:
+            self._in_flight[client] -= 1
+            if not self._in_flight[client]:
+                del self._in_flight[client]
 
     async def _detect(self, client: str, frame: Frame) -> bytes:
         with metrics.counting_refusals():

@@ -30,6 +30,9 @@ class ModelQuery(NamedTuple):
         fields = {"model_available": is_available, "model_loaded": is_loaded}
         return rapidjson.dumps(fields).encode()
 
+    def failure(self) -> bytes:
+        return self.answer(is_available=True, is_loaded=False)
+
 
 class ModelUpload(NamedTuple):
     name: str
@@ -39,12 +42,18 @@ class ModelUpload(NamedTuple):
     def answer(*, is_loaded: bool) -> bytes:
         return rapidjson.dumps({"model_saved": is_loaded, "model_loaded": is_loaded}).encode()
 
+    def failure(self) -> bytes:
+        return self.answer(is_loaded=False)
+
 
 class Frame(NamedTuple):
     """One region of a camera's picture, to find objects in. It names no model."""
 
     pixels: Array
     model_type: str
+
+    def failure(self) -> bytes:
+        return NO_DETECTIONS
 
 
 def parse(parts: Sequence[memoryview]) -> ModelQuery | ModelUpload | Frame:

@@ -81,8 +81,8 @@ class DetectorModels:
         limits.check("model_bytes", len(content), "the model")
         with budget.Charge(len(content), "the upload", budget.Account(0, client)):
             sealed = await asyncio.to_thread(content_of, content)
-        upload = Upload(pb.ATTACHMENT_TFLITE, sealed, pb.Model(), half=False)
-        model = await self._cache.compile(await self._cache.validate(upload, client), client)
+            upload = Upload(pb.ATTACHMENT_TFLITE, sealed, pb.Model(), half=False)
+            model = await self._cache.compile(await self._cache.validate(upload, client), client)
         inputs = len(model.executable.inputs)
         require(inputs == 1, f"a detector has one input, and {file_name[:200]!r} has {inputs}")
         if model.key not in self._uploads:
