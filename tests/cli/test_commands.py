@@ -13,8 +13,8 @@ from PIL import Image
 
 import nndriver
 from nndriver.cli.files import read_inputs
-from nndriver.cli.labels import parse_labels
 from nndriver.demo.digits import draw_digit
+from nndriver.formats.labels import parse_labels
 from nndriver.interface import TensorInfo
 from tests.support.models import Builder, refused
 from tests.support.nets import built

@@ -241,22 +241,41 @@ def test_a_swap_of_links_as_kubernetes_does_it(reference, tmp_path):
         assert eventually(lambda: added(client) == added(client, "given") == 2)
 
 
-def test_tritons_layout_serves_the_highest_version(reference, tmp_path):
-    def publish(version):
-        (tmp_path / f"add/{version}").mkdir(parents=True)
-        (tmp_path / f"add/{version}/model.json").write_text(adding(version))
+def publish(folder, version, content=None):
+    (folder / f"add/{version}").mkdir(parents=True, exist_ok=True)
+    (folder / f"add/{version}/model.json").write_text(content or adding(version))
 
-    publish(9)
-    publish(10)
+
+def test_every_version_is_served_and_the_highest_by_default(reference, tmp_path):
+    publish(tmp_path, 9)
+    publish(tmp_path, 10)
     (tmp_path / "add/config.pbtxt").write_text("")
     (tmp_path / "add/99").mkdir()
     with serving(reference, model_folder=tmp_path) as (_, client):
-        assert client.get_model_metadata("add").versions == ["10"]
-        assert added(client, version="10") == 10
-        publish(11)
-        assert eventually(lambda: client.is_model_ready("add", "11"))
-        with failing("NOT_FOUND", "at version 11, not '10'"):
+        assert client.get_model_metadata("add").versions == ["9", "10"]
+        assert client.get_model_metadata("add", "9").versions == ["9"]
+        assert [each.version for each in client.get_model_repository_index().models] == ["9", "10"]
+        assert [added(client, version=each) for each in ("", "9", "10")] == [10, 9, 10]
+        publish(tmp_path, 11)
+        assert eventually(lambda: added(client) == 11)
+        (tmp_path / "add/10/model.json").unlink()
+        assert eventually(lambda: not client.is_model_ready("add", "10"))
+        with failing("NOT_FOUND", "at version 9, 11, not '10'"):
             added(client, version="10")
+
+
+def test_the_last_version_serves_until_its_successor_has_loaded(reference, tmp_path):
+    publish(tmp_path, 1)
+    with serving(reference, model_folder=tmp_path) as (_, client):
+        publish(tmp_path, 2, "{")
+        (tmp_path / "add/1/model.json").unlink()
+        await_polls(client, tmp_path)
+        assert added(client) == 1
+        with failing("UNAVAILABLE", "not ready"):
+            added(client, version="2")
+        publish(tmp_path, 2)
+        assert eventually(lambda: not client.is_model_ready("add", "1"))
+        assert added(client) == 2
 
 
 @pytest.mark.parametrize("options", [["net.tflite"], ["=net.tflite"], ["a="], ["a=x", "a=y"]])

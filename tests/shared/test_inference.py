@@ -33,7 +33,7 @@ def client(address):
 def test_mobilenet_sees_the_cat(client):
     metadata = client.get_model_metadata("mobilenet")
     ((image,), (scores,)) = metadata.inputs, metadata.outputs
-    assert (image.datatype, image.shape, scores.shape) == ("UINT8", [1, 224, 224, 3], [1, 1001])
+    assert (image.datatype, image.shape, scores.shape) == ("UINT8", [-1, 224, 224, 3], [-1, 1001])
     with Image.open(MODELS / "photo_cat.png") as photo:
         pixels = np.asarray(photo.convert("RGB").resize(image.shape[1:3]))
     given = tensors(**{image.name: pixels[None]})

@@ -7,8 +7,8 @@ import numpy as np
 import typer
 
 from nndriver.cli import common, files
-from nndriver.cli.labels import Labels, class_count, embedded_labels, read_labels
 from nndriver.errors import require
+from nndriver.formats.labels import Labels, class_count, embedded_labels, read_labels
 from nndriver.interface import TensorInfo
 from nndriver.model.types import Array, shape_text
 

@@ -38,7 +38,7 @@ def run_alone(request: Request) -> None:
                 check_room(outputs, request.output_sizes)
         if dumps and dump:
             dumps.end(dump, outputs, request)
-        end = time.perf_counter_ns()
+        end = request.end_ns = time.perf_counter_ns()
         if is_timed and request.stopwatch:
             request.timing = executable.timing(request.stopwatch, end - request.arrival_ns)
         request.outputs, request.batch_size, model.is_quick = outputs, 1, end - start < QUICK_RUN_NS
@@ -62,7 +62,7 @@ def run_batch(requests: list[Request], executable: Executable, rows: list[Array]
     by_row = [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
     for row, request in enumerate(requests):  # Further rows are padding, and go to nobody.
         request.outputs = [each[row] for each in by_row]
-    requests[0].batch_size = len(requests)
+    requests[0].batch_size, requests[0].end_ns = len(requests), time.perf_counter_ns()
     return True
 
 

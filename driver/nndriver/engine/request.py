@@ -51,7 +51,8 @@ class Request(RunContext):
     # The engine fills in the rest.
     arrival_ns: int = 0
     start_ns: int = 0
-    """When its run began."""
+    end_ns: int = 0
+    """Of its run. As `batch_size`, the end is set only on the first request of each."""
     parts: Sequence["Request"] = ()
     """The request of each of its `rows`."""
     is_refused: bool = False

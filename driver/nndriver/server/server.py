@@ -78,7 +78,10 @@ class Server:
         )
         self._health, self._streams = Health((DRIVER, INFERENCE)), OpenStreams()
         self.inference = InferenceService(
-            self.named_models, device.scheduler, lambda: self._health.is_serving
+            self.named_models,
+            device.scheduler,
+            lambda: self._health.is_serving,
+            settings.allow_shared_memory,
         )
         self.service = DriverService(
             device, self.models, self.inference.find, settings.unsupported_operations
@@ -182,11 +185,11 @@ class Server:
         self.models.close()
 
     async def _keep_house(self) -> None:
-        """Frees the models that have expired, and gives freed memory back to the system."""
+        """Frees the models and sequences that have expired, and gives freed memory back."""
         freed = budget.bytes_freed()
         while True:
             await asyncio.sleep(_HOUSEKEEPING_SECONDS)
-            if expired := self.models.take_expired():
+            if expired := [*self.models.take_expired(), *self.inference.sequences.take_expired()]:
                 await free_in_background(expired)
             if freed != (freed := budget.bytes_freed()):
                 await asyncio.to_thread(_trim_heap, 0)

@@ -31,6 +31,8 @@ class Settings:
     """Where Frigate's detectors connect."""
     frigate_model: str | None = None
     """The named model that they all get. By default each announces its own."""
+    allow_shared_memory: bool = False
+    """Lets callers on this host register files of /dev/shm, as Triton's clients do."""
     access: Access = field(default_factory=Access)
     limits: Limits = field(default_factory=Limits)
 

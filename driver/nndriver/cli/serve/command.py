@@ -16,7 +16,7 @@ from nndriver.cli.serve import access_options, protocol_options, socket_options
 from nndriver.cli.serve import arm_options as arm
 from nndriver.cli.serve import service_options as operation
 from nndriver.cli.serve.limit_option import Limit, parse_limits
-from nndriver.cli.serve.model_options import ModelFolder, Models, model_files
+from nndriver.cli.serve.model_options import AllowSharedMemory, ModelFolder, Models, model_files
 from nndriver.errors import DriverError, require
 from nndriver.hal.registry import Registration, own_socket
 from nndriver.server.monitoring import logs
@@ -54,6 +54,7 @@ def serve(
     socket_group: socket_options.SocketGroup = None,
     models: Models = None,
     model_folder: ModelFolder = None,
+    allow_shared_memory: AllowSharedMemory = False,
     workers: operation.Workers = None,
     max_batch: operation.MaxBatch = None,
     store: operation.StoreFolder = None,
@@ -109,6 +110,7 @@ def serve(
         profile=profile and dump_folder is not None,
         model_files=model_files(models),
         model_folder=model_folder,
+        allow_shared_memory=allow_shared_memory,
         store_folder=operation.store_folder(store),
         max_batch=max_batch,
         frigate=frigate_address,

@@ -27,6 +27,14 @@ ModelFolder = Annotated[
         rich_help_panel=_PANEL,
     ),
 ]
+AllowSharedMemory = Annotated[
+    bool,
+    typer.Option(
+        "--allow-shared-memory",
+        help="Let Triton's clients on this host have the service read and write files of /dev/shm.",
+        rich_help_panel=_PANEL,
+    ),
+]
 
 
 def model_files(options: Sequence[str] | None) -> dict[str, Path]:

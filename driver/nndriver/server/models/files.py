@@ -1,8 +1,10 @@
 """Finds the files of named models, and tells when one has changed."""
 
+import os
 import stat
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +12,11 @@ from nndriver.errors import invalid
 
 FIRST_VERSION = "1"
 _SUFFIXES = (".tflite", ".json")
+_LABELS = "labels.txt"
 _IGNORED_PREFIXES = (".", "~", "#")  # Hidden files, Kubernetes' own folders, and editors' copies.
+
+Key = tuple[str, str]
+"""A model's name and version."""
 
 
 @dataclass(frozen=True)
@@ -18,42 +24,56 @@ class ModelFile:
     """As it was at one moment. It differs from a later one if the content may."""
 
     path: Path
-    version: str
     stamp: tuple[int, ...] = ()
     fault: str = ""
     """Why it is no use to read it."""
+    labels: Path | None = None
 
 
-def look_at(path: Path, version: str = FIRST_VERSION) -> ModelFile:
-    """Through links, so that one that points elsewhere is a change."""
+def look_at(path: Path) -> ModelFile:
+    """Through links, so that one that points elsewhere is a change. So are new labels."""
     try:
         found = path.stat()
     except OSError as error:
-        return ModelFile(path, version, fault=f"cannot read the model: {error.strerror}")
+        return ModelFile(path, fault=f"cannot read the model: {error.strerror}")
     if not stat.S_ISREG(found.st_mode):  # Reading a pipe might never end.
-        return ModelFile(path, version, fault="it is not a regular file")
-    return ModelFile(
-        path, version, (found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns)
-    )
+        return ModelFile(path, fault="it is not a regular file")
+    is_versioned = path.stem == "model" and path.parent.name.isdecimal()
+    for folder in path.parents[: 1 + is_versioned]:  # Triton keeps labels beside the versions.
+        with suppress(OSError):
+            if stat.S_ISREG((labels := (folder / _LABELS).stat()).st_mode):
+                return ModelFile(path, _stamp(found) + _stamp(labels), labels=folder / _LABELS)
+    return ModelFile(path, _stamp(found))
 
 
-def look_in(folder: Path) -> dict[str, ModelFile]:
-    """NAME.tflite and NAME.json, and the highest version of Triton's NAME/VERSION/model.tflite."""
+def look_in(folder: Path) -> dict[Key, ModelFile]:
+    """NAME.tflite and NAME.json, and Triton's NAME/VERSION/model.tflite."""
     try:
         paths = sorted(folder.iterdir())
     except OSError as error:
         raise invalid(f"cannot read the model folder {folder}: {error.strerror}") from None
-    claims: dict[str, list[ModelFile]] = defaultdict(list)
+    claims: dict[Key, list[ModelFile]] = defaultdict(list)
     for path in paths:
         if path.name.startswith(_IGNORED_PREFIXES) or not path.name.isprintable():
             continue
-        if versions := [*_versions(path)]:
-            highest = max(int(each.parent.name) for each in versions)
-            latest = (each for each in versions if int(each.parent.name) == highest)
-            claims[path.name] += (look_at(each, str(highest)) for each in latest)
-        elif path.suffix.lower() in _SUFFIXES:
-            claims[path.stem].append(look_at(path))
-    return {name: _only(files, folder) for name, files in claims.items()}
+        for each in (versions := [*_versions(path)]):
+            claims[path.name, str(int(each.parent.name))].append(look_at(each))
+        if not versions and path.suffix.lower() in _SUFFIXES:
+            claims[path.stem, FIRST_VERSION].append(look_at(path))
+    return {key: _only(files, folder) for key, files in claims.items()}
+
+
+def in_loading_order(keys: Collection[Key]) -> list[Key]:
+    """Each name's highest version comes before all older ones, and so has first claim on memory."""
+    newest_first = sorted(keys, key=lambda key: -int(key[1]))
+    highest = dict(reversed(newest_first))
+    return [key for key in keys if highest[key[0]] == key[1]] + [
+        key for key in newest_first if highest[key[0]] != key[1]
+    ]
+
+
+def _stamp(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def _versions(folder: Path) -> Iterator[Path]:
@@ -70,4 +90,4 @@ def _only(files: list[ModelFile], folder: Path) -> ModelFile:
     if not others:
         return first
     listed = " and ".join(str(each.path.relative_to(folder)) for each in files)
-    return ModelFile(first.path, first.version, fault=f"{listed} claim one name; keep only one")
+    return ModelFile(first.path, fault=f"{listed} claim one name; keep only one")

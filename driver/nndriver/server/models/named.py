@@ -11,11 +11,19 @@ from pathlib import Path
 
 from nndriver.engine.scheduler import Scheduler
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, missed_deadline, require
+from nndriver.formats.labels import Labels, class_count, embedded_labels, read_labels
 from nndriver.formats.model import Model
 from nndriver.interface import TensorInfo
 from nndriver.server.models.cache import CachedModel
-from nndriver.server.models.files import ModelFile, look_at, look_in
-from nndriver.server.models.warming import likely_outputs, warm
+from nndriver.server.models.files import (
+    FIRST_VERSION,
+    Key,
+    ModelFile,
+    in_loading_order,
+    look_at,
+    look_in,
+)
+from nndriver.server.models.warming import has_batch_axis, likely_outputs, warm
 from nndriver.server.monitoring.watch import Refused
 from nndriver.transport import wire
 from nndriver.transport.uploads import Upload
@@ -37,10 +45,16 @@ class NamedModel:
     platform: str
     cached: CachedModel
     outputs: list[TensorInfo]
+    has_batch_axis: bool
+    """The first axis of every input and output counts rows, which are proven independent."""
+    labels: Mapping[int, Labels]
+    """By their number of classes, which is how an output finds its own."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """What is known of one version of a name."""
+
     model: NamedModel | None = None
     tried: ModelFile | None = None
     fault: str = ""
@@ -56,6 +70,8 @@ class Entry:
 
 
 class NamedModels:
+    """Loads each version of each name, and follows changes to their files."""
+
     def __init__(
         self,
         compile: Callable[[Upload], CachedModel],
@@ -69,11 +85,13 @@ class NamedModels:
             files,
             folder,
         )
-        self.entries: Mapping[str, Entry] = {}
-        """Replaced whole, so it is read without a lock."""
+        self.entries: Mapping[Key, Entry] = {}
+        """In order of name and version. It is replaced whole, so it is read without a lock."""
+        self._defaults: Mapping[str, Entry] = {}
+        """For requests that give no version."""
         self.is_loaded = not files and folder is None
         self._stopped = threading.Event()
-        self._in_folder: dict[str, ModelFile] = {}
+        self._in_folder: dict[Key, ModelFile] = {}
         self._warnings: set[str] = set()
         self._poller: threading.Thread | None = None
 
@@ -85,9 +103,9 @@ class NamedModels:
         if self.is_loaded:
             return
         files = self._look(strict)
-        self.entries = dict.fromkeys(files, Entry())
-        for name, file in files.items():
-            self._update(name, file, strict and name in self._files)
+        self._publish(dict.fromkeys(files, Entry()))
+        for key in in_loading_order(files):
+            self._update(key, files[key], strict and key[0] in self._files)
         if strict:  # After all the models, which have the first claim on memory.
             self._warm_batch_sizes(self._serving())
         self.is_loaded = True
@@ -102,10 +120,19 @@ class NamedModels:
         if self._poller and self._poller.is_alive():
             self._poller.join(timeout)
 
-    async def settled(self, name: str, deadline: float = math.inf) -> Entry | None:
-        """It waits while the name is on its way to having its first model."""
+    def entry(self, name: str, version: str = "") -> Entry | None:
+        """Without a version, the highest that has a model."""
+        return self.entries.get((name, version)) if version else self._defaults.get(name)
+
+    def versions(self, name: str) -> list[str]:
+        """Those that have a model, in rising order."""
+        ready = (key[1] for key, each in self.entries.items() if key[0] == name and each.model)
+        return sorted(ready, key=int)
+
+    async def settled(self, name: str, version: str, deadline: float = math.inf) -> Entry | None:
+        """As `entry`, but it waits while that is on its way to having its first model."""
         while True:
-            was_loaded, entry = self.is_loaded, self.entries.get(name)
+            was_loaded, entry = self.is_loaded, self.entry(name, version)
             if (not entry.is_loading) if entry else was_loaded:
                 return entry
             if time.monotonic() >= deadline:
@@ -114,18 +141,34 @@ class NamedModels:
                 raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "the service is stopping")
             await asyncio.sleep(_WAIT_SECONDS)
 
-    def _poll(self, before: dict[str, ModelFile]) -> None:
+    def _poll(self, before: dict[Key, ModelFile]) -> None:
         """It acts on what two looks agree on: a file may be half copied, or about to be back."""
         self._warm_batch_sizes(self._serving())
         while not self._stopped.wait(POLL_SECONDS):
             files = self._look(strict=False)
-            for name in self.entries.keys() - files.keys() - before.keys():
-                self.entries = {key: each for key, each in self.entries.items() if key != name}
-                _log.info("unloaded a model", extra={"model": name})
-            for name, file in files.items():
-                if file == before.get(name) and self.entries.get(name, Entry()).is_due(file):
-                    self._update(name, file, strict=False)
+            for key in in_loading_order(files):
+                file = files[key]
+                if file == before.get(key) and self.entries.get(key, Entry()).is_due(file):
+                    self._update(key, file, strict=False)
+            for key in self.entries.keys() - files.keys() - before.keys():
+                if not self._awaits_successor(key, files):
+                    self._publish({at: each for at, each in self.entries.items() if at != key})
+                    _log.info("unloaded a model", extra={"model": key[0], "version": key[1]})
             before = files
+
+    def _awaits_successor(self, key: Key, files: Mapping[Key, ModelFile]) -> bool:
+        """A name's last model goes on serving until one of its other files has loaded."""
+        name, version = key
+        return self.versions(name) == [version] and any(each == name for each, _ in files)
+
+    def _publish(self, entries: Mapping[Key, Entry]) -> None:
+        def rank(key: Key) -> tuple[bool, bool, int]:
+            return entries[key].model is not None, entries[key].is_loading, int(key[1])
+
+        self._defaults = {key[0]: entries[key] for key in sorted(entries, key=rank)}
+        self.entries = {
+            key: entries[key] for key in sorted(entries, key=lambda x: (x[0], int(x[1])))
+        }
 
     def _serving(self) -> list[CachedModel]:
         return [each.model.cached for each in self.entries.values() if each.model]
@@ -135,7 +178,7 @@ class NamedModels:
             while not self._stopped.is_set() and sizes.compile_next(warms=True):
                 pass
 
-    def _look(self, strict: bool) -> dict[str, ModelFile]:
+    def _look(self, strict: bool) -> dict[Key, ModelFile]:
         """A folder that cannot be read has lost no model."""
         warnings = set()
         try:
@@ -144,23 +187,25 @@ class NamedModels:
             if strict:
                 raise
             warnings.add(error.message)
-        files = {name: look_at(path) for name, path in self._files.items()}
-        for name, file in self._in_folder.items():
-            if files.setdefault(name, file).path != file.path:
+        files = {(name, FIRST_VERSION): look_at(path) for name, path in self._files.items()}
+        for (name, version), file in self._in_folder.items():
+            if name not in self._files:
+                files[name, version] = file
+            elif self._files[name] != file.path:
                 warnings.add(f"{file.path} is ignored, since --model gives {name!r} another file")
         for warning in warnings - self._warnings:
             _log.warning("%s", warning)
         self._warnings = warnings
         return files
 
-    def _update(self, name: str, file: ModelFile, strict: bool) -> None:
+    def _update(self, key: Key, file: ModelFile, strict: bool) -> None:
         if self._stopped.is_set():
             return
-        entry = self.entries.get(name)
+        name, entry = key[0], self.entries.get(key)
         if entry is None or entry.model is None:
-            self.entries = {**self.entries, name: Entry()}
+            self._publish({**self.entries, key: Entry()})
         try:
-            entry = Entry(model := self._open(name, file), file)
+            entry = Entry(model := self._open(*key, file), file)
             details = {"model": name, "file": str(file.path), "key": model.cached.key}
             _log.info("loaded a model", extra=details)
         except Exception as cause:
@@ -173,18 +218,30 @@ class NamedModels:
             retry_time = time.monotonic() + RETRY_SECONDS if may_pass else math.inf
             retry_time = error.until if isinstance(error, Refused) else retry_time
             entry = replace(entry or Entry(), tried=file, fault=fault, retry_time=retry_time)
-            outcome = "; the earlier one still serves" if entry.model else ""
+            outcome = "; the earlier one still serves" if self.versions(name) else ""
             _log.warning("%s%s", problem, outcome, extra={"model": name})
-        self.entries = {**self.entries, name: entry}
+        self._publish({**self.entries, key: entry})
 
-    def _open(self, name: str, file: ModelFile) -> NamedModel:
+    def _open(self, name: str, version: str, file: ModelFile) -> NamedModel:
         require(not file.fault, file.fault)
         upload = Upload.of(model := Model.load(file.path))
-        require(look_at(file.path, file.version) == file, "it changed while it was read")
+        labels = _labels_of(name, file)
+        require(look_at(file.path) == file, "it changed while it was read")
         cached = self._compile(upload)
         seen = warm(name, cached, self._scheduler)
         if self.is_loaded:
             self._warm_batch_sizes([cached])
         outputs = likely_outputs(model, cached.executable.outputs, seen)
         platform = "tflite" if upload.kind == pb.ATTACHMENT_TFLITE else "nnapi"
-        return NamedModel(name, file.version, platform, cached, outputs)
+        is_batched = has_batch_axis(cached.executable, outputs, seen)
+        return NamedModel(name, version, platform, cached, outputs, is_batched, labels)
+
+
+def _labels_of(name: str, file: ModelFile) -> dict[int, Labels]:
+    """A file of labels wins over those in the model. A bad one does not stop the model."""
+    found = embedded_labels(file.path)[::-1]
+    try:
+        found += [read_labels(file.labels)] if file.labels else []
+    except DriverError as error:
+        _log.warning("labels are ignored: %s", error.message, extra={"model": name})
+    return {class_count(each): each for each in found}

@@ -1,16 +1,18 @@
-"""The first run of a named model, and what it shows of the model's outputs."""
+"""The first run of a named model, and what can be said of the model's shapes after it."""
 
 import logging
 from dataclasses import replace
 
 import numpy as np
 
+from nndriver.compiler.executable import Executable
 from nndriver.engine.model import LoadedModel
 from nndriver.engine.request import Request
 from nndriver.engine.scheduler import Scheduler
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.formats.model import Model, TfliteSource
 from nndriver.formats.tflite.reader import TfliteFile, integers
+from nndriver.graph.batching import with_batch
 from nndriver.interface import TensorInfo
 from nndriver.model.types import UNKNOWN, Shape, fits, is_known
 
@@ -51,6 +53,27 @@ def likely_outputs(
             shape = (UNKNOWN,) * len(seen[position])
         likely.append(replace(info, shape=shape) if info.shape is None else info)
     return likely
+
+
+def has_batch_axis(
+    executable: Executable, outputs: list[TensorInfo], seen: list[Shape] | None
+) -> bool:
+    """Whether the first axis of every tensor counts rows that cannot affect each other."""
+    inputs = [each.shape or () for each in executable.inputs]
+    stated = [each.shape or () for each in outputs]
+    if (
+        executable.is_stateful  # The steps of a sequence have one row each.
+        or max(map(len, inputs), default=0) < 2
+        or not all(shape and is_known(shape[1:]) for shape in inputs)
+        or not all(shape and shape[0] == 1 for shape in seen or stated)
+    ):
+        return False
+    try:
+        with_batch(executable.model, 2)
+    except DriverError as error:
+        _log.debug("a model has no batch axis: %s", error)
+        return False
+    return True
 
 
 def _stated_shapes(model: Model) -> dict[int, Shape | None]:

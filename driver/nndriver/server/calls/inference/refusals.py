@@ -11,8 +11,22 @@ class Refusal(DriverError):
 
 
 class NotFound(Refusal):
-    """An unknown model or version."""
+    """An unknown model, version or region."""
 
 
 class Unimplemented(Refusal):
     """A part of the protocol that this service does not offer."""
+
+
+class AlreadyExists(Refusal):
+    """The name of a region is taken."""
+
+
+class Forbidden(Refusal):
+    """A call that only this host may make."""
+
+
+def at_tensor(error: DriverError, kind: str, name: str) -> DriverError:
+    """Starts its message with the tensor that it is about, and keeps its type."""
+    error.message = f"{kind} {name!r}: {error.message}"
+    return error

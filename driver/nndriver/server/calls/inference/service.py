@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 
 from google.protobuf.message_factory import GetMessageClass
@@ -12,9 +13,14 @@ from nndriver.engine.scheduler import Scheduler
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.server.calls.awaiting import completed
 from nndriver.server.calls.inference import parameters
-from nndriver.server.calls.inference.execution import Answer, InferenceExecution
+from nndriver.server.calls.inference.execution import InferenceExecution
+from nndriver.server.calls.inference.inputs import Inputs
+from nndriver.server.calls.inference.outputs import Answer, Outputs
 from nndriver.server.calls.inference.refusals import NotFound, Unimplemented
-from nndriver.server.calls.inference.signature import Port, Signature
+from nndriver.server.calls.inference.regions import Regions
+from nndriver.server.calls.inference.sequences import Sequences
+from nndriver.server.calls.inference.signature import Signature
+from nndriver.server.calls.inference.statistics import Statistics
 from nndriver.server.calls.inference.tensors import Raw
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.models.named import NamedModel, NamedModels
@@ -28,17 +34,24 @@ UNARY_METHODS = {
 }
 """The type of each one's request. `InferenceService` has a method of each name."""
 
-_EXTENSIONS = ("classification", "model_configuration")
+_EXTENSIONS = ("classification", "model_configuration", "parameters", "sequence", "statistics")
 
 
 class InferenceService:
     """Its coroutines run on the event loop, and raise a DriverError to refuse a call."""
 
     def __init__(
-        self, models: NamedModels, scheduler: Scheduler, is_ready: Callable[[], bool]
+        self,
+        models: NamedModels,
+        scheduler: Scheduler,
+        is_ready: Callable[[], bool],
+        allow_shared_memory: bool = False,
     ) -> None:
         self.scheduler, self._models, self._is_ready = scheduler, models, is_ready
         self._signatures = weakref.WeakKeyDictionary[NamedModel, Signature]()
+        self._statistics = weakref.WeakKeyDictionary[NamedModel, Statistics]()
+        self._regions, self.sequences = Regions(allow_shared_memory), Sequences()
+        self.extensions = [*_EXTENSIONS, *["system_shared_memory"] * allow_shared_memory]
 
     async def bind(
         self,
@@ -51,16 +64,35 @@ class InferenceService:
         """Checks a request, whose `raw_input_contents` travel beside it as `raw_inputs`.
 
         `is_shared` says that another process can change those bytes, even during a run.
+        Steps of a sequence run in the order of their submission, so submit before any `await`.
         """
+        name, version, given = request.model_name, request.model_version, request.parameters
         with metrics.counting_refusals():
-            parameters.check_known(request.parameters, "timeout")
-            deadline = deadline_after(parameters.timeout_of(request))
-            model = await self.find(request.model_name, request.model_version, deadline)
+            timeout = parameters.timeout_of(request) if given else None
+            model = await self.find(name, version, deadline_after(timeout))
+        statistics, sequence = self._statistics_of(model), None
         with metrics.counting_refusals(model.name):
-            signature = self._signature(model)
-            return InferenceExecution(
-                self._models, model, signature, request, raw_inputs, caller.client, is_shared
-            )
+            try:
+                signature = self._signature(model)
+                outputs = Outputs(model, signature, request, self._regions, caller)
+                inputs = Inputs(signature, request, raw_inputs, self._regions, caller)
+                # Last, so that a malformed request neither starts nor ends a sequence.
+                if given and model.cached.executable.is_stateful:
+                    sequence = self.sequences.step(model, given, caller.client)
+            except DriverError:
+                statistics.add_failure(None)
+                raise
+        return InferenceExecution(
+            model,
+            partial(self._models.entry, name, version),
+            statistics,
+            inputs,
+            outputs,
+            client=caller.client,
+            sequence=sequence,
+            timeout=timeout,
+            is_shared=is_shared,
+        )
 
     async def infer(
         self, request: pb.ModelInferRequest, raw_inputs: Sequence[Raw], caller: Caller
@@ -91,42 +123,28 @@ class InferenceService:
     async def ModelReady(
         self, request: pb.ModelReadyRequest, caller: Caller
     ) -> pb.ModelReadyResponse:
-        entry = self._models.entries.get(request.name)
-        model = entry and entry.model
-        return pb.ModelReadyResponse(ready=bool(model and request.version in ("", model.version)))
+        entry = self._models.entry(request.name, request.version)
+        return pb.ModelReadyResponse(ready=bool(entry and entry.model))
 
     async def ServerMetadata(
         self, request: pb.ServerMetadataRequest, caller: Caller
     ) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(
-            name="nndriver", version=version("nndriver"), extensions=_EXTENSIONS
+            name="nndriver", version=version("nndriver"), extensions=self.extensions
         )
 
     async def ModelMetadata(
         self, request: pb.ModelMetadataRequest, caller: Caller
     ) -> pb.ModelMetadataResponse:
-        model, response = (
-            await self.find(request.name, request.version),
-            pb.ModelMetadataResponse(),
-        )
-        response.name, response.platform = model.name, model.platform
-        response.versions.append(model.version)
-        for port in self._signature(model).inputs.values():
-            response.inputs.add(name=port.name, datatype=port.datatype, shape=port.extents)
-        for port in self._signature(model).outputs.values():
-            response.outputs.add(name=port.name, datatype=port.datatype, shape=port.extents)
-        return response
+        model = await self.find(request.name, request.version)
+        versions = [model.version] if request.version else self._models.versions(model.name)
+        return self._signature(model).metadata(versions)
 
     async def ModelConfig(
         self, request: pb.ModelConfigRequest, caller: Caller
     ) -> pb.ModelConfigResponse:
         model = await self.find(request.name, request.version)
-        config = pb.ModelConfig(name=model.name, platform=model.platform)
-        for port in self._signature(model).inputs.values():
-            config.input.add(name=port.name, data_type=_data_type(port), dims=port.extents)
-        for port in self._signature(model).outputs.values():
-            config.output.add(name=port.name, data_type=_data_type(port), dims=port.extents)
-        return pb.ModelConfigResponse(config=config)
+        return pb.ModelConfigResponse(config=self._signature(model).config())
 
     async def RepositoryIndex(
         self, request: pb.RepositoryIndexRequest, caller: Caller
@@ -134,36 +152,68 @@ class InferenceService:
         if request.repository_name:
             raise Unimplemented("the one repository has no name: leave it empty")
         response = pb.RepositoryIndexResponse()
-        for name, entry in sorted(self._models.entries.items()):
-            if model := entry.model:
-                response.models.add(
-                    name=name, version=model.version, state="READY", reason=entry.fault
-                )
-            elif not request.ready:
-                state = "LOADING" if entry.is_loading else "UNAVAILABLE"
-                response.models.add(name=name, state=state, reason=entry.fault)
+        for (name, number), entry in self._models.entries.items():
+            if entry.model or not request.ready:
+                state = "READY" if entry.model else "LOADING" if entry.is_loading else "UNAVAILABLE"
+                response.models.add(name=name, version=number, state=state, reason=entry.fault)
         return response
 
-    def _signature(self, model: NamedModel) -> Signature:
-        if model not in self._signatures:
-            self._signatures[model] = Signature(model.cached.executable.inputs, model.outputs)
-        return self._signatures[model]
+    async def ModelStatistics(
+        self, request: pb.ModelStatisticsRequest, caller: Caller
+    ) -> pb.ModelStatisticsResponse:
+        if request.name:
+            _must_exist = await self.find(request.name, request.version)
+        response = pb.ModelStatisticsResponse()
+        for (name, number), entry in self._models.entries.items():
+            if entry.model and request.name in ("", name) and request.version in ("", number):
+                message = response.model_stats.add(name=name, version=number)
+                self._statistics_of(entry.model).fill(message)
+        return response
+
+    async def SystemSharedMemoryRegister(
+        self, request: pb.SystemSharedMemoryRegisterRequest, caller: Caller
+    ) -> pb.SystemSharedMemoryRegisterResponse:
+        self._regions.register(request, caller)
+        return pb.SystemSharedMemoryRegisterResponse()
+
+    async def SystemSharedMemoryStatus(
+        self, request: pb.SystemSharedMemoryStatusRequest, caller: Caller
+    ) -> pb.SystemSharedMemoryStatusResponse:
+        response = pb.SystemSharedMemoryStatusResponse()
+        for region in self._regions.listed(request.name, caller):
+            status = response.regions[region.name]
+            status.name, status.key = region.name, region.key
+            status.offset, status.byte_size = region.offset, region.size
+        return response
+
+    async def SystemSharedMemoryUnregister(
+        self, request: pb.SystemSharedMemoryUnregisterRequest, caller: Caller
+    ) -> pb.SystemSharedMemoryUnregisterResponse:
+        self._regions.unregister(request.name, caller)
+        return pb.SystemSharedMemoryUnregisterResponse()
+
+    async def CudaSharedMemoryUnregister(
+        self, request: pb.CudaSharedMemoryUnregisterRequest, caller: Caller
+    ) -> pb.CudaSharedMemoryUnregisterResponse:
+        return pb.CudaSharedMemoryUnregisterResponse()
 
     async def find(self, name: str, version: str, deadline: float = math.inf) -> NamedModel:
-        entry = await self._models.settled(name, deadline)
+        """It waits for one that is loading. An empty version means the highest that is ready."""
+        entry = await self._models.settled(name, version, deadline)
         if entry is None:
-            known = ", ".join(map(repr, sorted(self._models.entries)))
+            if versions := ", ".join(self._models.versions(name)):
+                raise NotFound(f"the model {name!r} is at version {versions}, not {version!r:.200}")
+            known = ", ".join(map(repr, dict.fromkeys(each for each, _ in self._models.entries)))
             known = known or "none: give it --model NAME=FILE or --model-folder FOLDER"
             raise NotFound(f"unknown model {name[:200]!r}; the service has {known}")
-        model = entry.model
-        if model is None:
+        if entry.model is None:
             raise DriverError(
                 ErrorStatus.DEVICE_UNAVAILABLE, f"the model {name!r} is not ready: {entry.fault}"
             )
-        if version and version != model.version:
-            raise NotFound(f"the model {name!r} is at version {model.version}, not {version!r}")
-        return model
+        return entry.model
 
+    def _signature(self, model: NamedModel) -> Signature:
+        return self._signatures.get(model) or self._signatures.setdefault(model, Signature(model))
 
-def _data_type(port: Port) -> str:
-    return "TYPE_" + port.datatype.replace("BYTES", "STRING")
+    def _statistics_of(self, model: NamedModel) -> Statistics:
+        return self._statistics.get(model) or self._statistics.setdefault(model, Statistics())

@@ -1,6 +1,5 @@
-"""A model's tensors by name: what requests are read against, and responses are written from."""
+"""A model's tensors by name, and how the protocol describes them."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,17 +8,23 @@ from typing import Any
 import numpy as np
 
 from nndriver import limits
-from nndriver.errors import DriverError, invalid, located, require
+from nndriver.errors import invalid
 from nndriver.interface import TensorInfo
-from nndriver.model.structure import check_size
-from nndriver.model.types import UNKNOWN, Array, Shape, fits, shape_text
-from nndriver.server.calls.inference import parameters, tensors
+from nndriver.model.types import UNKNOWN, Shape
+from nndriver.server.calls.inference import tensors
 from nndriver.server.calls.inference.refusals import Unimplemented
+from nndriver.server.models.named import NamedModel
 from nndriver.v1 import inference_pb2 as pb
+
+MAX_BATCH_SIZE = 128
+"""The rows of one request. How many run together is the engine's choice."""
+_IMAGE_CHANNELS = (1, 3, 4)
 
 
 @dataclass(frozen=True, slots=True)
 class Port:
+    """An input or an output."""
+
     position: int
     name: str
     datatype: str
@@ -32,98 +37,72 @@ class Port:
         return (UNKNOWN,) if self.shape is None else self.shape
 
 
-Wanted = Sequence[tuple[Port, int]]
-"""Outputs, each with how many of its best classes to give in its place, or 0."""
+class Ports(dict[str, Port]):
+    """The inputs or the outputs. One whose name is empty or shared goes by its position."""
+
+    def __init__(self, kind: str, infos: Sequence[TensorInfo]) -> None:
+        self._kind, uses = kind, Counter(info.name for info in infos)
+        for position, info in enumerate(infos):
+            name, dtype = info.name, info.dtype
+            if not name or uses[name] > 1:
+                name = f"{kind}_{position}"
+                while uses[name] == 1:
+                    name += "_"
+            if dtype not in tensors.DATATYPES:
+                raise Unimplemented(f"the {kind} {name!r} is {dtype}, which this protocol lacks")
+            self[name] = Port(position, name, tensors.DATATYPES[dtype], dtype, info.shape)
+
+    def __missing__(self, name: str) -> Port:
+        known = ", ".join(map(repr, self)) or "none"
+        raise invalid(f"the model has no {self._kind} {name[:200]!r}; it has {known}")
 
 
 class Signature:
-    def __init__(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
-        self.inputs = _ports("input", inputs)
-        self.outputs = _ports("output", outputs)
-        self._all_outputs = [(port, 0) for port in self.outputs.values()]
+    """What requests to one model are checked against."""
 
-    def read_inputs(
-        self, request: pb.ModelInferRequest, raw: Sequence[tensors.Raw]
-    ) -> list[Array | None]:
-        """In the model's order."""
-        given = request.inputs
-        if raw and len(raw) != len(given):
-            raise invalid(f"{len(given)} input(s) came with {len(raw)} raw_input_contents")
-        arrays: list[Array | None] = [None] * len(self.inputs)
-        size = 0
-        for index, tensor in enumerate(given):
-            port = self.inputs.get(tensor.name) or _no_such("input", tensor.name, self.inputs)
-            if tensor.parameters:
-                parameters.check_known(tensor.parameters)
-            try:
-                require(arrays[port.position] is None, "it is given twice")
-                shape = _checked_shape(tensor, port)
-                size += math.prod(shape) * port.dtype.itemsize
-                if port.dtype.hasobject:
-                    size += len(raw[index]) if raw else tensor.contents.ByteSize()
-                limits.check("request_bytes", size, "the inputs")
-                if not raw:
-                    array = tensors.from_contents(tensor.contents, port.dtype, shape)
-                elif tensor.HasField("contents") and tensor.contents.ListFields():
-                    raise invalid("it has contents, which cannot go with raw_input_contents")
-                else:
-                    array = tensors.from_raw(raw[index], port.dtype, shape)
-            except DriverError:
-                with located(f"input {port.name!r}"):
-                    raise
-            arrays[port.position] = array
-        if len(given) < len(arrays):
-            missing = (name for name, port in self.inputs.items() if arrays[port.position] is None)
-            raise invalid(f"the request lacks the input(s) {', '.join(map(repr, missing))}")
-        return arrays
+    def __init__(self, model: NamedModel) -> None:
+        self.inputs = Ports("input", model.cached.executable.inputs)
+        self.outputs = Ports("output", model.outputs)
+        self.has_batch_axis = model.has_batch_axis
+        self._name, self._platform = model.name, model.platform
+        self._is_stateful = model.cached.executable.is_stateful
 
-    def wanted_outputs(self, request: pb.ModelInferRequest) -> Wanted:
-        if not request.outputs:
-            return self._all_outputs
-        wanted: dict[str, tuple[Port, int]] = {}
-        for tensor in request.outputs:
-            name, classes = tensor.name, 0
-            port = self.outputs.get(name) or _no_such("output", name, self.outputs)
-            if name in wanted:
-                raise invalid(f"the output {name!r} is asked for twice")
-            if tensor.parameters:
-                parameters.check_known(tensor.parameters, "classification")
-                classes = parameters.amount(tensor.parameters, "classification")
-                if classes and port.dtype.kind not in "fiu":
-                    raise invalid(f"the output {name!r} is {port.datatype}, which has no classes")
-            wanted[name] = port, classes
-        return [*wanted.values()]
+    def metadata(self, versions: Sequence[str]) -> pb.ModelMetadataResponse:
+        response = pb.ModelMetadataResponse(
+            name=self._name, versions=versions, platform=self._platform
+        )
+        batch = (UNKNOWN,) * self.has_batch_axis
+        for ports, described in ((self.inputs, response.inputs), (self.outputs, response.outputs)):
+            for port in ports.values():
+                described.add(
+                    name=port.name, datatype=port.datatype, shape=batch + self._dims(port)
+                )
+        return response
+
+    def config(self) -> pb.ModelConfig:
+        config = pb.ModelConfig(name=self._name, platform=self._platform)
+        config.max_batch_size = MAX_BATCH_SIZE * self.has_batch_axis
+        for port in self.inputs.values():
+            dims = self._dims(port)
+            layout = _image_format(dims) if self.has_batch_axis else "FORMAT_NONE"
+            config.input.add(name=port.name, data_type=_data_type(port), dims=dims, format=layout)
+        for port in self.outputs.values():
+            config.output.add(name=port.name, data_type=_data_type(port), dims=self._dims(port))
+        if self._is_stateful:
+            idle = min(limits.active.sequence_idle_seconds * 1e6, 2**63)
+            config.sequence_batching.max_sequence_idle_microseconds = int(idle)
+        return config
+
+    def _dims(self, port: Port) -> Shape:
+        return port.extents[self.has_batch_axis :]
 
 
-def _ports(kind: str, infos: Sequence[TensorInfo]) -> dict[str, Port]:
-    """A tensor whose name is empty or shared goes by its position."""
-    uses, ports = Counter(info.name for info in infos), {}
-    for position, info in enumerate(infos):
-        name = info.name
-        if not name or uses[name] > 1:
-            name = f"{kind}_{position}"
-            while uses[name] == 1:
-                name += "_"
-        if info.dtype not in tensors.DATATYPES:
-            raise Unimplemented(f"the {kind} {name!r} is {info.dtype}, which this protocol lacks")
-        ports[name] = Port(position, name, tensors.DATATYPES[info.dtype], info.dtype, info.shape)
-    return ports
+def _data_type(port: Port) -> str:
+    return "TYPE_" + port.datatype.replace("BYTES", "STRING")
 
 
-def _no_such(kind: str, name: str, ports: dict[str, Port]) -> Port:
-    known = ", ".join(map(repr, ports)) or "none"
-    raise invalid(f"the model has no {kind} {name[:200]!r}; it has {known}")
-
-
-def _checked_shape(tensor: pb.ModelInferRequest.InferInputTensor, port: Port) -> Shape:
-    if tensor.datatype != port.datatype:
-        raise invalid(f"it must be {port.datatype}, not {tensor.datatype!r}")
-    shape = tuple(tensor.shape[:])
-    if shape == port.shape and UNKNOWN not in shape:
-        return shape
-    require(min(shape, default=0) >= 0, "its shape has a negative extent")
-    check_size(shape, port.dtype.itemsize)
-    # Triton has no scalars, so its clients send one element.
-    if not fits(shape, port.shape) and (shape, port.shape) != ((1,), ()):
-        raise invalid(f"it must have shape {shape_text(port.shape)}, not {shape_text(shape)}")
-    return shape
+def _image_format(dims: Shape) -> str:
+    """Files do not state a layout, so it is told from where the channels could be."""
+    if len(dims) == 3 and dims[-1] in _IMAGE_CHANNELS:
+        return "FORMAT_NHWC"
+    return "FORMAT_NCHW" if len(dims) == 3 and dims[0] in _IMAGE_CHANNELS else "FORMAT_NONE"

@@ -34,16 +34,17 @@ Raw = bytes | memoryview
 
 
 def from_raw(content: Raw, dtype: np.dtype[Any], shape: Shape) -> Array:
-    """It shares the content's memory."""
-    count = math.prod(shape)
+    """It shares the content's memory, unless it holds strings."""
     if dtype.hasobject:
-        return np.array(_split(bytes(content), count), object).reshape(shape)
-    if len(content) != count * dtype.itemsize:
-        raise invalid(
-            f"{DATATYPES[dtype]} {shape_text(shape)} takes {count * dtype.itemsize} bytes, "
-            f"not {len(content)}"
-        )
+        return np.array(_split(bytes(content), math.prod(shape)), object).reshape(shape)
+    check_length(len(content), dtype, shape)
     return np.ndarray(shape, dtype, content)
+
+
+def check_length(length: int, dtype: np.dtype[Any], shape: Shape) -> None:
+    """Of a tensor's raw bytes. Strings may have any."""
+    if length != (needed := math.prod(shape) * dtype.itemsize) and not dtype.hasobject:
+        raise invalid(f"{DATATYPES[dtype]} {shape_text(shape)} takes {needed} bytes, not {length}")
 
 
 def from_contents(contents: pb.InferTensorContents, dtype: np.dtype[Any], shape: Shape) -> Array:
@@ -66,20 +67,6 @@ def to_raw(array: Array) -> Array:
         content = b"".join([_LENGTH.pack(len(each)) + each for each in array.flat])
         return np.frombuffer(content, np.uint8)
     return array.ravel().view(np.uint8)
-
-
-def top_classes(scores: Array, count: int, *, by_row: bool) -> Array:
-    """Strings of the form "score:index", best first. Of equals, the lower index comes first."""
-    rows = scores.shape[:1] if by_row else ()
-    table = scores.reshape(math.prod(rows), math.prod(scores.shape[len(rows) :]))
-    # Negating would wrap integers around.
-    order = np.argsort(-table if table.dtype.kind == "f" else ~table, kind="stable")[:, :count]
-    classes = [
-        f"{row[index]!s}:{index}".encode()
-        for row, best in zip(table, order, strict=True)
-        for index in best
-    ]
-    return np.array(classes, object).reshape(*rows, order.shape[1])
 
 
 def _split(content: bytes, count: int) -> list[bytes]:

@@ -7,7 +7,7 @@ import rapidjson
 from aiohttp import web
 
 from nndriver.errors import DriverError, ErrorStatus
-from nndriver.server.calls.inference.refusals import NotFound, Unimplemented
+from nndriver.server.calls.inference.refusals import Forbidden, NotFound, Unimplemented
 from nndriver.server.frontends.failures import failure_of
 
 _STATUSES = {
@@ -37,6 +37,8 @@ def error_response(cause: Exception) -> web.Response:
     code, headers = _STATUSES[ErrorStatus[failure.status]], None
     if isinstance(cause, HttpError):
         code, headers = cause.code, cause.headers
+    elif isinstance(cause, Forbidden):
+        code = HTTPStatus.FORBIDDEN
     elif isinstance(cause, NotFound):
         code = HTTPStatus.NOT_FOUND
     elif isinstance(cause, Unimplemented):

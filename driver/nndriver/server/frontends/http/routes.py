@@ -30,6 +30,7 @@ _ROUTES = [
         ("GET", f"{_REGION}/status", "SystemSharedMemoryStatus"),
         ("POST", f"{_REGION}/register", "SystemSharedMemoryRegister"),
         ("POST", f"{_REGION}/unregister", "SystemSharedMemoryUnregister"),
+        ("POST", "/v2/cudasharedmemory/unregister", "CudaSharedMemoryUnregister"),
     )
 ]
 _REST_OF_TRITON = re.compile(

@@ -6,7 +6,12 @@ from typing import Any, NoReturn
 
 import grpc
 
-from nndriver.server.calls.inference.refusals import NotFound, Unimplemented
+from nndriver.server.calls.inference.refusals import (
+    AlreadyExists,
+    Forbidden,
+    NotFound,
+    Unimplemented,
+)
 from nndriver.server.calls.inference.service import UNARY_METHODS, InferenceService
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.frontends import failures
@@ -15,6 +20,8 @@ from nndriver.server.frontends.grpc_calls import OpenStreams, caller_of
 from nndriver.v1 import inference_pb2 as pb
 
 REFUSAL_CODES: dict[type[Exception], grpc.StatusCode] = {
+    AlreadyExists: grpc.StatusCode.ALREADY_EXISTS,
+    Forbidden: grpc.StatusCode.PERMISSION_DENIED,
     NotFound: grpc.StatusCode.NOT_FOUND,
     Unimplemented: grpc.StatusCode.UNIMPLEMENTED,
 }

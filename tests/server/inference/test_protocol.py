@@ -322,23 +322,23 @@ def test_what_is_not_there(client):
             describe("complex")
 
 
-def test_what_would_change_a_result_is_never_ignored(client):
-    shared_input = triton.InferInput("x", [4], "FP32").set_shared_memory("region", 16)
-    shared_output = triton.InferRequestedOutput("y")
-    shared_output.set_shared_memory("region", 16)
-    for options, name in [
-        ({"sequence_id": 3}, "sequence_id"),
-        ({"sequence_id": "a", "sequence_start": True}, "sequence_id"),
-        ({"parameters": {"temperature": 0.0}}, "temperature"),
-        ({"inputs": [shared_input]}, "shared_memory"),
-        ({"outputs": [shared_output]}, "shared_memory"),
+def test_parameters_without_a_meaning_here_are_ignored(client):
+    for options in [
+        {"parameters": {"temperature": 0.5, "tenant": "a"}},
+        {"sequence_id": 3},  # The model has no variables.
     ]:
-        with failing("UNIMPLEMENTED", f"the parameter '{name}"):
-            client.infer("add", **{"inputs": tensors(x=X)} | options)
+        result = client.infer("add", tensors(x=X), **options)
+        np.testing.assert_array_equal(result.as_numpy("y"), X + 1)
+
+
+def test_what_is_not_offered(client):
+    assert "system_shared_memory" not in client.get_server_metadata().extensions
     with failing("UNIMPLEMENTED", "no call RepositoryModelUnload; it has ServerLive"):
         client.unload_model("add")
-    with failing("UNIMPLEMENTED", "no call SystemSharedMemoryRegister"):
+    with failing("UNIMPLEMENTED", "needs `nndriver serve --allow-shared-memory`"):
         client.register_system_shared_memory("region", "/key", 16)
+    with failing("UNIMPLEMENTED", "input 'x': shared memory needs"):
+        client.infer("add", [triton.InferInput("x", [4], "FP32").set_shared_memory("region", 16)])
 
 
 def test_request_bytes(client):

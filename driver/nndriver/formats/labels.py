@@ -3,6 +3,7 @@
 import json
 import re
 import zipfile
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from nndriver.errors import DriverError, invalid, located, require
 
 _NUMBERED = re.compile(r"(\d+)(?:\s*[:,;\t]\s*|\.?\s+)(.*)")
 _MAX_BYTES = 16 * 2**20
+# A RuntimeError stands for encryption, or for an unknown compression.
+_ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
 Labels = dict[int, str]
 
@@ -55,7 +58,7 @@ def embedded_labels(model: Path) -> list[Labels]:
     found = []
     if not model.is_file():  # A pipe has been read already.
         return []
-    with suppress(zipfile.BadZipFile, DriverError), zipfile.ZipFile(model) as archive:
+    with suppress(*_ARCHIVE_ERRORS, DriverError), zipfile.ZipFile(model) as archive:
         for entry in archive.infolist():
             if entry.filename.endswith(".txt") and entry.file_size <= _MAX_BYTES:
                 found.append(parse_labels(archive.read(entry)))
