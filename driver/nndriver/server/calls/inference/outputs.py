@@ -10,7 +10,7 @@ from nndriver.model.types import Array, Shape
 from nndriver.server.calls.inference import parameters, tensors
 from nndriver.server.calls.inference.classification import top_classes
 from nndriver.server.calls.inference.refusals import at_tensor
-from nndriver.server.calls.inference.regions import BYTE_SIZE, OFFSET, REGION, Place, Regions
+from nndriver.server.calls.inference.regions import REGION, Place, Regions
 from nndriver.server.calls.inference.signature import Port, Signature
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.models.named import NamedModel
@@ -20,7 +20,7 @@ from nndriver.v1 import inference_pb2 as pb
 Answer = tuple[pb.ModelInferResponse, list[Array]]
 """The message, without `id` and `raw_output_contents`, and each output's bytes as flat uint8.
 
-An output that went to a region has no bytes here, and the region among its parameters.
+An output that went to a region has no bytes here.
 """
 
 _NO_BYTES = np.empty(0, np.uint8)
@@ -82,13 +82,9 @@ class Outputs:
     def _message(self, shapes: list[Shape]) -> pb.ModelInferResponse:
         model = self._model
         response = pb.ModelInferResponse(model_name=model.name, model_version=model.version)
-        for (port, classes, place), shape in zip(self._wanted, shapes, strict=True):
+        for (port, classes, _), shape in zip(self._wanted, shapes, strict=True):
             datatype = "BYTES" if classes else port.datatype
-            tensor = response.outputs.add(name=port.name, datatype=datatype, shape=shape)
-            if place:
-                tensor.parameters[REGION].string_param = place.region.name
-                tensor.parameters[OFFSET].int64_param = place.offset
-                tensor.parameters[BYTE_SIZE].int64_param = place.size
+            response.outputs.add(name=port.name, datatype=datatype, shape=shape)
         return response
 
 

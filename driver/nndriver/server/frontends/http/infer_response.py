@@ -55,9 +55,7 @@ def _template(forms: OutputForms, message: bytes, *sizes: int) -> _Template:
         text += b"," * bool(position)
         text += _dumps({"name": name, "datatype": datatype, "shape": shape})[:-1]
         if name in forms.shared:
-            given = tensor.parameters.items()
-            values = {key: value for key, each in given for _, value in each.ListFields()}
-            text += b',"parameters":%b}' % _dumps(values)
+            text += b"}"  # Where there are parameters, Triton's C++ client expects binary data.
         elif forms.is_all_binary or name in forms.binary:
             text += b',"parameters":{"binary_data_size":%d}}' % size
             binary.append(position)
