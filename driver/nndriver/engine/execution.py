@@ -29,7 +29,7 @@ def run_alone(request: Request) -> None:
         if shared and not (request.is_usual and model.inert_inputs.issuperset(shared)):
             inputs = _private_inputs(request)
         is_timed = request.stopwatch is not None
-        dump = dumps and dumps.begin(inputs, request)
+        dump = dumps and request.model_name is not None and dumps.begin(inputs, request)
         if request.state and executable.is_stateful:
             outputs = request.state.step(executable, inputs, request, request.output_sizes)
         else:

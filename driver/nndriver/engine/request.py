@@ -39,7 +39,7 @@ class Request(RunContext):
     message_bytes: int = 0
     """The memory that a front end holds for this request."""
     model_name: str | None = ""
-    """For metrics. None leaves it out of them."""
+    """For metrics. None leaves it out of them, and out of dumps."""
     read_inputs: Callable[[], Any] | None = None
     """Gives `inputs` at admission, where they are copies of memory that changes between runs."""
     rows: int = 1
