@@ -64,7 +64,7 @@ def parameters(function):
 def describe(path, value):
     if inspect.isclass(value):
         yield from describe_class(path, value)
-    elif inspect.isroutine(value):
+    elif inspect.isroutine(value) and callable(value):
         yield f"{path}()", parameters(value)
         yield f"{path} is async", inspect.iscoroutinefunction(value)
     else:
