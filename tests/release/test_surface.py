@@ -2,11 +2,16 @@
 
 import json
 import urllib.request
+from dataclasses import replace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from nndriver.operators.attributes import Opaque
+
 DOCUMENTED_MODEL_MEMBERS = ("load()", "from_dict()", "from_tflite()", "signatures")
+# Only instances have it, so `application.py` checks it.
+ON_INSTANCES = ("nndriver.PreparedModel.placement",)
 
 
 @pytest.fixture(scope="module")
@@ -58,9 +63,17 @@ def test_nothing_released_is_gone_or_changed(surfaces, part, example):
     broken = {
         key: {"was": fact, "is": now.get(key, "gone")}
         for key, fact in then.items()
-        if is_public(key) and not (key in now and is_kept(key, fact, now[key]))
+        if is_public(key)
+        and key not in ON_INSTANCES
+        and not (key in now and is_kept(key, fact, now[key]))
     }
     assert not broken, json.dumps(broken, indent=1)
+
+
+def test_an_opaque_node_s_file_keeps_its_released_name():
+    opaque = replace(Opaque(content=b"file"), working_bytes=7)
+    assert opaque == Opaque(b"file", 7) and opaque.content == b"file"
+    assert replace(opaque, content=b"other").content == b"other"
 
 
 def test_the_comparison_of_parameters_notices_breaks():

@@ -244,7 +244,7 @@ class Detection:
     """What the first class after the background is called."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Opaque:
     """A .tflite file whose inputs and outputs are the node's."""
 
@@ -252,6 +252,17 @@ class Opaque:
     """The file with no copy made: `bytes`, or a read-only mapping if it is large."""
     working_bytes: int | None = None
     """What its tensors take in a run, if the driver's own rules have checked all that is in it."""
+
+    def __init__(
+        self,
+        content: Content = b"",
+        working_bytes: int | None = None,
+        *,
+        shared_content: Content | None = None,
+    ) -> None:
+        """`content` is the released name. `dataclasses.replace` passes the field's own."""
+        object.__setattr__(self, "shared_content", content or shared_content or b"")
+        object.__setattr__(self, "working_bytes", working_bytes)
 
     @cached_property
     def content(self) -> bytes:
