@@ -48,7 +48,7 @@ class ExecutionContext:
         self.queue = cl.CommandQueue(device.context)
         self.arena = zeroed_buffer(self.queue, plan.arena_size)
         self.inputs = Staging(self.queue, self.arena, plan.inputs)
-        self.outputs = Staging(self.queue, self.arena, plan.outputs)
+        self.outputs = Staging(self.queue, self.arena, plan.outputs, device.host_writes)
         self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
         self._launches = list(
             bind(plan.launches, loaded.programs, self.arena, loaded.constants, loaded.weights)

@@ -5,7 +5,7 @@ from typing import cast
 import numpy as np
 import pyopencl as cl
 
-from nndriver.budget import Charge
+from nndriver.budget import Charge, check_room
 from nndriver.model.types import Array
 from nndriver_opencl.runtime import forking
 
@@ -29,8 +29,14 @@ def upload(queue: cl.CommandQueue, buffer: cl.Buffer, offset: int, array: Array)
 
 def pinned_bytes(queue: cl.CommandQueue, size: int, subject: str) -> Array:
     """At least one byte of host memory that a GPU reads many times faster than any other."""
-    charge = Charge(size, subject)
+    check_room(size, subject)
     buffer = cl.Buffer(queue.context, cl.mem_flags.ALLOC_HOST_PTR, max(size, 1))
+    return mapped_bytes(queue, buffer, subject)
+
+
+def mapped_bytes(queue: cl.CommandQueue, buffer: cl.Buffer, subject: str) -> Array:
+    """A buffer that lies on the host, as zeros. It is charged until the array is freed."""
+    charge = Charge(buffer.size, subject)
     flags = cast(cl.map_flags, cl.map_flags.READ | cl.map_flags.WRITE)
     mapped, _ = cl.enqueue_map_buffer(queue, buffer, flags, 0, (buffer.size,), np.dtype(np.uint8))
     array = np.asarray(mapped)

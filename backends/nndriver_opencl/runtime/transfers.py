@@ -14,6 +14,7 @@ from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
+from nndriver_opencl.runtime.host_writes import MOST_BYTES, HostWrites
 from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 
@@ -42,12 +43,24 @@ class Staging:
     Hold the events that it gives until the run ends: pyopencl waits for a transfer that loses its.
     """
 
-    def __init__(self, queue: cl.CommandQueue, arena: cl.Buffer, slots: Sequence[Slot]) -> None:
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        arena: cl.Buffer,
+        slots: Sequence[Slot],
+        host_writes: HostWrites | None = None,
+    ) -> None:
         self._queue, self._arena = queue, arena
         self._offsets = [slot.offset for slot in slots]
         self._start = min(self._offsets, default=0)
         end = max((slot.offset + slot.nbytes for slot in slots), default=0)
-        self._bytes = pinned_bytes(queue, end - self._start, "the inputs and outputs of a run")
+        size, mirror = end - self._start, None
+        if host_writes and 0 < size <= MOST_BYTES:
+            mirror = host_writes.mirror(queue, arena, self._start, size)
+        self._bytes, self._copy_by_kernel = mirror or (
+            pinned_bytes(queue, size, "the inputs and outputs of a run"),
+            None,
+        )
         self._is_small = self._bytes.nbytes < 2 * _BYTES_PER_THREAD
         self.views: list[Array] = [
             np.ndarray(slot.shape, slot.dtype, self._bytes, slot.offset - self._start)
@@ -66,12 +79,15 @@ class Staging:
 
     def receive(self, targets: Sequence[OpenCLTensor | None] = ()) -> None:
         """Waits for the queue, and fills the view of each tensor that has no target."""
-        if not targets:
+        if self._copy_by_kernel:
+            self._copy_by_kernel()
+        elif not targets:
             _enqueue_read_buffer(self._queue, self._arena, self._bytes, self._start)
             return
-        for number, (view, offset) in enumerate(zip(self.views, self._offsets, strict=True)):
-            if number >= len(targets) or targets[number] is None:
-                cl.enqueue_copy(self._queue, view, self._arena, src_offset=offset)
+        else:
+            for number, (view, offset) in enumerate(zip(self.views, self._offsets, strict=True)):
+                if number >= len(targets) or targets[number] is None:
+                    cl.enqueue_copy(self._queue, view, self._arena, src_offset=offset)
         self._queue.finish()
 
     def deliver(self, targets: Sequence[OpenCLTensor | None]) -> None:
