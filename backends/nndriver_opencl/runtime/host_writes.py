@@ -51,12 +51,9 @@ class HostWrites:
         if not created:
             return None
         buffer, kernel = cl.Buffer.from_int_ptr(created, False), cl.Kernel(self._program, "to_host")
-        for position, each in enumerate(
-            (arena, buffer, np.uint64(start // _VECTOR_BYTES), np.uint32(count))
-        ):
-            kernel.set_arg(position, each)
+        kernel.set_args(arena, buffer, np.uint64(start // _VECTOR_BYTES), np.uint32(count))
         sizes = (-(-count // _GROUP_SIZE) * _GROUP_SIZE,), (_GROUP_SIZE,)
-        memory = mapped_bytes(queue, buffer, "the outputs of a run")  # type: ignore[arg-type]
+        memory = mapped_bytes(queue, buffer, "the outputs of a run")
         return memory, partial(cl.enqueue_nd_range_kernel, queue, kernel, *sizes)
 
 

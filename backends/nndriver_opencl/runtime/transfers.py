@@ -57,10 +57,9 @@ class Staging:
         size, mirror = end - self._start, None
         if host_writes and 0 < size <= MOST_BYTES:
             mirror = host_writes.mirror(queue, arena, self._start, size)
-        self._bytes, self._copy_by_kernel = mirror or (
-            pinned_bytes(queue, size, "the inputs and outputs of a run"),
-            None,
-        )
+        subject = "the inputs and outputs of a run"
+        self._bytes = mirror[0] if mirror else pinned_bytes(queue, size, subject)
+        self._copy_by_kernel = mirror[1] if mirror else None
         self._is_small = self._bytes.nbytes < 2 * _BYTES_PER_THREAD
         self.views: list[Array] = [
             np.ndarray(slot.shape, slot.dtype, self._bytes, slot.offset - self._start)
