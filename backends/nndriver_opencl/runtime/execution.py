@@ -1,8 +1,9 @@
 """What one run in flight needs to itself, and the run."""
 
 import logging
+import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -44,7 +45,7 @@ class ExecutionContext:
         steps = sum(len(launch.awaited) for launch in plan.launches)
         self.device_bytes = plan.arena_size + steps * COUNTER_BYTES
         self._charge = Charge(self.device_bytes, "the tensors of a run")
-        self._exclusive = device.whole_device if steps else nullcontext()
+        self._exclusive = device.whole_device if steps else threading.Lock()
         self.queue = cl.CommandQueue(device.context)
         self.arena = zeroed_buffer(self.queue, plan.arena_size)
         self.inputs = Staging(self.queue, self.arena, plan.inputs)
@@ -126,11 +127,9 @@ class ExecutionContext:
                 with suppress(cl.Error):
                     self.queue.finish()
                 raise
-        return self._take_faults()
+        return self._take_faults() if self._plan.reports_faults else (0, 0)
 
     def _take_faults(self) -> tuple[int, int]:
-        if not self._plan.reports_faults:
-            return 0, 0
         code, stalled = self.outputs.views[-1].tolist()
         if code or stalled:
             dtype, shape, offset = self._plan.outputs[-1]

@@ -7,6 +7,7 @@ it on the same one, and its result is in the host's memory 5 to 10 µs sooner.
 import ctypes
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import numpy as np
 import pyopencl as cl
@@ -50,7 +51,8 @@ class HostWrites:
         created = self._create(queue.context.int_ptr, flags, _ON_HOST_AND_PINNED, whole, None, None)
         if not created:
             return None
-        buffer, kernel = cl.Buffer.from_int_ptr(created, False), cl.Kernel(self._program, "to_host")
+        buffer = cast(cl.Buffer, cl.Buffer.from_int_ptr(created, False))
+        kernel = cl.Kernel(self._program, "to_host")
         kernel.set_args(arena, buffer, np.uint64(start // _VECTOR_BYTES), np.uint32(count))
         sizes = (-(-count // _GROUP_SIZE) * _GROUP_SIZE,), (_GROUP_SIZE,)
         memory = mapped_bytes(queue, buffer, "the outputs of a run")

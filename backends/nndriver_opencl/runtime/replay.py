@@ -1,5 +1,6 @@
 """A plan's launches, with their arguments set for one arena and its weights."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -66,7 +67,12 @@ class LoneLaunch:
             self._bind_buffer(position, source)
         bound = (offset for _, offset in places)
         for position, offset in enumerate(launch.arguments, start=2 + len(places)):
-            self._kernel.set_arg(position, np.uint32(next(bound) if offset is None else offset))
+            self._bind_number(position, next(bound) if offset is None else offset)
+
+    def _bind_number(self, position: int, number: int) -> None:
+        # `set_arg` takes 13 µs to find out that it has been given a number, by C++ exceptions.
+        value = int(number).to_bytes(4, sys.byteorder)
+        self._kernel._set_arg_buf(position, value)  # type: ignore[attr-defined]
 
     def _bind_buffer(self, position: int, source: _Source | None) -> None:
         if isinstance(source, int):
@@ -92,7 +98,7 @@ class PersistentLaunch(LoneLaunch):
 
     def _bind(self, launch: Launch, places: list[tuple[_Source, int]]) -> None:
         kernel, self._launch = self._kernel, launch
-        self._run = np.zeros(1, np.uint32)
+        self._run = 0
         self._counters = _zeros(kernel.context, len(launch.awaited) * COUNTER_BYTES)
         kernel.set_arg(_COUNTERS, self._counters)
         kernel.set_arg(_TIMES, None)
@@ -105,8 +111,8 @@ class PersistentLaunch(LoneLaunch):
 
     def enqueue(self, queue: cl.CommandQueue, stepwise: bool) -> list[cl.Event]:
         """`stepwise` launches each step alone, so that no group waits for another."""
-        self._run += 1
-        self._kernel.set_arg(_RUN, self._run)
+        self._run = (self._run + 1) % 2**32
+        self._bind_number(_RUN, self._run)
         if not stepwise:
             return super().enqueue(queue, stepwise)
         events = []
@@ -135,8 +141,8 @@ class PersistentLaunch(LoneLaunch):
         ]
 
     def _select(self, first: int, last: int) -> None:
-        self._kernel.set_arg(_FIRST, np.uint32(first))
-        self._kernel.set_arg(_LAST, np.uint32(last))
+        self._bind_number(_FIRST, first)
+        self._bind_number(_LAST, last)
 
 
 def bind(

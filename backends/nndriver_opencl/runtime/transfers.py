@@ -69,7 +69,7 @@ class Staging:
     def send(self, inputs: Sequence[Array | OpenCLTensor]) -> object:
         if self._is_small and inputs:
             for view, array in zip(self.views, inputs, strict=True):
-                if isinstance(array, OpenCLTensor) or is_pinned(array):
+                if not isinstance(array, np.ndarray) or is_pinned(array):
                     break
                 view[...] = array
             else:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyopencl as cl
 
+from nndriver.backend.context import RunLimits
 from nndriver.backend.contract import DeviceTensor, KernelTime, Workload
 from nndriver.backend.pool import Pool, Slot
 from nndriver.budget import Charge
@@ -59,7 +60,11 @@ class OpenCLWorkload(Workload):
         """With one run in flight. Other workloads may share the weights."""
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._checked(*self.attempt(inputs))
+        return self.run_within(inputs, None)
+
+    def run_within(self, inputs: Sequence[Array], limits: RunLimits | None) -> list[Array]:
+        outputs, fault = self.attempt(inputs)
+        return self._checked(outputs, fault) if fault else outputs
 
     def run_on_device(
         self, inputs: Sequence[Array | DeviceTensor], targets: Sequence[DeviceTensor | None]

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Hashable
+from itertools import islice
 
 from nndriver.engine.request import Request
 
@@ -65,15 +66,19 @@ class RequestQueue:
 
     def peek(self, can_start: Callable[[Request], bool]) -> Request | None:
         """The most urgent request that can start."""
+        blocked: _Groups = {}  # Many clients wait for the same model, which is asked about once.
         for groups in self.clients.values():
+            if groups.keys() <= blocked.keys():
+                continue
             if firsts := [group[0] for group in groups.values() if group and can_start(group[0])]:
                 return min(firsts, key=_urgency)
+            blocked |= {key: group for key, group in groups.items() if group}
         return None
 
     def take(self, like: Request, most: int) -> list[Request]:
         """Requests of its group, one from each client in turn."""
         key, clients, taken = _group_of(like), self.clients, list[Request]()
-        turns = deque([client for client, groups in clients.items() if groups.get(key)])
+        turns = deque(islice((each for each, groups in clients.items() if groups.get(key)), most))
         while turns and len(taken) < most:
             groups = clients.pop(client := turns.popleft())
             group = groups[key]

@@ -24,6 +24,9 @@ INTERRUPTED_SECONDS = 5e-5
 """A turn of a spin that takes this long means that another thread wants the GIL or the core."""
 _MOST_SKIPS = 64
 
+_WITHOUT_WAITING = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+_ALREADY_WOKEN = suppress(BlockingIOError)  # A full socket has bytes enough.
+
 _strlen, _IDLE_TEXT = ctypes.CDLL(None).strlen, b"." * 2**15
 
 
@@ -94,8 +97,8 @@ class SlotEnd:
         self._release()  # A fence: the count, before the look at the other side's flag.
         self._acquire()
         if words[self.theirs + ASLEEP]:
-            with suppress(BlockingIOError):  # It has bytes enough to wake it.
-                self.link.send(b".", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            with _ALREADY_WOKEN:
+                self.link.send(b".", _WITHOUT_WAITING)
 
     def has_message(self) -> bool:
         return self.words[self.theirs] == self.awaited

@@ -42,5 +42,5 @@ async def completed(
 
 
 def free_in_background(objects: list[object]) -> asyncio.Future[None]:
-    """Freeing a model can take a backend long."""
-    return asyncio.get_running_loop().run_in_executor(None, objects.clear)
+    """Freeing a model can take a backend long. It is done even if the call is cancelled."""
+    return asyncio.shield(asyncio.get_running_loop().run_in_executor(None, objects.clear))
