@@ -609,15 +609,15 @@ class PrepareRequest(_message.Message):
     PORTABLE_FIELD_NUMBER: _builtins.int
     INTERRUPTED_FIELD_NUMBER: _builtins.int
     session: _builtins.str
-    """From OpenSession."""
+    """From OpenSession, or from local.proto."""
     half: _builtins.bool
     """Lets backends keep float32 values inside the model as float16. Inputs and outputs keep their types."""
     preference: _builtins.int
     """The HAL's ExecutionPreference: 0 LOW_POWER, 1 FAST_SINGLE_ANSWER (the default), 2 SUSTAINED_SPEED.
-    With LOW_POWER, bursts never spin.
+    With LOW_POWER, the slots of local.proto never spin for its runs.
     """
     priority: _builtins.int
-    """0 LOW, 1 MEDIUM (the default), 2 HIGH. It ranks only the models of one session."""
+    """0 LOW, 1 MEDIUM (the default), 2 HIGH. It ranks only the models of one client."""
     timeout_ns: _builtins.int
     """The time that is left. It is checked before and after compiling."""
     cache_token: _builtins.bytes
@@ -1238,7 +1238,7 @@ class ExecuteResponse(_message.Message):
 
     @_builtins.property
     def failure(self) -> Global___Failure:
-        """Only in a burst, and then alone."""
+        """Only in ExecuteBurst or a slot of local.proto, and then alone."""
 
     def __init__(
         self,

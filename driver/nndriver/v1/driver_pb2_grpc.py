@@ -157,8 +157,8 @@ class DriverServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Execute(self, request, context):
-        """Runs a prepared model. Calls on one model may overlap. When the device is busy, sessions take
-        turns, and a session's higher priorities go first. A call that is cancelled, or whose deadline
+        """Runs a prepared model. Calls on one model may overlap. When the device is busy, clients take
+        turns, and a client's higher priorities go first. A call that is cancelled, or whose deadline
         passes, leaves the queue, and its loops stop.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

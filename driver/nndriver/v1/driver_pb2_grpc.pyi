@@ -60,8 +60,8 @@ class DriverStub:
     the model. Cancel the call to give up.
     """
     Execute: _grpc.UnaryUnaryMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]
-    """Runs a prepared model. Calls on one model may overlap. When the device is busy, sessions take
-    turns, and a session's higher priorities go first. A call that is cancelled, or whose deadline
+    """Runs a prepared model. Calls on one model may overlap. When the device is busy, clients take
+    turns, and a client's higher priorities go first. A call that is cancelled, or whose deadline
     passes, leaves the queue, and its loops stop.
     """
     ExecuteBurst: _grpc.StreamStreamMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]
@@ -111,8 +111,8 @@ class DriverAsyncStub(DriverStub):
     the model. Cancel the call to give up.
     """
     Execute: _aio.UnaryUnaryMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]  # type: ignore[assignment]
-    """Runs a prepared model. Calls on one model may overlap. When the device is busy, sessions take
-    turns, and a session's higher priorities go first. A call that is cancelled, or whose deadline
+    """Runs a prepared model. Calls on one model may overlap. When the device is busy, clients take
+    turns, and a client's higher priorities go first. A call that is cancelled, or whose deadline
     passes, leaves the queue, and its loops stop.
     """
     ExecuteBurst: _aio.StreamStreamMultiCallable[_driver_pb2.ExecuteRequest, _driver_pb2.ExecuteResponse]  # type: ignore[assignment]
@@ -195,8 +195,8 @@ class DriverServicer(metaclass=_abc_1.ABCMeta):
         request: _driver_pb2.ExecuteRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_driver_pb2.ExecuteResponse, _abc.Awaitable[_driver_pb2.ExecuteResponse]]:
-        """Runs a prepared model. Calls on one model may overlap. When the device is busy, sessions take
-        turns, and a session's higher priorities go first. A call that is cancelled, or whose deadline
+        """Runs a prepared model. Calls on one model may overlap. When the device is busy, clients take
+        turns, and a client's higher priorities go first. A call that is cancelled, or whose deadline
         passes, leaves the queue, and its loops stop.
         """
 

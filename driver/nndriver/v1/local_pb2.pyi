@@ -46,7 +46,9 @@ class ShareRequest(_message.Message):
     open_slot: _builtins.bool
     open_session: _builtins.bool
     secret: _builtins.str
-    """For a session: the service's token if it has one, or GetCapabilitiesResponse.local_secret."""
+    """For a session: GetCapabilitiesResponse.local_secret. Most services also take their token, or
+    nothing if they have none; docs/shared-memory.md says which do not.
+    """
     client: _builtins.str
     """For a session: as the metadata "nndriver-client". Optional."""
     def __init__(
