@@ -17,8 +17,8 @@ from nndriver_opencl.building.cache import NO_CACHE, Cache
 from nndriver_opencl.building.compiler import Compiler
 from nndriver_opencl.kernels.tiling.layouts import WARP
 from nndriver_opencl.runtime import forking
-from nndriver_opencl.runtime.host_writes import find_host_writes
 from nndriver_opencl.runtime.memory import upload
+from nndriver_opencl.runtime.zero_copy import find_zero_copy
 from nndriver_opencl.targets.hardware import ALIGNMENT, Hardware
 
 _HOW_TO_INSTALL = (
@@ -88,7 +88,7 @@ class OpenCLDevice:
             raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "it cannot build and run a kernel")
         is_nvidia = "cl_nv_device_attribute_query" in device.extensions
         has_ptx = is_nvidia and self._computes(_PTX_PROBE)
-        self.host_writes = find_host_writes(self.queue, self.compiler)
+        self.zero_copy = find_zero_copy(self.queue, self.compiler)
         self.hardware = Hardware(
             is_gpu=self.type is not DeviceType.CPU,
             compute_units=device.max_compute_units,

@@ -20,6 +20,7 @@ from nndriver_opencl.runtime.replay import Interval, Weights, bind
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.transfers import Staging
 from nndriver_opencl.runtime.variables import VariableBuffers
+from nndriver_opencl.runtime.zero_copy import runs_in_host_memory
 
 _log = logging.getLogger(__name__)
 
@@ -47,9 +48,12 @@ class ExecutionContext:
         self._charge = Charge(self.device_bytes, "the tensors of a run")
         self._exclusive = device.whole_device if steps else threading.Lock()
         self.queue = cl.CommandQueue(device.context)
-        self.arena = zeroed_buffer(self.queue, plan.arena_size)
-        self.inputs = Staging(self.queue, self.arena, plan.inputs)
-        self.outputs = Staging(self.queue, self.arena, plan.outputs, device.host_writes)
+        zero_copy, on_host = device.zero_copy, None
+        if zero_copy and runs_in_host_memory(plan):
+            on_host = zero_copy.allocate(self.queue, plan.arena_size)
+        self.arena, memory = on_host or (zeroed_buffer(self.queue, plan.arena_size), None)
+        self.inputs = Staging(self.queue, self.arena, memory, plan.inputs)
+        self.outputs = Staging(self.queue, self.arena, memory, plan.outputs, zero_copy)
         self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
         self._launches = list(
             bind(plan.launches, loaded.programs, self.arena, loaded.constants, loaded.weights)

@@ -14,9 +14,9 @@ from pyopencl._cl import _enqueue_read_buffer, _enqueue_write_buffer
 
 from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
-from nndriver_opencl.runtime.host_writes import MOST_BYTES, HostWrites
 from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes
 from nndriver_opencl.runtime.tensors import OpenCLTensor
+from nndriver_opencl.runtime.zero_copy import MOST_COPIED_BYTES, ZeroCopy
 
 _Result = TypeVar("_Result")
 
@@ -47,19 +47,24 @@ class Staging:
         self,
         queue: cl.CommandQueue,
         arena: cl.Buffer,
+        arena_memory: Array | None,
         slots: Sequence[Slot],
-        host_writes: HostWrites | None = None,
+        zero_copy: ZeroCopy | None = None,
     ) -> None:
-        self._queue, self._arena = queue, arena
+        """An arena that lies on the host has `arena_memory`, and is its own mirror."""
+        self._queue, self._arena, self._is_arena = queue, arena, arena_memory is not None
         self._offsets = [slot.offset for slot in slots]
         self._start = min(self._offsets, default=0)
         end = max((slot.offset + slot.nbytes for slot in slots), default=0)
-        size, mirror = end - self._start, None
-        if host_writes and 0 < size <= MOST_BYTES:
-            mirror = host_writes.mirror(queue, arena, self._start, size)
-        subject = "the inputs and outputs of a run"
-        self._bytes = mirror[0] if mirror else pinned_bytes(queue, size, subject)
-        self._copy_by_kernel = mirror[1] if mirror else None
+        size = end - self._start
+        self._copy_by_kernel: Callable[[], object] | None = None
+        may_use_kernel = zero_copy if 0 < size <= MOST_COPIED_BYTES else None
+        if arena_memory is not None:
+            self._bytes = arena_memory[self._start : end]
+        elif may_use_kernel and (mirror := may_use_kernel.mirror(queue, arena, self._start, size)):
+            self._bytes, self._copy_by_kernel = mirror
+        else:
+            self._bytes = pinned_bytes(queue, size, "the inputs and outputs of a run")
         self._is_small = self._bytes.nbytes < 2 * _BYTES_PER_THREAD
         self.views: list[Array] = [
             np.ndarray(slot.shape, slot.dtype, self._bytes, slot.offset - self._start)
@@ -73,13 +78,15 @@ class Staging:
                     break
                 view[...] = array
             else:
-                return self._write(self._bytes, self._start)
+                return self._is_arena or self._write(self._bytes, self._start)
         return [*map(self._send_one, inputs, self.views, self._offsets)]
 
     def receive(self, targets: Sequence[OpenCLTensor | None] = ()) -> None:
         """Waits for the queue, and fills the view of each tensor that has no target."""
         if self._copy_by_kernel:
             self._copy_by_kernel()
+        elif self._is_arena:
+            pass
         elif not targets:
             _enqueue_read_buffer(self._queue, self._arena, self._bytes, self._start)
             return
@@ -119,7 +126,7 @@ class Staging:
             return self._write(given, offset)
         if view.nbytes < 2 * _BYTES_PER_THREAD or not given.flags.c_contiguous:
             view[...] = given
-            return self._write(view, offset)
+            return self._is_arena or self._write(view, offset)
         target, source = view.reshape(-1), given.reshape(-1)
 
         def send_part(start: int, end: int) -> list[cl.Event]:

@@ -82,12 +82,14 @@ class Session:
         """For a call that only this session's replica can serve."""
         return repeat_at_home(call, self)
 
-    def release(self, handle: str) -> None:
+    def release(self, handle: str, is_repeat: bool = False) -> None:
         """Whatever goes wrong, what the handle names is gone with the session."""
         if self.slots and not self.is_inherited:
             self.slots.forget(handle)
+        call = partial(self.call, "Release", pb.ReleaseRequest(handle=handle))
         with suppress(DriverError):
-            self.at_home(lambda: self.call("Release", pb.ReleaseRequest(handle=handle)))
+            # If an interrupted call did arrive, "unknown" is no sign of a balancer.
+            call() if is_repeat and not self.is_spread else self.at_home(call)
 
     def on_end(self, callback: Callable[[], None]) -> None:
         """It is called once, on a thread of its own."""
@@ -130,7 +132,9 @@ class Handle:
                 self.session.release(self.name)
                 self._release_soon.detach()
         finally:
-            self._release_soon()  # After an interrupt, another thread finishes the job.
+            if self._release_soon.alive:  # After an interrupt, another thread finishes the job.
+                defer(partial(self.session.release, self.name, is_repeat=True))
+                self._release_soon.detach()
 
 
 def _hang_up(link: socket.socket) -> None:

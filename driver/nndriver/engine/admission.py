@@ -17,8 +17,10 @@ def admit(request: Request, queue: RequestQueue) -> None:
         type(each) is np.ndarray and (each.dtype, each.shape) for each in inputs
     ]:
         request.is_usual = True
-        request.is_batchable = model.batches is not None and not (
-            request.state or request.output_sizes or request.output_room or request.stopwatch
+        request.is_batchable = (
+            model.batches is not None
+            and request.sequence is None
+            and not (request.output_sizes or request.output_room or request.stopwatch)
         )
     else:
         inputs = request.inputs = checked_inputs(executable.input_operands, inputs)

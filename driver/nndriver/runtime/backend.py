@@ -1,5 +1,6 @@
 """The contract between the driver and a backend. `nndriver.backend.contract` documents it."""
 
+from nndriver.backend.context import RunLimits
 from nndriver.backend.contract import (
     DEVICE_VARIABLE,
     DIVISION_BY_ZERO,
@@ -23,6 +24,7 @@ __all__ = [
     "DeviceType",
     "KernelTime",
     "Progress",
+    "RunLimits",
     "TuningLevel",
     "Workload",
     "illegal_value",

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from nndriver.forking import new_lock
 from nndriver.transport import wire
 from nndriver.transport.memory import Mapping
+from nndriver.transport.slot import LAYOUT_VERSION
 from nndriver.v1.local_pb2 import ShareRequest, ShareResponse
 
 _ANSWER_SECONDS = 10
@@ -22,7 +23,7 @@ class Granted(NamedTuple):
 
 
 def ask(path: str, request: ShareRequest, *descriptors: int) -> Granted | None:
-    """None if the service refuses or cannot be reached there. The caller then uses gRPC."""
+    """None if the service refuses, is not there, or has another layout. Then gRPC is used."""
     with suppress(OSError), ExitStack() as on_failure:
         link = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         link.settimeout(_ANSWER_SECONDS)
@@ -35,7 +36,10 @@ def ask(path: str, request: ShareRequest, *descriptors: int) -> Granted | None:
         for each in received:
             os.set_inheritable(each, False)
         response = ShareResponse.FromString(packet)
-        if received or response.handle:
+        if response.layout_version != LAYOUT_VERSION:
+            for each in received:
+                os.close(each)
+        elif received or response.handle:
             link.settimeout(None)
             on_failure.pop_all()
             return Granted(link, response, received)

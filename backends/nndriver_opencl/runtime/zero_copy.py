@@ -1,0 +1,97 @@
+"""Host memory that kernels read and write directly, where NVIDIA's driver allows that.
+
+A copy command waits for the last kernel on another engine of the GPU. A kernel that copies follows
+it on the same one, and its result is in the host's memory 5 to 10 µs sooner.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, cast
+
+import numpy as np
+import pyopencl as cl
+
+from nndriver.model.types import Array
+from nndriver_opencl.building.compiler import Compiler
+from nndriver_opencl.planning.plan import Plan
+from nndriver_opencl.runtime.memory import mapped_bytes
+
+MOST_COPIED_BYTES = 2**19
+"""Beyond this, the copy engine is as quick."""
+_MOST_BUS_BYTES = 2**15
+
+_EXTENSION = "cl_nv_create_buffer"
+_ON_HOST_AND_PINNED = 0b11  # CL_MEM_LOCATION_HOST_NV | CL_MEM_PINNED_NV
+_VECTOR_BYTES, _GROUP_SIZE, _PAGE_BYTES = 16, 256, 4096
+_SOURCE = """
+__kernel void to_host(const __global uint4* arena, __global uint4* host, ulong start, uint count)
+{
+    const uint each = get_global_id(0);
+    if (each < count) host[each] = arena[start + each];
+}
+"""
+_POINTER, _FLAGS = ctypes.c_void_p, ctypes.c_uint64
+_CreateBuffer = ctypes.CFUNCTYPE(
+    _POINTER, _POINTER, _FLAGS, _FLAGS, ctypes.c_size_t, _POINTER, _POINTER
+)
+
+
+class HostBuffer(NamedTuple):
+    buffer: cl.Buffer
+    memory: Array
+
+
+class ZeroCopy:
+    def __init__(self, queue: cl.CommandQueue, compiler: Compiler) -> None:
+        find = ctypes.CDLL(cl._cl.__file__).clGetExtensionFunctionAddressForPlatform
+        find.restype, find.argtypes = _POINTER, [_POINTER, ctypes.c_char_p]
+        self._create = _CreateBuffer(find(queue.device.platform.int_ptr, b"clCreateBufferNV"))
+        self._program = compiler.programs([_SOURCE])[_SOURCE]
+
+    def allocate(self, queue: cl.CommandQueue, size: int) -> HostBuffer | None:
+        """Zeros. None if the driver has no more such memory."""
+        flags, whole = cl.mem_flags.READ_WRITE, max(-(-size // _PAGE_BYTES), 1) * _PAGE_BYTES
+        created = self._create(queue.context.int_ptr, flags, _ON_HOST_AND_PINNED, whole, None, None)
+        if not created:
+            return None
+        buffer = cast(cl.Buffer, cl.Buffer.from_int_ptr(created, False))
+        return HostBuffer(buffer, mapped_bytes(queue, buffer, "the inputs and outputs of a run"))
+
+    def mirror(
+        self, queue: cl.CommandQueue, arena: cl.Buffer, start: int, size: int
+    ) -> tuple[Array, Callable[[], object]] | None:
+        """Host memory, and a function that enqueues a copy of those bytes of the arena into it."""
+        if (host := self.allocate(queue, size)) is None:
+            return None
+        kernel, count = cl.Kernel(self._program, "to_host"), -(-size // _VECTOR_BYTES)
+        kernel.set_args(arena, host.buffer, np.uint64(start // _VECTOR_BYTES), np.uint32(count))
+        sizes = (-(-count // _GROUP_SIZE) * _GROUP_SIZE,), (_GROUP_SIZE,)
+        return host.memory[:size], partial(cl.enqueue_nd_range_kernel, queue, kernel, *sizes)
+
+
+def runs_in_host_memory(plan: Plan) -> bool:
+    """One small kernel is quicker on the host's memory than with a copy before and after it."""
+    if len(plan.launches) != 1 or plan.launches[0].awaited or plan.variables:
+        return False
+    return plan.launches[0].groups * plan.arena_size <= _MOST_BUS_BYTES  # Each may read it all.
+
+
+def find_zero_copy(queue: cl.CommandQueue, compiler: Compiler) -> ZeroCopy | None:
+    """OpenCL does not promise that kernels and the host see each other's stores, so this tries."""
+    if _EXTENSION not in queue.device.extensions.split():
+        return None
+    try:
+        zero_copy = ZeroCopy(queue, compiler)
+        source = zero_copy.allocate(queue, _VECTOR_BYTES)
+        if not source or not (mirror := zero_copy.mirror(queue, source.buffer, 0, _VECTOR_BYTES)):
+            return None
+        for value in (1, 2):
+            source.memory.fill(value)
+            mirror[1]()
+            queue.finish()
+            if not (mirror[0] == value).all():
+                return None
+    except cl.Error:
+        return None
+    return zero_copy
