@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,12 @@ os.environ["NNDRIVER_STORE"] = ""
 for name in ("TOKEN", "TLS_CA", "TLS_CERT", "TLS_KEY"):
     os.environ.pop(f"NNDRIVER_{name}", None)
 os.environ["NNDRIVER_TUNING_DIR"] = str(Path(__file__).parent / "no-tuning")
+
+
+@pytest.fixture
+def no_garbage():
+    """What earlier tests left in cycles would change `budget.bytes_in_use()` when it is freed."""
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

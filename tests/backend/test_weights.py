@@ -43,6 +43,7 @@ def test_equal_content_is_written_once_by_many_threads(store, written):
     assert all(each == loads[0] for each in loads)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_small_weights_share_bounded_blocks_and_a_large_one_is_alone(store, monkeypatch):
     monkeypatch.setattr(weights, "_BLOCK_BYTES", 4096)
     start = budget.bytes_in_use()

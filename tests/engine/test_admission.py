@@ -47,6 +47,7 @@ def test_wrong_inputs_are_counted_and_compile_no_model(remote, backend, inputs, 
     assert len(backend.alive) == compiled
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_a_message_counts_for_as_long_as_its_request_waits(far, local, backend):
     x = np.zeros(2**20, np.float32)
     prepared = far.prepare(negation(x.shape))

@@ -58,6 +58,7 @@ def test_streams_agree_with_the_reference(opencl_backend, reference, name):
             np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_there_is_one_copy_and_it_is_charged_first(opencl, in_place):
     prepared = opencl.prepare(model_of(accumulator))
     prepared.execute([STEP])  # So that its plan is compiled.

@@ -60,6 +60,7 @@ def variable(n, size):
 
 
 @pytest.mark.parametrize(("spare", "percent"), [(0, 100), (-1, 100), (0, 50), (-1, 50)])
+@pytest.mark.usefixtures("no_garbage")
 def test_just_within_and_just_past(serve, monkeypatch, spare, percent):
     model, peaks, enter = weighty(1), [], budget._Totals.enter
     client_side = budget.bytes_in_use()
@@ -76,6 +77,7 @@ def test_just_within_and_just_past(serve, monkeypatch, spare, percent):
             device.prepare(model)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_one_client_leaves_room_for_another_and_can_make_room_for_itself(serve, monkeypatch):
     models = [weighty(1, value) for value in range(20)]
     monkeypatch.setattr(budget, "_totals", budget._Totals())
@@ -90,6 +92,7 @@ def test_one_client_leaves_room_for_another_and_can_make_room_for_itself(serve, 
 
 
 @pytest.mark.parametrize("compute", ["reference", "litert"])
+@pytest.mark.usefixtures("no_garbage")
 def test_all_comes_back_when_a_client_goes(serve, monkeypatch, compute):
     models = weighty(1), negation([0]), from_net(lambda n: variable(n, MIB))
     models += (from_net(lambda n: n.op("RANGE", 0, n.input((), INT32), 1)),) * (compute == "litert")
@@ -108,6 +111,7 @@ def test_all_comes_back_when_a_client_goes(serve, monkeypatch, compute):
         gc.enable()
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_opencl_gives_back_what_it_takes(opencl):
     model = weighty(1)
     loaded = budget.bytes_in_use()
@@ -117,6 +121,7 @@ def test_opencl_gives_back_what_it_takes(opencl):
     assert budget.bytes_in_use() == loaded
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_buffers(serve):
     device = serve(memory_bytes=10 * MIB, client_memory_percent=100)()
     roles = [RemoteRole(prepared := device.prepare(negation([0])), 0)]
@@ -137,6 +142,7 @@ def test_a_buffer_counts_towards_its_client(reference):
             Buffer([1], roles, "a")
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_the_variables_of_streams(serve):
     model = from_net(lambda n: variable(n, MIB // 4))
     prepared, streams = serve(memory_bytes=16 * MIB)().prepare(model), []
@@ -254,6 +260,7 @@ def test_a_file_whose_tensors_all_have_one_long_name(monkeypatch):
         nndriver.Model.from_tflite(content)
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_a_copy_of_a_model_gives_nothing_back_twice():
     model = weighty(1)
     loaded = budget.bytes_in_use()

@@ -102,6 +102,7 @@ def test_a_deadline_that_passes_while_it_loads_does_not_count_against_litert(dev
     assert prepared.execute([np.float32([1, 2])])[0].tolist() == [1, 3]
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_litert_cannot_take_more_than_is_left(device):
     def build(n):
         return n.op("REDUCE_MAX", n.op("RANGE", 0, n.input((), INT32), 1), [0], table="Reducer")

@@ -93,6 +93,7 @@ def test_one_that_is_too_large_is_refused_by_its_size(remote, limit):
 
 
 @pytest.mark.parametrize(("change", "cause"), [(-1, "bytes are missing"), (1, "more bytes")])
+@pytest.mark.usefixtures("no_garbage")
 def test_chunks_must_add_up_and_leave_nothing_behind(far, monkeypatch, change, cause):
     def uneven(content):
         *chunks, last = chunks_of(content)

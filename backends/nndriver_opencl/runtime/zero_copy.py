@@ -55,7 +55,7 @@ class ZeroCopy:
         created = self._create(queue.context.int_ptr, flags, _ON_HOST_AND_PINNED, whole, None, None)
         if not created:
             return None
-        buffer = cast(cl.Buffer, cl.Buffer.from_int_ptr(created, False))
+        buffer = cast(cl.Buffer, cl.MemoryObject.from_int_ptr(created, False))
         return HostBuffer(buffer, mapped_bytes(queue, buffer, "the inputs and outputs of a run"))
 
     def mirror(

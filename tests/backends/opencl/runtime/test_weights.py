@@ -58,6 +58,7 @@ def test_tilings_and_batch_sizes_share_a_large_weight(opencl_backend, force_tili
     assert sum(uploaded) == (1024 * 540 + 32 * 4) * 4
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_a_weight_is_freed_with_its_last_user(opencl_backend, uploaded):
     shared, first_own, second_own = (noise((1024, 512), seed=seed) for seed in range(3))
     start = budget.bytes_in_use()
@@ -119,6 +120,7 @@ def with_room(opencl_backend, monkeypatch):
     )
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_weights_are_refused_before_any_is_allocated(opencl_backend, with_room, uploaded):
     graph = layers(noise((1024, 512)), noise((1024, 512), seed=1))
     with with_room(3 * 2**20), pytest.raises(nndriver.DriverError, match="weights.*memory_bytes"):
@@ -126,6 +128,7 @@ def test_weights_are_refused_before_any_is_allocated(opencl_backend, with_room, 
     assert uploaded == []
 
 
+@pytest.mark.usefixtures("no_garbage")
 def test_the_arena_and_pinned_memory_count(opencl_backend, with_room):
     x, y = Tensor(FLOAT32, (2**18,)), Tensor(FLOAT32, (2**18,))
     graph, start = Graph((x,), (Node("NEG", (x,), (y,)),), (y,)), budget.bytes_in_use()
