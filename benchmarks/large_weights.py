@@ -4,13 +4,14 @@ It reports memory as a multiple of the file, and the longest that the small mode
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -34,17 +35,26 @@ def write_model(path: Path, layers: int, mebibytes: float, free_batch: bool) -> 
     path.write_bytes(writer.to_content())
 
 
+def descendants(pid: int) -> list[int]:
+    children = []
+    for each in Path(f"/proc/{pid}/task").glob("*/children"):
+        with suppress(OSError):
+            children += map(int, each.read_text().split())
+    return [pid, *(each for child in children for each in descendants(child))]
+
+
 def used_bytes() -> int:
-    """This process's private memory and its memfds, whether or not those are mapped."""
-    status = dict(line.split(":") for line in Path("/proc/self/status").read_text().splitlines())
-    sizes = {}
-    for link in Path("/proc/self/fd").iterdir():
-        try:
-            if str(link.readlink()).startswith("/memfd:"):
-                sizes[link.stat().st_ino] = link.stat().st_blocks * 512
-        except OSError:
-            continue
-    return int(status["RssAnon"].split()[0]) * 1024 + sum(sizes.values())
+    """The private memory of this process and its service, and their memfds, each counted once."""
+    private, sizes = 0, {}
+    for pid in descendants(os.getpid()):
+        with suppress(OSError, IndexError):
+            status = Path(f"/proc/{pid}/status").read_text()
+            private += int(status.split("RssAnon:")[1].split()[0]) * 1024
+            for link in Path(f"/proc/{pid}/fd").iterdir():
+                with suppress(OSError):
+                    if str(link.readlink()).startswith("/memfd:"):
+                        sizes[link.stat().st_ino] = link.stat().st_blocks * 512
+    return private + sum(sizes.values())
 
 
 @dataclass
@@ -73,10 +83,27 @@ def watching(small: nndriver.PreparedModel) -> Iterator[Extremes]:
         thread.join()
 
 
-def measure(path: Path, batches: int, taken_apart: bool) -> None:
-    device, size = nndriver.open("litert"), path.stat().st_size
+@contextmanager
+def devices(way: str, folder: Path) -> Iterator[tuple[nndriver.Device, nndriver.Device]]:
+    """One for the large model, and one for the small."""
+    if way == "in-process":
+        yield (device := nndriver.open("litert")), device
+        return
+    address, is_shared = f"unix:{folder}/nn.sock", way == "shared-memory"
+    command = [sys.executable, "-m", "nndriver", "serve", "-c", "litert", "--listen", address]
+    with subprocess.Popen([*command, "--store", f"{folder}/store", "-n", folder.name]) as service:
+        try:
+            yield (*(nndriver.connect(address, 60, shared_memory=is_shared) for _ in range(2)),)
+        finally:
+            service.terminate()
+
+
+def measure(
+    device: nndriver.Device, other: nndriver.Device, path: Path, batches: int, taken_apart: bool
+) -> None:
+    size = path.stat().st_size
     write_model(small_path := path.with_name("small.tflite"), 1, 0.001, False)
-    small = device.prepare(nndriver.Model.load(small_path))
+    small = other.prepare(nndriver.Model.load(small_path))
     before, start = used_bytes(), time.perf_counter()
     with watching(small) as extremes:
         model = nndriver.Model.load(path)
@@ -88,9 +115,10 @@ def measure(path: Path, batches: int, taken_apart: bool) -> None:
         held, charged = used_bytes() - before, budget.bytes_in_use()
         prepared.release()
         del model, prepared
+    time.sleep(1)  # A service frees in the background.
     print(
         f"prepare {seconds:.2f} s, peak {(extremes.peak_bytes - before) / size:.2f}x, "
-        f"held {held / size:.2f}x, charged {charged / size:.2f}x, "
+        f"held {held / size:.2f}x, charged here {charged / size:.2f}x, "
         f"left {(used_bytes() - before) / size:.2f}x, "
         f"longest wait {extremes.longest_seconds * 1e3:.0f} ms"
     )
@@ -102,10 +130,13 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=1)
     parser.add_argument("--batches", type=int, default=1, help="how many batch sizes to run")
     parser.add_argument("--taken-apart", action="store_true", help="as behind another backend")
+    ways = ["in-process", "shared-memory", "grpc"]
+    parser.add_argument("--way", choices=ways, default=ways[0])
     parser.add_argument("--file", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.file:
-        return measure(options.file, options.batches, options.taken_apart)
+        with devices(options.way, options.file.parent) as both:
+            return measure(*both, options.file, options.batches, options.taken_apart)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "large.tflite")
         write_model(path, options.layers, options.mebibytes, options.batches > 1)
