@@ -1,8 +1,9 @@
 """What one run in flight needs to itself, and the run."""
 
 import logging
+import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,6 +20,7 @@ from nndriver_opencl.runtime.replay import Interval, Weights, bind
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.transfers import Staging
 from nndriver_opencl.runtime.variables import VariableBuffers
+from nndriver_opencl.runtime.zero_copy import runs_in_host_memory
 
 _log = logging.getLogger(__name__)
 
@@ -44,11 +46,14 @@ class ExecutionContext:
         steps = sum(len(launch.awaited) for launch in plan.launches)
         self.device_bytes = plan.arena_size + steps * COUNTER_BYTES
         self._charge = Charge(self.device_bytes, "the tensors of a run")
-        self._exclusive = device.whole_device if steps else nullcontext()
+        self._exclusive = device.whole_device if steps else threading.Lock()
         self.queue = cl.CommandQueue(device.context)
-        self.arena = zeroed_buffer(self.queue, plan.arena_size)
-        self.inputs = Staging(self.queue, self.arena, plan.inputs)
-        self.outputs = Staging(self.queue, self.arena, plan.outputs)
+        zero_copy, on_host = device.zero_copy, None
+        if zero_copy and runs_in_host_memory(plan):
+            on_host = zero_copy.allocate(self.queue, plan.arena_size)
+        self.arena, memory = on_host or (zeroed_buffer(self.queue, plan.arena_size), None)
+        self.inputs = Staging(self.queue, self.arena, memory, plan.inputs)
+        self.outputs = Staging(self.queue, self.arena, memory, plan.outputs, zero_copy)
         self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
         self._launches = list(
             bind(plan.launches, loaded.programs, self.arena, loaded.constants, loaded.weights)
@@ -126,11 +131,9 @@ class ExecutionContext:
                 with suppress(cl.Error):
                     self.queue.finish()
                 raise
-        return self._take_faults()
+        return self._take_faults() if self._plan.reports_faults else (0, 0)
 
     def _take_faults(self) -> tuple[int, int]:
-        if not self._plan.reports_faults:
-            return 0, 0
         code, stalled = self.outputs.views[-1].tolist()
         if code or stalled:
             dtype, shape, offset = self._plan.outputs[-1]
