@@ -6,7 +6,6 @@ from typing import Any
 import rapidjson
 from aiohttp import hdrs, web
 
-from nndriver.server.calls.inference.refusals import Unimplemented
 from nndriver.server.calls.inference.service import UNARY_METHODS, InferenceService
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.frontends.http import bodies, infer_request, infer_response
@@ -60,8 +59,6 @@ async def call(
 ) -> web.Response:
     """Any but an inference."""
     name = route.call
-    if name not in UNARY_METHODS:
-        raise Unimplemented(f"nndriver has no call {name}")
     fields: dict[str, Any] = {**route.fields}
     if request.method == hdrs.METH_POST:
         body = await bodies.read_body(request, caller.client)
