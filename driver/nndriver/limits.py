@@ -39,11 +39,11 @@ class Limits:
     prepared_models: int = 1024
     handles: int = 2**16
     queue_length: int = 1024
-    sequences: int = 4096
-    sequence_idle_seconds: float = 60
     run_seconds: float = 60
     prepare_seconds: float = 600
     store_bytes: int = 2**31
+    sequences: int = 4096
+    sequence_idle_seconds: float = 60
 
 
 active = Limits()
