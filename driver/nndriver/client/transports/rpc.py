@@ -150,7 +150,8 @@ class GrpcTransport(Transport):
             advice = f"see token or {TOKEN_VARIABLE}"
             return invalid(f"{self.address} refused this client: {details}; {advice}")
         loss = lost(self.address, details)
-        if code in _CUT_CODES:
+        # gRPC gives a proxy's ENHANCE_YOUR_CALM the code of a message that is too large.
+        if code in _CUT_CODES or "RST_STREAM" in details:
             return loss
         return DriverError(_STATUSES.get(code, ErrorStatus.GENERAL_FAILURE), loss.message)
 
