@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 import nndriver
-from nndriver.client.transports.local_socket import ask
 from nndriver.client.transports.rpc import inline_request
 from nndriver.engine.admission import admit
 from nndriver.engine.execution import _private_inputs
@@ -21,6 +20,7 @@ from nndriver.server.calls.service import DriverService
 from nndriver.server.server import Server
 from nndriver.server.settings import Settings
 from nndriver.transport.address import Address
+from nndriver.transport.local_socket import ask
 from nndriver.transport.memory import SharedMemory, place_of, sealed_descriptor
 from nndriver.transport.slot import CLIENT, LAYOUT_VERSION, LENGTH, VERSION, Kind, SlotEnd
 from nndriver.v1 import driver_pb2 as pb

@@ -13,12 +13,13 @@ from google.protobuf.message import Message
 from nndriver.client.background import defer, in_thread
 from nndriver.client.recovery import repeat_at_home
 from nndriver.client.transports.base import Lost, Transport, lost
-from nndriver.client.transports.local_socket import SharedPools, ask
+from nndriver.client.transports.local_socket import SharedPools
 from nndriver.client.transports.rpc import GrpcTransport
 from nndriver.client.transports.slots import Slots
 from nndriver.errors import DriverError
 from nndriver.model.content import SealedBytes
 from nndriver.transport.event_loop import background_loop
+from nndriver.transport.local_socket import ask
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.local_pb2 import ShareRequest
 

@@ -8,44 +8,31 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, Self, TypeVar
 
-import grpc
-
 from nndriver import budget
 from nndriver.engine.device import LocalDevice
-from nndriver.server.access.binding import bind_server
+from nndriver.server.access.binding import bind_privately, bind_server
 from nndriver.server.access.inherited import InheritedListeners
 from nndriver.server.access.local_socket import listening_locally
-from nndriver.server.access.tokens import TokenCheck
+from nndriver.server.access.tokens import FrontCheck, TokenCheck
 from nndriver.server.calls.awaiting import free_in_background
 from nndriver.server.calls.inference.service import InferenceService
 from nndriver.server.calls.service import DriverService
 from nndriver.server.frontends.driver.servicer import DriverServicer
 from nndriver.server.frontends.grpc_calls import OpenStreams
+from nndriver.server.frontends.grpc_server import new_server
 from nndriver.server.frontends.health import Health
 from nndriver.server.frontends.inference.servicer import InferenceServicer
 from nndriver.server.frontends.registration import DRIVER, HEALTH, INFERENCE, add_services
-from nndriver.server.frontends.shared_memory.listener import Listener
+from nndriver.server.frontends.shared_memory.listener import Fronts, Listener
 from nndriver.server.models.cache import ModelCache
 from nndriver.server.models.named import NamedModels
 from nndriver.server.monitoring import metrics
 from nndriver.server.monitoring.watch import Watch
-from nndriver.server.settings import DRAIN_SECONDS, Settings, largest_message
+from nndriver.server.settings import DRAIN_SECONDS, Settings
 from nndriver.transport.address import Address
 from nndriver.transport.event_loop import background_loop
-from nndriver.transport.wire import MAX_MESSAGE_BYTES, PING_OPTIONS
 
-MOST_CALLS_OF_A_CONNECTION = 1024
-"""Further ones wait in the client."""
 _HOUSEKEEPING_SECONDS = 1
-_OPTIONS = [
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_concurrent_streams", MOST_CALLS_OF_A_CONNECTION),
-    # Or gRPC refuses calls that keep within that number.
-    ("grpc.http.overload_protection", 0),
-    ("grpc.server.max_pending_requests", 64 * MOST_CALLS_OF_A_CONNECTION),
-    ("grpc.server.max_pending_requests_hard_limit", 64 * MOST_CALLS_OF_A_CONNECTION),
-    *PING_OPTIONS,
-]
 
 _Result = TypeVar("_Result")
 
@@ -65,8 +52,10 @@ class Server:
         *,
         is_one_of_many: bool = False,
         inherited: InheritedListeners | None = None,
+        front_secret: str = "",
     ) -> None:
-        settings = settings or Settings()
+        """With a `front_secret`, front processes take the network's calls and pass them on."""
+        settings, self._front_secret = settings or Settings(), front_secret
         self._loop = background_loop("nndriver-server")
         device.get_capabilities()  # The first time, it reads the driver's source.
         self.models = ModelCache(device, watch or Watch(), settings)
@@ -111,6 +100,11 @@ class Server:
         await front.start(listeners)
         self._stops.append(front.stop)
 
+    def end_streams(self) -> None:
+        """Lets fronts drain, whose relayed streams would never end. Other calls are answered."""
+        self._loop.call_soon_threadsafe(self._health.drain)
+        self._loop.call_soon_threadsafe(self._streams.stop)
+
     def stop(self) -> None:
         """Takes no new calls, and lets those in flight finish."""
         end = time.monotonic() + DRAIN_SECONDS
@@ -137,21 +131,21 @@ class Server:
     ) -> Address:
         access, service = settings.access, self.service
         tokens = [TokenCheck(access)] if access.has_token else []
-        options = [
-            *_OPTIONS,
-            ("grpc.max_receive_message_length", largest_message()),
-            ("grpc.so_reuseport", 0),  # Or a second service would silently share the port.
-        ]
-        self._grpc = grpc.aio.server(interceptors=tokens, options=options)
+        secret, fronts = self._front_secret, None
+        self._grpc = new_server([FrontCheck(secret)] if secret else tokens, is_private=bool(secret))
         inference = InferenceServicer(self.inference, self._streams)
         driver = DriverServicer(service, self._streams)
         add_services(
             self._grpc, {DRIVER: driver, INFERENCE: inference, HEALTH: self._health}, self._streams
         )
-        address = bind_server(self._grpc, address, access, inherited)
+        if secret:
+            fronts = Fronts(secret, bind_privately(self._grpc), self.inference)
+        else:
+            address = bind_server(self._grpc, address, access, inherited)
         self.listener = Listener(
             service,
             lambda token: not access.tls_client_ca and all(x.accepts(token) for x in tokens),
+            fronts,
         )
         if inherited and inherited.local:
             self.listener.start(address, nullcontext(inherited.local))

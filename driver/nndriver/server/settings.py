@@ -10,6 +10,8 @@ from nndriver.transport.address import Address
 from nndriver.transport.wire import MAX_MESSAGE_BYTES
 
 DRAIN_SECONDS = 30
+RESTART_WAIT_SECONDS = 10.0
+"""For a worker or a front. Less than the 20 after which gRPC's clients give up connecting."""
 ENVELOPE_BYTES = 2**20
 
 

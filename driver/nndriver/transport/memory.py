@@ -4,6 +4,7 @@ import fcntl
 import mmap
 import os
 import weakref
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -16,6 +17,16 @@ ALIGNMENT = 64
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def regions(memory: Array, sizes: Iterable[int], offset: int = 0) -> tuple[list[Array], int]:
+    """Views that follow one another, each aligned, and the offset after the last."""
+    views = []
+    for size in sizes:
+        check_region(offset, size, memory.size)
+        views.append(memory[offset : offset + size])
+        offset += aligned(size)
+    return views, offset
 
 
 def sealed_descriptor(size: int) -> int:

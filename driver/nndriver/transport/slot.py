@@ -9,7 +9,7 @@ import weakref
 from contextlib import suppress
 from enum import IntEnum
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 HEADER_BYTES = 4096
 CLIENT, SERVICE = 0, 64
 """Each side's first word, which counts the messages that it has posted."""
@@ -37,6 +37,8 @@ class Kind(IntEnum):
     """An ExecuteRequest, which an ExecuteResponse answers."""
     CALL = 1
     """A Call, which a Reply answers."""
+    RELAYED_RUN = 2
+    """A RelayedRun, which a RelayedResult answers. Only the service's own fronts may post it."""
 
 
 def relax() -> None:
@@ -114,6 +116,15 @@ class SlotEnd:
         if length > min(os.fstat(self._descriptor).st_size - HEADER_BYTES, most_bytes):
             raise ConnectionError("a message is longer than its slot or the limit on messages")
         return os.pread(self._descriptor, length, HEADER_BYTES), note
+
+    def read_wake_up(self, flags: int) -> bool:
+        """False once the other side has hung up."""
+        try:
+            return bool(self.link.recv(1, flags))
+        except BlockingIOError:
+            return True
+        except OSError:
+            return False
 
     def set_asleep(self, is_asleep: bool) -> None:
         """While it is set, the other side sends a byte with each message. Look again afterwards."""

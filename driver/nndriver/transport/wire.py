@@ -106,6 +106,16 @@ def decode_tensor(message: pb.Tensor) -> Array:
         raise invalid(str(error)) from None
 
 
+def is_filled_by(message: pb.Tensor, size: int) -> bool:
+    """Whether `size` bytes are exactly its elements, and can be used where they lie.
+
+    Booleans cannot, since `decode_tensor` turns every byte into 0 or 1.
+    """
+    dtype = _DTYPES.get(message.dtype)
+    is_plain = dtype is not None and dtype.kind not in "Ob"
+    return is_plain and size == math.prod(message.shape) * _DTYPES[message.dtype].itemsize
+
+
 def view_placed_tensor(message: pb.Tensor, pool: Array) -> Array:
     dtype, shape, offset = _dtype_of(message), tuple(message.shape), message.place.offset
     require(not dtype.hasobject, "strings cannot lie in a pool")

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from nndriver.v1 import driver_pb2 as nndriver_dot_v1_dot_driver__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nndriver/v1/local.proto\x12\x0bnndriver.v1\x1a\x18nndriver/v1/driver.proto\"z\n\x0cShareRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x08\x62urst_of\x18\x02 \x01(\t\x12\x11\n\topen_slot\x18\x03 \x01(\x08\x12\x14\n\x0copen_session\x18\x04 \x01(\x08\x12\x0e\n\x06secret\x18\x05 \x01(\t\x12\x0e\n\x06\x63lient\x18\x06 \x01(\t\"\x94\x01\n\rShareResponse\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.nndriver.v1.Failure\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12\x0c\n\x04spin\x18\x03 \x01(\x08\x12\x10\n\x08is_burst\x18\x04 \x01(\x08\x12\x16\n\x0elayout_version\x18\x05 \x01(\r\x12\x14\n\x0clocal_socket\x18\x06 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17nndriver/v1/local.proto\x12\x0bnndriver.v1\x1a\x18nndriver/v1/driver.proto\"z\n\x0cShareRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x10\n\x08\x62urst_of\x18\x02 \x01(\t\x12\x11\n\topen_slot\x18\x03 \x01(\x08\x12\x14\n\x0copen_session\x18\x04 \x01(\x08\x12\x0e\n\x06secret\x18\x05 \x01(\t\x12\x0e\n\x06\x63lient\x18\x06 \x01(\t\"\xab\x01\n\rShareResponse\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.nndriver.v1.Failure\x12\x0e\n\x06handle\x18\x02 \x01(\t\x12\x0c\n\x04spin\x18\x03 \x01(\x08\x12\x10\n\x08is_burst\x18\x04 \x01(\x08\x12\x16\n\x0elayout_version\x18\x05 \x01(\r\x12\x14\n\x0clocal_socket\x18\x06 \x01(\t\x12\x15\n\rworker_target\x18\x07 \x01(\t\"r\n\nRelayedRun\x12\x0e\n\x06\x63lient\x18\x01 \x01(\t\x12\x10\n\x08is_local\x18\x02 \x01(\x08\x12\x11\n\x07\x65xecute\x18\x03 \x01(\x0cH\x00\x12\x0f\n\x05infer\x18\x04 \x01(\x0cH\x00\x12\x13\n\x0binput_sizes\x18\x05 \x03(\x04\x42\t\n\x07request\"\xe9\x01\n\rRelayedResult\x12%\n\x07\x66\x61ilure\x18\x01 \x01(\x0b\x32\x14.nndriver.v1.Failure\x12\x33\n\x07refusal\x18\x02 \x01(\x0e\x32\".nndriver.v1.RelayedResult.Refusal\x12\x10\n\x08response\x18\x03 \x01(\x0c\x12\x14\n\x0coutput_sizes\x18\x04 \x03(\x04\"T\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x15\n\x11REFUSAL_NOT_FOUND\x10\x01\x12\x19\n\x15REFUSAL_UNIMPLEMENTED\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,5 +35,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHAREREQUEST']._serialized_start=66
   _globals['_SHAREREQUEST']._serialized_end=188
   _globals['_SHARERESPONSE']._serialized_start=191
-  _globals['_SHARERESPONSE']._serialized_end=339
+  _globals['_SHARERESPONSE']._serialized_end=362
+  _globals['_RELAYEDRUN']._serialized_start=364
+  _globals['_RELAYEDRUN']._serialized_end=478
+  _globals['_RELAYEDRESULT']._serialized_start=481
+  _globals['_RELAYEDRESULT']._serialized_end=714
+  _globals['_RELAYEDRESULT_REFUSAL']._serialized_start=630
+  _globals['_RELAYEDRESULT_REFUSAL']._serialized_end=714
 # @@protoc_insertion_point(module_scope)

@@ -15,8 +15,11 @@ ShareResponse. What is asked for decides what the connection is from then on:
              time, and lasts until the connection is closed, which also cancels that call.
 """
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from nndriver.v1 import driver_pb2 as _driver_pb2
 import builtins as _builtins
 import sys
@@ -48,6 +51,7 @@ class ShareRequest(_message.Message):
     secret: _builtins.str
     """For a session: GetCapabilitiesResponse.local_secret. Most services also take their token, or
     nothing if they have none; docs/shared-memory.md says which do not.
+    The service's own front processes have another, which opens a front's session.
     """
     client: _builtins.str
     """For a session: as the metadata "nndriver-client". Optional."""
@@ -79,6 +83,7 @@ class ShareResponse(_message.Message):
     IS_BURST_FIELD_NUMBER: _builtins.int
     LAYOUT_VERSION_FIELD_NUMBER: _builtins.int
     LOCAL_SOCKET_FIELD_NUMBER: _builtins.int
+    WORKER_TARGET_FIELD_NUMBER: _builtins.int
     handle: _builtins.str
     """It names a pool or a session in later calls."""
     spin: _builtins.bool
@@ -89,6 +94,8 @@ class ShareResponse(_message.Message):
     """The version of the layout of slots. Unset means 1. A later one only adds to an earlier one."""
     local_socket: _builtins.str
     """For a session: where to ask for its pools and slots, as in OpenSessionResponse.local_socket."""
+    worker_target: _builtins.str
+    """For a front's session: the gRPC target at which the worker takes the calls that are not runs."""
     @_builtins.property
     def failure(self) -> _driver_pb2.Failure: ...
     def __init__(
@@ -100,11 +107,108 @@ class ShareResponse(_message.Message):
         is_burst: _builtins.bool = ...,
         layout_version: _builtins.int = ...,
         local_socket: _builtins.str = ...,
+        worker_target: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "handle", b"handle", "is_burst", b"is_burst", "layout_version", b"layout_version", "local_socket", b"local_socket", "spin", b"spin"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "handle", b"handle", "is_burst", b"is_burst", "layout_version", b"layout_version", "local_socket", b"local_socket", "spin", b"spin", "worker_target", b"worker_target"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShareResponse: _TypeAlias = ShareResponse  # noqa: Y015
+
+@_typing.final
+class RelayedRun(_message.Message):
+    """The rest is between a service's own front processes and its worker. A slot of a front's session
+    comes with a pool of its own, which is attached to the ShareRequest, and takes only this message.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLIENT_FIELD_NUMBER: _builtins.int
+    IS_LOCAL_FIELD_NUMBER: _builtins.int
+    EXECUTE_FIELD_NUMBER: _builtins.int
+    INFER_FIELD_NUMBER: _builtins.int
+    INPUT_SIZES_FIELD_NUMBER: _builtins.int
+    client: _builtins.str
+    """Who asked. It decides turns and shares of memory."""
+    is_local: _builtins.bool
+    """That caller is on this host."""
+    execute: _builtins.bytes
+    """An ExecuteRequest that names no pool and carries no model."""
+    infer: _builtins.bytes
+    """A ModelInferRequest."""
+    @_builtins.property
+    def input_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The length of each input's `data`, or of each of `raw_input_contents`. They lie in the pool from
+        its start, each at the next multiple of 64 bytes. The outputs follow in the same way.
+        """
+
+    def __init__(
+        self,
+        *,
+        client: _builtins.str = ...,
+        is_local: _builtins.bool = ...,
+        execute: _builtins.bytes = ...,
+        infer: _builtins.bytes = ...,
+        input_sizes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["execute", b"execute", "infer", b"infer", "request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "execute", b"execute", "infer", b"infer", "input_sizes", b"input_sizes", "is_local", b"is_local", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_request: _TypeAlias = _typing.Literal["execute", "infer"]  # noqa: Y015
+    _WhichOneofArgType_request: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_request) -> _WhichOneofReturnType_request | None: ...
+
+Global___RelayedRun: _TypeAlias = RelayedRun  # noqa: Y015
+
+@_typing.final
+class RelayedResult(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Refusal:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _RefusalEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[RelayedResult._Refusal.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        REFUSAL_UNSPECIFIED: RelayedResult._Refusal.ValueType  # 0
+        REFUSAL_NOT_FOUND: RelayedResult._Refusal.ValueType  # 1
+        REFUSAL_UNIMPLEMENTED: RelayedResult._Refusal.ValueType  # 2
+
+    class Refusal(_Refusal, metaclass=_RefusalEnumTypeWrapper):
+        """Which refusal of the Open Inference Protocol the failure is, if any."""
+
+    REFUSAL_UNSPECIFIED: RelayedResult.Refusal.ValueType  # 0
+    REFUSAL_NOT_FOUND: RelayedResult.Refusal.ValueType  # 1
+    REFUSAL_UNIMPLEMENTED: RelayedResult.Refusal.ValueType  # 2
+
+    FAILURE_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    OUTPUT_SIZES_FIELD_NUMBER: _builtins.int
+    refusal: Global___RelayedResult.Refusal.ValueType
+    response: _builtins.bytes
+    """An ExecuteResponse, whose outputs have places where they fit, or a ModelInferResponse."""
+    @_builtins.property
+    def failure(self) -> _driver_pb2.Failure: ...
+    @_builtins.property
+    def output_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The length of each of `raw_output_contents`. If they do not fit the pool, the response has them."""
+
+    def __init__(
+        self,
+        *,
+        failure: _driver_pb2.Failure | None = ...,
+        refusal: Global___RelayedResult.Refusal.ValueType = ...,
+        response: _builtins.bytes = ...,
+        output_sizes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "output_sizes", b"output_sizes", "refusal", b"refusal", "response", b"response"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RelayedResult: _TypeAlias = RelayedResult  # noqa: Y015

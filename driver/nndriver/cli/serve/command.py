@@ -21,8 +21,8 @@ from nndriver.errors import DriverError, require
 from nndriver.hal.registry import Registration, own_socket
 from nndriver.server.monitoring import logs
 from nndriver.server.settings import Settings
+from nndriver.server.supervision.child import SIGNAL_CHECK_SECONDS
 from nndriver.server.supervision.messages import WorkerConfig
-from nndriver.server.supervision.process import SIGNAL_CHECK_SECONDS
 from nndriver.server.supervision.status import serving_status
 from nndriver.server.supervision.supervisor import Supervisor
 from nndriver.transport.address import DEFAULT_ADDRESS, Address
@@ -56,6 +56,7 @@ def serve(
     model_folder: ModelFolder = None,
     allow_shared_memory: AllowSharedMemory = False,
     workers: operation.Workers = None,
+    fronts: operation.Fronts = None,
     max_batch: operation.MaxBatch = None,
     store: operation.StoreFolder = None,
     metrics: operation.MetricsAddress = None,
@@ -145,9 +146,11 @@ def serve(
             signal.signal(number, lambda *_: stop.set())
         log = logs.configure(log_format, verbose, hold=True)
         cleanup.callback(log.release_records)
-        supervisor = Supervisor(config, address, workers, http_address)
+        supervisor = Supervisor(config, address, workers, http_address, fronts)
         if metrics is not None:  # Entered first, so that probes are answered during the drain.
-            port = cleanup.enter_context(serving_status(Address.parse(metrics), supervisor.workers))
+            port = cleanup.enter_context(
+                serving_status(Address.parse(metrics), supervisor.workers, supervisor.fronts)
+            )
             _log.info("metrics and probes are on", extra={"port": port})
         if not cleanup.enter_context(supervisor).start(stop):
             return
@@ -172,6 +175,8 @@ def _announce(supervisor: Supervisor, notes: list[str], form: logs.LogFormat) ->
     listed = ", ".join(f"{name} ({device})" for name, device in supervisor.devices.items())
     if len(supervisor.workers) > 1:
         listed += f", in {len(supervisor.workers)} workers"
+    if supervisor.fronts:
+        listed += f", behind {len(supervisor.fronts)} front{'s' * (len(supervisor.fronts) > 1)}"
     line = f"nndriver listens on {supervisor.address} with {listed}"
     if form is logs.LogFormat.TEXT:
         for each in (line, *(f"warning: {note}" for note in notes)):

@@ -17,6 +17,15 @@ def _option(help: str, **settings: Any) -> Any:
 Workers = Annotated[
     int | None, _option("How many worker processes.", min=1, show_default="one for each GPU")
 ]
+Fronts = Annotated[
+    int | None,
+    _option(
+        "How many processes take the network's connections. With 0 the workers do.",
+        min=0,
+        max=64,
+        show_default="with a GPU and over 4 cores, half the cores and at most 8; or else 0",
+    ),
+]
 MaxBatch = Annotated[
     int | None,
     _option(

@@ -1,49 +1,12 @@
-"""The client's side of `local.proto`'s socket: it opens a session, and shares memory in it."""
+"""The memory that a client shares with the service."""
 
-import os
-import socket
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import NamedTuple
 
 from nndriver.forking import new_lock
-from nndriver.transport import wire
+from nndriver.transport.local_socket import ask
 from nndriver.transport.memory import Mapping
-from nndriver.transport.slot import LAYOUT_VERSION
-from nndriver.v1.local_pb2 import ShareRequest, ShareResponse
-
-_ANSWER_SECONDS = 10
-
-
-class Granted(NamedTuple):
-    link: socket.socket
-    response: ShareResponse
-    descriptors: list[int]
-
-
-def ask(path: str, request: ShareRequest, *descriptors: int) -> Granted | None:
-    """None if the service refuses, is not there, or has another layout. Then gRPC is used."""
-    with suppress(OSError), ExitStack() as on_failure:
-        link = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        link.settimeout(_ANSWER_SECONDS)
-        link.connect(path)
-        if descriptors:
-            socket.send_fds(link, [request.SerializeToString()], descriptors)
-        else:
-            link.send(request.SerializeToString(), socket.MSG_NOSIGNAL)
-        packet, received, _, _ = socket.recv_fds(link, wire.MAX_PACKET_BYTES, 1)
-        for each in received:
-            os.set_inheritable(each, False)
-        response = ShareResponse.FromString(packet)
-        if response.layout_version != LAYOUT_VERSION:
-            for each in received:
-                os.close(each)
-        elif received or response.handle:
-            link.settimeout(None)
-            on_failure.pop_all()
-            return Granted(link, response, received)
-    return None
+from nndriver.v1.local_pb2 import ShareRequest
 
 
 class SharedPools:

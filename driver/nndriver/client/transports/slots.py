@@ -22,12 +22,13 @@ from nndriver.client.transports.base import (
     checked,
     lost,
 )
-from nndriver.client.transports.local_socket import SharedPools, ask
+from nndriver.client.transports.local_socket import SharedPools
 from nndriver.client.transports.tensor_pool import TensorPool
 from nndriver.forking import new_lock
 from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
 from nndriver.transport.event_loop import background_loop
+from nndriver.transport.local_socket import ask
 from nndriver.transport.memory import aligned
 from nndriver.transport.slot import (
     CLIENT,
@@ -116,7 +117,7 @@ class Slot(Transport):
             return outcome
 
         def on_readable() -> None:
-            is_open = self._read_wake_up(socket.MSG_DONTWAIT)
+            is_open = end.read_wake_up(socket.MSG_DONTWAIT)
             if (has_answer := end.has_message()) or not is_open:
                 loop.remove_reader(end.link)
                 is_wanted = in_flight.pop()
@@ -186,7 +187,7 @@ class Slot(Transport):
             return
         end.set_asleep(True)
         while not end.has_message():
-            if not self._read_wake_up(0) and not end.has_message():
+            if not end.read_wake_up(0) and not end.has_message():
                 raise self._ended()
 
     def _spin(self) -> bool:
@@ -205,15 +206,6 @@ class Slot(Transport):
                 before, now = now, clock()
         self._backoff.succeeded()
         return True
-
-    def _read_wake_up(self, flags: int) -> bool:
-        """False once the service has hung up."""
-        try:
-            return bool(self.end.link.recv(1, flags))
-        except BlockingIOError:
-            return True
-        except OSError:
-            return False
 
     def _take(self) -> bool:
         """Whether the answer differs from the last."""

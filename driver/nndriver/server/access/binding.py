@@ -1,6 +1,7 @@
 """Binds a service's address, and refuses one that another service holds."""
 
 import errno
+import secrets
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -32,10 +33,9 @@ def bind_server(
     inherited: InheritedListeners | None = None,
 ) -> Address:
     """Has a gRPC server listen, on `inherited` sockets if any. Gives the address with its port."""
-    credentials = tls.credentials(access)
 
     def add_port(target: str) -> int:
-        if credentials:
+        if credentials := tls.credentials(access):  # gRPC takes each for only one port.
             return server.add_secure_port(target, credentials)
         return server.add_insecure_port(target)
 
@@ -44,6 +44,13 @@ def bind_server(
         return address
     with _binding(address, access.socket):
         return replace(address, port=add_port(str(address)))
+
+
+def bind_privately(server: grpc.aio.Server) -> str:
+    """Has a worker's server listen for its fronts, and gives the target for their channels."""
+    target = f"unix-abstract:nndriver-worker-{secrets.token_hex(16)}"
+    server.add_insecure_port(target)
+    return target
 
 
 @contextmanager
@@ -66,9 +73,12 @@ def _binding(address: Address, permissions: SocketPermissions) -> Iterator[None]
 
 @contextmanager
 def listening(
-    address: Address, permissions: SocketPermissions = PRIVATE
+    address: Address, permissions: SocketPermissions = PRIVATE, queues: int = 1
 ) -> Iterator[list[socket.socket]]:
-    """Non-blocking listening sockets: one, or one for each address that a host's name has."""
+    """Non-blocking listening sockets: one, or one for each address that a host's name has.
+
+    With several `queues` a port gets that many sockets, among which Linux divides connections.
+    """
     with ExitStack() as cleanup:
         with _binding(address, permissions):
             if address.socket_path:
@@ -78,6 +88,12 @@ def listening(
                 listeners = [listener]
             else:
                 listeners = [cleanup.enter_context(each) for each in _bind_port(address)]
+                if listeners and queues > 1:
+                    # The plain bind has shown that no other service holds the port.
+                    address = replace(address, port=listeners[0].getsockname()[1])
+                    cleanup.close()
+                    shared = (x for _ in range(queues) for x in _bind_port(address, is_shared=True))
+                    listeners = [cleanup.enter_context(each) for each in shared]
             if not listeners:
                 raise cannot_listen(address)
             for listener in listeners:
@@ -86,7 +102,7 @@ def listening(
         yield listeners
 
 
-def _bind_port(address: Address) -> Iterator[socket.socket]:
+def _bind_port(address: Address, is_shared: bool = False) -> Iterator[socket.socket]:
     """As gRPC does: a wildcard takes both IP versions, and a name those that the machine has."""
     host, port = address.endpoint
     is_dual = host in _WILDCARDS and socket.has_dualstack_ipv6()
@@ -96,7 +112,7 @@ def _bind_port(address: Address) -> Iterator[socket.socket]:
     for family, *_, (ip, _, *scope) in dict.fromkeys(found):
         try:
             listener = socket.create_server(
-                (ip, port, *scope), family=family, dualstack_ipv6=is_dual
+                (ip, port, *scope), family=family, dualstack_ipv6=is_dual, reuse_port=is_shared
             )
         except OSError as error:
             if error.errno in _NO_SUCH_INTERFACE:

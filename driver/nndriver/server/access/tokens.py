@@ -17,6 +17,7 @@ from nndriver.server.access.socket_files import PRIVATE, SocketPermissions
 from nndriver.server.monitoring import metrics
 from nndriver.transport.secrets import TOKEN_VARIABLE, read_secret
 
+FRONT_KEY = "nndriver-front"
 _MAX_TOKEN_LENGTH = 4096  # Metadata of 8 KiB is the most that gRPC is sure to take.
 _OPEN_METHODS = (
     "/grpc.health.v1.Health/Check",
@@ -61,6 +62,18 @@ class TokenCheck(grpc.aio.ServerInterceptor):
         return _WRONG_TOKEN if has_token else _NO_TOKEN
 
 
+class FrontCheck(grpc.aio.ServerInterceptor):
+    """Lets only fronts call a worker's private socket, whose name anyone on the host can see."""
+
+    def __init__(self, secret: str) -> None:
+        self._digest = _digest(secret)
+
+    async def intercept_service(self, continuation: Callable[[Any], Any], details: Any) -> Any:
+        given = next((v for key, v in details.invocation_metadata if key == FRONT_KEY), "")
+        is_front = hmac.compare_digest(_digest(given), self._digest)
+        return await continuation(details) if is_front else _NO_FRONT
+
+
 def _digest(token: str) -> bytes:
     """Of one length, so that the time of a comparison does not tell the token's."""
     return hashlib.sha256(token.encode(errors="replace")).digest()
@@ -76,6 +89,7 @@ def _refusing(message: str) -> Any:
 
 
 _NO_TOKEN = _refusing("the service needs a token, as the metadata authorization: Bearer TOKEN")
+_NO_FRONT = _refusing("this socket is only for the service's own processes")
 _WRONG_TOKEN = _refusing("the token is wrong")
 
 

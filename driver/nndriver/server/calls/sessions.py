@@ -4,7 +4,7 @@ import logging
 import resource
 import secrets
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from itertools import count
 from typing import Protocol, TypeVar
 
@@ -38,7 +38,9 @@ class Dependent(Protocol):
 
 
 class Session:
-    def __init__(self, number: int, client: Hashable) -> None:
+    def __init__(self, number: int, client: Hashable, is_front: bool = False) -> None:
+        self.is_front = is_front
+        """Of a front process, which acts for many clients and keeps its own bounds."""
         self.name = secrets.token_hex(16)
         self.number = number
         """For logs, since the name is a secret."""
@@ -52,6 +54,8 @@ class Session:
         self.holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
 
     def check_room(self, is_model: bool) -> None:
+        if self.is_front:
+            return
         limits.check("handles", len(self.owned) + 1, "this client's handles", transient=True)
         if is_model:
             held = len(self.models) + 1
@@ -76,6 +80,7 @@ class Sessions:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
         self._owners: dict[str, Session] = {}
+        self._fronts: set[Session] = set()
         self._numbers = count(1)
         self._holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
         # The rest are left for connections.
@@ -83,13 +88,15 @@ class Sessions:
         self._most_descriptors = min(open_files // 2, _MAX_DESCRIPTORS)
 
     def __len__(self) -> int:
-        return len(self._sessions)
+        return len(self._sessions) - len(self._fronts)
 
-    def open(self, client: Hashable = None) -> Session:
-        if len(self._sessions) >= MAX_SESSIONS:
+    def open(self, client: Hashable = None, *, is_front: bool = False) -> Session:
+        if len(self) >= MAX_SESSIONS and not is_front:
             raise _exhausted(f"the service already has {MAX_SESSIONS} clients")
         number = next(self._numbers)
-        session = Session(number, client or number)
+        session = Session(number, client or number, is_front)
+        if is_front:
+            self._fronts.add(session)
         self._sessions[session.name] = session
         _log.debug("session %d opened", session.number)
         return session
@@ -97,11 +104,13 @@ class Sessions:
     def close(self, session: Session) -> list[object]:
         """Gives what it owned, which can be slow to free."""
         del self._sessions[session.name]
+        self._fronts.discard(session)
+        for each in [*session.dependents]:
+            each.close()
         owned, session.owned, session.buffers = session.owned, {}, {}
         for handle in owned:
             del self._owners[handle]
-        for each in [*session.dependents]:
-            each.close()
+        self._tell_fronts(owned.values())
         _log.debug("session %d closed", session.number)
         return [*owned.values()]
 
@@ -154,9 +163,18 @@ class Sessions:
         released = session.owned.pop(handle)
         if isinstance(released, Buffer):
             session.buffers.pop(released.token, None)
-        for each in session.dependents:
-            each.forget()
+        if not session.is_front:
+            for each in session.dependents:
+                each.forget()
+        self._tell_fronts([released])
         return [released]
+
+    def _tell_fronts(self, released: Iterable[object]) -> None:
+        """Their slots run the models and streams of every session, but use no client's pool."""
+        if self._fronts and not all(isinstance(each, Pool) for each in released):
+            for front in self._fronts:
+                for each in front.dependents:
+                    each.forget()
 
     def _owner(self, handle: str) -> Session:
         session = self._owners.get(handle)

@@ -11,6 +11,10 @@ from nndriver.server.calls.preparation import Caller
 from nndriver.server.frontends.failures import Context, abort
 from nndriver.transport import wire
 
+PEER_KEY = "nndriver-peer"
+"""Under it a front states its caller's address. It counts only on a Unix socket, where the peer is
+local anyway and so has nothing to gain."""
+_PRIVATE_PEER = "unix"
 # As gRPC writes a peer's address.
 _LOCAL_PEERS = ("unix:", "unix-abstract:", "ipv4:127.", "ipv6:%5B::1%5D", "ipv6:%5B::ffff:127.")
 
@@ -21,12 +25,17 @@ def stated_client(context: Context) -> Hashable:
 
 
 def client_of(context: Context) -> Hashable:
-    return stated_client(context) or context.peer()
+    return caller_of(context).client
 
 
 def caller_of(context: Context) -> Caller:
-    peer = context.peer()
-    return Caller(stated_client(context) or peer, is_local=peer.startswith(_LOCAL_PEERS))
+    peer, client = context.peer(), None
+    for key, value in context.invocation_metadata() or ():
+        if key == wire.CLIENT_KEY:
+            client = client or value
+        elif key == PEER_KEY and peer.startswith(_PRIVATE_PEER):
+            peer = str(value)
+    return Caller(client or peer, is_local=peer.startswith(_LOCAL_PEERS))
 
 
 class OpenStreams:

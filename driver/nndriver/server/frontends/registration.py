@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from typing import Any, cast
 
 import grpc
-from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import FileDescriptor, MethodDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message_factory import GetMessageClass
@@ -82,6 +82,11 @@ class _RestOfTriton(grpc.GenericRpcHandler):
             await abort(context, Unimplemented(message))
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def methods() -> dict[str, MethodDescriptor]:
+    """All that a service offers, by their paths."""
+    return {f"/{name}/{each.name}": each for name in _FILES for each in _service(name).methods}
 
 
 def _service(name: str) -> ServiceDescriptor:

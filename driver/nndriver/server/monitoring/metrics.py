@@ -14,6 +14,8 @@ from nndriver.errors import DriverError
 RefusalCause = Literal["access", "translation", "admission"]
 
 is_on = False
+relay_refusal: Callable[[RefusalCause], None] | None = None
+"""Set in a front process, whose refusals its worker counts."""
 
 _SIZES = [2**power for power in range(8)]
 
@@ -106,7 +108,10 @@ def count_request(request: Request, error: DriverError | None) -> None:
 
 
 def count_refusal(cause: RefusalCause) -> None:
-    _REFUSALS.labels(cause).inc()
+    if relay_refusal:
+        relay_refusal(cause)
+    else:
+        _REFUSALS.labels(cause).inc()
 
 
 @contextmanager

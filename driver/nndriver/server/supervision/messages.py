@@ -1,4 +1,4 @@
-"""The JSON messages between a supervisor and a worker, in the order in which they are sent."""
+"""The JSON messages between a supervisor and a child, in the order in which they are sent."""
 
 import os
 import socket
@@ -11,6 +11,8 @@ from typing import TypeVar
 from cattrs.preconf.json import make_converter
 
 from nndriver.errors import DriverError, ErrorStatus
+from nndriver.limits import Limits
+from nndriver.server.access.tokens import Access
 from nndriver.server.monitoring.logs import LogFormat
 from nndriver.server.monitoring.watch import Verdicts
 from nndriver.server.settings import Settings
@@ -47,6 +49,7 @@ class Started:
     """The hardware, by backend."""
     peers: int
     """How many devices like its own the machine has."""
+    has_gpu: bool
 
 
 @dataclass(frozen=True)
@@ -61,16 +64,43 @@ class Assignment:
     """The name of the socket for shared memory."""
     http_listeners: int = 0
     frigate_listeners: int = 0
+    front_secret: str = field(default="", repr=False)
+    """Set if fronts take the network's connections. They prove themselves with it."""
+
+
+@dataclass(frozen=True)
+class FrontConfig:
+    """To a new front. gRPC's listening sockets follow it."""
+
+    number: int
+    listeners: int
+    has_http: bool
+    local_socket: str
+    """The path of its worker's socket for shared memory."""
+    secret: str = field(repr=False)
+    access: Access
+    limits: Limits
+    log_format: LogFormat
+    verbose: bool
 
 
 @dataclass(frozen=True)
 class Listening:
-    """From a worker that can accept connections. A placeholder for each socket follows it."""
+    """From a child that can accept connections. A placeholder for each socket follows it."""
 
 
 @dataclass(frozen=True)
 class Ready:
-    """From a worker that has loaded its named models. It is sent back once the worker may log."""
+    """From a worker that has loaded its named models. It is sent to a child once that may log."""
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    """From a front that listens, again and again."""
+
+    sockets: int
+    """Its connections, plus a few that every front has."""
+    is_draining: bool
 
 
 @dataclass(frozen=True)

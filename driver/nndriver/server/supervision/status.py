@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from nndriver.errors import require
 from nndriver.server.access.binding import cannot_listen
+from nndriver.server.supervision.front_supervisor import FrontSupervisor
 from nndriver.server.supervision.worker_supervisor import WorkerSupervisor
 from nndriver.transport.address import Address
 
@@ -25,8 +26,10 @@ _LONGEST_ABSENCE_SECONDS = 120
 class _WorkerMetrics(Collector):
     """Every worker's own metrics under the label `worker`, with its readiness and restarts."""
 
-    def __init__(self, workers: Sequence[WorkerSupervisor]) -> None:
-        self._workers = workers
+    def __init__(
+        self, workers: Sequence[WorkerSupervisor], fronts: Sequence[FrontSupervisor]
+    ) -> None:
+        self._workers, self._fronts = workers, fronts
 
     def collect(self) -> Iterable[Metric]:
         ready = GaugeMetricFamily("nndriver_worker_ready", "1 if it is warm.", labels=["worker"])
@@ -45,7 +48,12 @@ class _WorkerMetrics(Collector):
                     sample._replace(labels=sample.labels | {"worker": worker})
                     for sample in each.samples
                 )
-        return ready, restarts, *families.values()
+        fronts = CounterMetricFamily(
+            "nndriver_front_restarts", "Fronts that ended unasked.", labels=["front"]
+        )
+        for front in self._fronts:
+            fronts.add_metric([str(front.number)], front.restarts)
+        return ready, restarts, fronts, *families.values()
 
 
 class _Handler(WSGIRequestHandler):
@@ -61,11 +69,13 @@ def _is_alive(workers: Sequence[WorkerSupervisor]) -> bool:
 
 
 @contextmanager
-def serving_status(address: Address, workers: Sequence[WorkerSupervisor]) -> Iterator[int]:
+def serving_status(
+    address: Address, workers: Sequence[WorkerSupervisor], fronts: Sequence[FrontSupervisor] = ()
+) -> Iterator[int]:
     """Serves /metrics, /livez and /readyz in a thread, and gives the port."""
     require(address.socket_path is None, "metrics need HOST:PORT")
     registry = CollectorRegistry()
-    registry.register(_WorkerMetrics(workers))
+    registry.register(_WorkerMetrics(workers, fronts))
     metrics = make_wsgi_app(registry)
 
     def answer(request: WSGIEnvironment, respond: StartResponse) -> Iterable[bytes]:
@@ -73,7 +83,10 @@ def serving_status(address: Address, workers: Sequence[WorkerSupervisor]) -> Ite
         if path == "/metrics":
             return metrics(request, respond)  # type: ignore[no-any-return]
         if path in ("/livez", "/readyz"):
-            passes = _is_alive(workers) if path == "/livez" else any(x.is_ready for x in workers)
+            is_ready = any(x.is_ready for x in workers) and (
+                not fronts or any(x.is_ready for x in fronts)
+            )
+            passes = _is_alive(workers) if path == "/livez" else is_ready
             status = HTTPStatus.OK if passes else HTTPStatus.SERVICE_UNAVAILABLE
         respond(f"{status.value} {status.phrase}", [("Content-Type", "text/plain")])
         return [f"{status.phrase}\n".encode()]

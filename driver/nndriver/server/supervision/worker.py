@@ -1,12 +1,9 @@
 """The worker: the backends and the gRPC server, in a process that its supervisor can replace."""
 
-import ctypes
-import faulthandler
 import logging
 import os
 import signal
 import socket
-import sys
 import threading
 import time
 import warnings
@@ -17,6 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from nndriver import limits
+from nndriver.backend.contract import DeviceType
 from nndriver.backend.discovery import Backends, start_backends
 from nndriver.engine.device import LocalDevice
 from nndriver.errors import DriverError
@@ -27,6 +25,12 @@ from nndriver.server.monitoring import logs, metrics
 from nndriver.server.monitoring.ledger import Ledger
 from nndriver.server.monitoring.watch import Watch
 from nndriver.server.server import Server
+from nndriver.server.supervision.child import (
+    HEARTBEAT_SECONDS,
+    SIGNAL_CHECK_SECONDS,
+    allow_all_descriptors,
+    begin_as_child,
+)
 from nndriver.server.supervision.messages import (
     Assignment,
     Draining,
@@ -38,21 +42,16 @@ from nndriver.server.supervision.messages import (
     receive_descriptor,
     send,
 )
-from nndriver.server.supervision.process import DEVICE_LOST, HEARTBEAT_SECONDS, SIGNAL_CHECK_SECONDS
-
-_SET_PARENT_DEATH_SIGNAL = 1
+from nndriver.server.supervision.process import DEVICE_LOST, END_STREAMS
 
 _log = logging.getLogger("nndriver.server.supervision.worker")
 
 
 def main() -> None:
+    link, descriptors = begin_as_child()
     _prepare_process()
-    descriptors = [*map(int, sys.argv[1:])]
-    for each in descriptors:
-        os.set_inheritable(each, False)
-    link: Connection = Connection(descriptors[0])
-    scrapes: Connection = Connection(descriptors[1])
-    ledger = Ledger(descriptors[2])
+    scrapes: Connection = Connection(descriptors[0])
+    ledger = Ledger(descriptors[1])
     with suppress(EOFError, BrokenPipeError):  # The supervisor has gone.
         config = receive(link, WorkerConfig)
         log = logs.configure(config.log_format, config.verbose, hold=True, worker=config.number)
@@ -64,11 +63,8 @@ def main() -> None:
 
 
 def _prepare_process() -> None:
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # A terminal sends it to the supervisor too.
     with suppress(OSError):  # When memory runs out, Linux should take this process.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    faulthandler.enable(all_threads=False)
     warnings.simplefilter("always", FallbackWarning)
     warnings.showwarning = _log_warning
 
@@ -93,8 +89,11 @@ def _serve(
         concurrent_runs=config.concurrent_runs,
     )
     devices = {name: backend.device for name, backend in backends.items()}
-    send(link, Started(devices, max(backend.peers for backend in backends.values())))
+    has_gpu = any(backend.device_type is not DeviceType.CPU for backend in backends.values())
+    send(link, Started(devices, max(backend.peers for backend in backends.values()), has_gpu))
     assignment = receive(link, Assignment)
+    if assignment.front_secret:
+        allow_all_descriptors()
     descriptors = [receive_descriptor(link) for _ in range(assignment.listeners)]
     local = LocalSocket(socket.socket(fileno=receive_descriptor(link)), assignment.local_socket)
     http, frigate = (
@@ -110,8 +109,16 @@ def _serve(
     with (
         limits.applied(replace(most, memory_bytes=most.memory_bytes // assignment.workers)),
         device,
-        Server(device, assignment.address, config.settings, watch, inherited=inherited) as server,
+        Server(
+            device,
+            assignment.address,
+            config.settings,
+            watch,
+            inherited=inherited,
+            front_secret=assignment.front_secret,
+        ) as server,
     ):
+        signal.signal(END_STREAMS, lambda *_: server.end_streams())
         try:
             send(link, Listening(), inherited.placeholders.values())
             server.load_models(strict=not config.is_restart)

@@ -11,6 +11,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error
+from nndriver.server.settings import RESTART_WAIT_SECONDS
+from nndriver.server.supervision.child import ChildEnded
+from nndriver.server.supervision.child_supervisor import ChildSupervisor
 from nndriver.server.supervision.crash_history import CrashHistory, WorkerExit
 from nndriver.server.supervision.messages import (
     Assignment,
@@ -20,10 +23,8 @@ from nndriver.server.supervision.messages import (
     Started,
     WorkerConfig,
 )
-from nndriver.server.supervision.process import WorkerEnded, WorkerProcess
+from nndriver.server.supervision.process import WorkerProcess
 
-CONNECTION_WAIT_SECONDS = 10.0  # Less than the 20 after which gRPC's clients give up connecting.
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 10.0
 _SHOWN_DIGITS = 12
 
 Assign = Callable[[Started], tuple[Assignment, Sequence[socket.socket]]]
@@ -32,8 +33,10 @@ Assign = Callable[[Started], tuple[Assignment, Sequence[socket.socket]]]
 _log = logging.getLogger(__name__)
 
 
-class WorkerSupervisor:
-    """Starts a worker and restarts it when it dies. Only a failed first start is fatal."""
+class WorkerSupervisor(ChildSupervisor[WorkerProcess]):
+    """Each new worker is told what the exits of earlier ones showed."""
+
+    role = "worker"
 
     def __init__(
         self,
@@ -43,11 +46,8 @@ class WorkerSupervisor:
         history: CrashHistory,
         may_log: threading.Event,
     ) -> None:
-        self.number = config.number
         self._config, self._environment, self._assign = config, environment, assign
         self._history, self._may_log = history, may_log
-        self._stopping = threading.Event()
-        self._process: WorkerProcess | None = None
         self.is_listening = False
         self.is_ready = False
         """The worker listens, and has loaded its named models."""
@@ -56,9 +56,7 @@ class WorkerSupervisor:
         self._last_ready: float | None = None
         self.restarts = dict.fromkeys(("crash", "hang", "killed", "device", "exit"), 0)
         self.first_listening: Future[Started] = Future()
-        self.first_ready: Future[None] = Future()
-        self._thread = threading.Thread(None, self._run, "nndriver-supervisor", daemon=True)
-        self._thread.start()
+        super().__init__(config.number)
 
     @property
     def is_awaited(self) -> bool:
@@ -68,12 +66,7 @@ class WorkerSupervisor:
         """
         if self._last_ready is None:
             return not self.is_listening
-        return time.monotonic() - self._last_ready < CONNECTION_WAIT_SECONDS
-
-    def wake(self, listener: int) -> None:
-        """Has the worker accept what waits on the listening socket at that position."""
-        if process := self._process:
-            process.wake(listener)
+        return time.monotonic() - self._last_ready < RESTART_WAIT_SECONDS
 
     def count_sockets(self) -> int:
         return process.count_sockets() if (process := self._process) else 0
@@ -83,43 +76,24 @@ class WorkerSupervisor:
         process = self._process
         return process.scrape() if process and process.has_listened else ""
 
-    def ask_to_stop(self) -> None:
-        self._stopping.set()
+    def ask_to_stop(self, number: int = signal.SIGTERM) -> None:
+        super().ask_to_stop(number)
         self.is_ready = False
-        if process := self._process:
-            may_have_calls = self.first_ready.done() and process.has_listened
-            process.signal(signal.SIGTERM if may_have_calls else signal.SIGKILL)
 
-    def wait_until_stopped(self, timeout: float) -> None:
-        self._thread.join(timeout)
-        if process := self._process:
-            process.signal(signal.SIGKILL)
-        self._thread.join()
+    def _give_up(self, cause: Exception) -> bool:
+        if is_first := not self._config.is_restart:
+            for each in (self.first_listening, self.first_ready):
+                if not each.done():
+                    each.set_exception(as_driver_error(cause))
+        return is_first
 
-    def _run(self) -> None:
-        pause = 0.0
-        while not self._stopping.wait(pause):
-            try:
-                was_ready = self._run_one_worker()
-            except Exception as cause:
-                if not self._config.is_restart:
-                    for each in (self.first_listening, self.first_ready):
-                        if not each.done():
-                            each.set_exception(as_driver_error(cause))
-                    return
-                was_ready = False
-                _log.error("a worker cannot start: %s", cause, extra={"worker": self.number})
-            longer = min(max(2 * pause, _FIRST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
-            pause = 0.0 if was_ready else longer
-
-    def _run_one_worker(self) -> bool:
-        """Starts a worker and waits until it has ended. Gives whether it ever became ready."""
+    def _run_one(self) -> bool:
         self._process = process = WorkerProcess(self._config, self._environment)
         was_ready = False
         try:
             if self._stopping.is_set():
                 process.signal(signal.SIGKILL)
-            with suppress(WorkerEnded):
+            with suppress(ChildEnded):
                 self._start(process)
                 was_ready = True
                 process.receive(Draining)

@@ -63,6 +63,12 @@ class HttpFront:
             for each in listeners
         ]
 
+    async def adopt(self, connection: socket.socket) -> None:
+        """Serves a connection that another process has accepted."""
+        loop = asyncio.get_running_loop()
+        with suppress(OSError):  # The client has gone, or failed the handshake.
+            await loop.connect_accepted_socket(self._server, connection, ssl=self._tls)
+
     async def stop(self, grace: float) -> None:
         """Takes no new calls, and gives those in flight `grace` seconds to finish."""
         loop = asyncio.get_running_loop()

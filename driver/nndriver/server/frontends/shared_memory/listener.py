@@ -8,17 +8,19 @@ import socket
 import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, suppress
-
-from google.protobuf.message import DecodeError
+from typing import NamedTuple, cast
 
 from nndriver.errors import DriverError, invalid, require
 from nndriver.interface import Preference
 from nndriver.server.access.local_socket import LocalSocket
 from nndriver.server.calls.awaiting import free_in_background
 from nndriver.server.calls.execution import ClientModel
+from nndriver.server.calls.inference.service import InferenceService
 from nndriver.server.calls.service import DriverService
 from nndriver.server.calls.sessions import Session
 from nndriver.server.frontends.failures import failure_of
+from nndriver.server.frontends.shared_memory.binding import parse
+from nndriver.server.frontends.shared_memory.front_slot import FrontSlot
 from nndriver.server.frontends.shared_memory.poller import BUSY_AWAKE_SECONDS, SlotPoller
 from nndriver.server.frontends.shared_memory.slot import ServedSlot
 from nndriver.server.monitoring import metrics
@@ -35,10 +37,24 @@ _RETRY_SECONDS = 0.1
 _DRAIN_POLL_SECONDS = 0.005
 
 
+class Fronts(NamedTuple):
+    """What a worker needs to serve front processes."""
+
+    secret: str
+    worker_target: str
+    inference: InferenceService
+
+
 class Listener:
     """Used on the event loop."""
 
-    def __init__(self, service: DriverService, accepts_token: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        service: DriverService,
+        accepts_token: Callable[[str], bool],
+        fronts: Fronts | None = None,
+    ) -> None:
+        self._fronts = fronts
         self._service, self._accepts_token = service, accepts_token
         self._loop = asyncio.get_running_loop()
         self._binding = ExitStack()
@@ -113,40 +129,53 @@ class Listener:
             for descriptor in descriptors:
                 cleanup.callback(os.close, descriptor)
             try:
-                request = _parse(packet)
+                request = parse(ShareRequest, packet)
                 is_pool = not (request.open_session or request.open_slot or request.burst_of)
                 if request.open_session:
                     require(not descriptors, "only a pool has a descriptor")
                     self._open_session(link, request)
                 else:
                     session = self._service.sessions.named(request.session)
-                    require(len(descriptors) == is_pool, "only a pool has a descriptor")
+                    has_pool = is_pool or session.is_front
+                    require(len(descriptors) == has_pool, "only a pool has a descriptor")
                     if is_pool:
                         return self._open_pool(link, session, descriptors[0])
-                    self._open_slot(link, session, request.burst_of)
+                    if session.is_front:
+                        self._open_front_slot(link, session, descriptors[0])
+                    else:
+                        self._open_slot(link, session, request.burst_of)
                 closing.pop_all()
             except DriverError as error:
                 _reply(link, ShareResponse(failure=failure_of(error)))
 
     def _open_session(self, link: socket.socket, request: ShareRequest) -> None:
-        service = self._service
+        service, fronts, secret = self._service, self._fronts, request.secret.encode()
+        is_front = fronts is not None and hmac.compare_digest(secret, fronts.secret.encode())
         if not (
-            hmac.compare_digest(request.secret.encode(), service.local_secret.encode())
+            is_front
+            or hmac.compare_digest(secret, service.local_secret.encode())
             or (self._is_as_private and self._accepts_token(request.secret))
         ):
             metrics.count_refusal("access")
             raise invalid(
                 "the secret is wrong: it is the service's token, or comes from GetCapabilities"
             )
-        session = service.sessions.open(request.client)
+        session = service.sessions.open(request.client, is_front=is_front)
 
-        def close() -> None:
+        def on_readable() -> None:
+            """A client has nothing more to say. A front reports the calls that it refused."""
+            with suppress(OSError):
+                if is_front and (cause := link.recv(MAX_PACKET_BYTES).decode()):
+                    return metrics.count_refusal(cast(metrics.RefusalCause, cause))
             self._drop(link)
             free_in_background(service.sessions.close(session))
 
         self._session_links.add(link)
-        self._loop.add_reader(link, close)  # The client has nothing more to say on it.
-        _reply(link, ShareResponse(handle=session.name, local_socket=service.local_socket))
+        self._loop.add_reader(link, on_readable)
+        response = ShareResponse(handle=session.name, local_socket=service.local_socket)
+        if fronts and is_front:
+            response.worker_target = fronts.worker_target
+        _reply(link, response)
 
     def _open_pool(self, link: socket.socket, session: Session, descriptor: int) -> None:
         self._service.sessions.count_descriptors(session, pool := map_pool(descriptor))
@@ -156,15 +185,32 @@ class Listener:
         spins = not model or session.find(model, ClientModel).preference != Preference.LOW_POWER
         descriptor = sealed_descriptor(HEADER_BYTES)
         slot = ServedSlot(self._service, session, link, descriptor, self._poller.awake)
-        slot.end.words[VERSION] = LAYOUT_VERSION
         try:
             self._service.sessions.count_descriptors(session, slot)
         except DriverError as error:  # The slot owns the connection now, and closes it.
             return _reply(link, ShareResponse(failure=failure_of(error)))
+        self._grant(slot, session, descriptor, spins)
+
+    def _open_front_slot(self, link: socket.socket, session: Session, memory: int) -> None:
+        assert self._fronts
+        pool, descriptor = map_pool(memory), sealed_descriptor(HEADER_BYTES)
+        slot = FrontSlot(
+            self._service,
+            session,
+            link,
+            descriptor,
+            self._poller.awake,
+            self._fronts.inference,
+            pool,
+        )
+        self._grant(slot, session, descriptor, spins=True)
+
+    def _grant(self, slot: ServedSlot, session: Session, descriptor: int, spins: bool) -> None:
+        slot.end.words[VERSION] = LAYOUT_VERSION
         session.dependents.add(slot)
         self.slots.add(slot)
-        self._loop.add_reader(link, self._wake, slot)
-        _reply(link, ShareResponse(spin=spins, is_burst=True), descriptor)
+        self._loop.add_reader(slot.end.link, self._wake, slot)
+        _reply(slot.end.link, ShareResponse(spin=spins, is_burst=True), descriptor)
 
     def _wake(self, slot: ServedSlot) -> None:
         if not slot.read_socket():
@@ -181,13 +227,6 @@ class Listener:
         self._is_sweeping = bool(self._poller.awake or not scheduler.is_idle)
         if self._is_sweeping:
             self._loop.call_later(2 * BUSY_AWAKE_SECONDS, self._sweep)
-
-
-def _parse(packet: bytes) -> ShareRequest:
-    try:
-        return ShareRequest.FromString(packet)
-    except DecodeError:
-        raise invalid("it is no ShareRequest") from None
 
 
 def _reply(link: socket.socket, response: ShareResponse, *descriptors: int) -> None:

@@ -4,21 +4,21 @@ import asyncio
 import os
 import socket
 import time
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 
 from nndriver import limits
 from nndriver.engine.request import Request
 from nndriver.errors import invalid, require
-from nndriver.interface import Preference
 from nndriver.model.content import Content, map_content
-from nndriver.server.calls.execution import Execution, timeout_of
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.calls.service import DriverService, needs_loading
 from nndriver.server.calls.sessions import Session
 from nndriver.server.frontends.failures import failure_of
+from nndriver.server.frontends.shared_memory.binding import Binding, ExecuteBinding, parse
 from nndriver.server.settings import largest_message
 from nndriver.transport.slot import SERVICE, Kind, SlotEnd, SpinBackoff
 from nndriver.v1 import driver_pb2 as pb
@@ -48,8 +48,9 @@ class ServedSlot:
         self.awaited = {self.end.awaited: True}
         """Empty while a call is in flight. Popping the count is atomic, so one thread wins it."""
         self._message, self._most_bytes = b"", largest_message()
-        self._bound: tuple[Execution, float | None, Any] | None = None
-        """The last message, looked up. With its timeout and its contents."""
+        self._binding: Binding | None = None
+        """The last message, looked up."""
+        self._kind = self._releases = 0
         self._next: Request | None = None
         """For a repeat of that message. It is made while the client is busy with the answer."""
         self._response: Message | None = None
@@ -69,7 +70,7 @@ class ServedSlot:
             end.hang_up()
             return None
         request, self._next = self._next, None
-        if message or kind or request is None or self._bound is None:
+        if message or kind or request is None or self._binding is None:
             request = self._new_request(message, kind)
         if request:
             self._in_flight = request
@@ -96,7 +97,8 @@ class ServedSlot:
         return bool(data)
 
     def forget(self) -> None:
-        self._bound = self._next = None
+        self._releases += 1
+        self._binding = self._next = None
 
     def close_if_idle(self) -> None:
         if self.awaited.pop(self.end.awaited, False):
@@ -120,36 +122,44 @@ class ServedSlot:
     def _new_request(self, message: bytes, kind: int) -> Request | None:
         """None if the message has been refused, or is the event loop's to answer."""
         try:
-            bound = (
-                self._bind(message, kind) if message or kind else self._bound or self._bind(b"", 0)
-            )
-            if bound is None:
-                return None
-            request = bound[0].request(bound[1], bound[2])
+            binding = self._binding
+            if message or kind != self._kind or binding is None or not binding.is_current:
+                self._binding, self._message, self._kind = None, message or self._message, kind
+                releases = self._releases
+                if (binding := self._bind(self._message, kind)) is None:
+                    return None
+                self._keep(binding, releases)
+            return self._request_of(binding)
         except Exception as cause:
-            self._answer(self._failure(cause, kind))
+            self._answer(self._failure(cause))
             return None
-        request.done = partial(self._done, bound[0])
+
+    def _keep(self, binding: Binding, releases: int) -> None:
+        """For repeats of the message, unless something was released while it was being bound."""
+        self._binding = binding
+        if releases != self._releases:
+            self._binding = None
+
+    def _request_of(self, binding: Binding) -> Request:
+        request = binding.request()
+        request.done = partial(self._done, binding)
         return request
 
-    def _bind(self, message: bytes, kind: int) -> tuple[Execution, float | None, Any] | None:
+    def _bind(self, message: bytes, kind: int) -> Binding | None:
         """None if the event loop takes the call, because it may have to wait."""
-        self._bound, self._message = None, message or self._message
         require(kind in (Kind.EXECUTE, Kind.CALL), f"there is no kind of message {kind}")
-        parsed: Any = pb.Call() if kind == Kind.CALL else pb.ExecuteRequest()
-        try:
-            parsed.ParseFromString(self._message)
-        except DecodeError:
-            raise invalid(f"it is no {parsed.DESCRIPTOR.name}") from None
+        parsed: Any = parse(pb.Call if kind == Kind.CALL else pb.ExecuteRequest, message)
         if kind == Kind.CALL or needs_loading(parsed):
-            self._loop.call_soon_threadsafe(self._start_call, parsed, kind)
+            self._start_on_loop(partial(self._call, parsed, kind))
             return None
-        bound = self._bound = self._service.bind(parsed), timeout_of(parsed), parsed.contents
-        return bound
+        return ExecuteBinding(self._service.bind(parsed), parsed)
 
-    def _start_call(self, message: Any, kind: int) -> None:
-        if self.is_open:
-            self._in_flight = self._loop.create_task(self._call(message, kind))
+    def _start_on_loop(self, call: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        def start() -> None:
+            if self.is_open:
+                self._in_flight = self._loop.create_task(call())
+
+        self._loop.call_soon_threadsafe(start)
 
     async def _call(self, message: Any, kind: int) -> None:
         response: Message
@@ -160,7 +170,7 @@ class ServedSlot:
             else:
                 response = await self._service.Execute(message, Caller(self._session.client))
         except Exception as cause:
-            response = self._failure(cause, kind)
+            response = self._failure(cause)
         self._answer(response)
 
     def _take_attachment(self, call: pb.Call) -> Content | None:
@@ -184,14 +194,14 @@ class ServedSlot:
             os.close(self._attachment)
             self._attachment = None
 
-    def _done(self, execution: Execution, request: Request) -> None:
+    def _done(self, binding: Binding, request: Request) -> None:
         # Only after a run that succeeded is this sure to be a worker, which polls next.
-        may_spin = request.error is None and execution.owner.preference != Preference.LOW_POWER
+        may_spin = request.error is None and binding.may_spin
         response: Message
         try:
-            response = execution.response(request)
+            response = binding.response(request)
         except Exception as cause:
-            response = self._failure(cause, Kind.EXECUTE)
+            response = self._failure(cause)
         self._answer(response, may_spin)
 
     def _answer(self, response: Message, may_spin: bool = False) -> None:
@@ -204,10 +214,9 @@ class ServedSlot:
             end.post(message, may_spin)
         except OSError:
             end.hang_up()
-        if is_repeat and (bound := self._bound) and bound[1] is None:
-            self._next = bound[0].request(None, ())
-            self._next.done = partial(self._done, bound[0])
-            if self._bound is None:  # Forgotten meanwhile, by the event loop.
+        if is_repeat and (binding := self._binding) and binding.may_request_early:
+            self._next = self._request_of(binding)
+            if self._binding is None:  # Forgotten meanwhile, by the event loop.
                 self._next = None
         self.awaited[end.awaited] = True
         if stays_awake and self.is_open:
@@ -215,8 +224,9 @@ class ServedSlot:
         elif end.has_message():  # The event loop may have been woken too early to take it.
             self._loop.call_soon_threadsafe(self.sleep)
 
-    def _failure(self, cause: Exception, kind: int) -> Message:
-        return (pb.Reply if kind == Kind.CALL else pb.ExecuteResponse)(failure=failure_of(cause))
+    def _failure(self, cause: Exception) -> Message:
+        form = pb.Reply if self._kind == Kind.CALL else pb.ExecuteResponse
+        return form(failure=failure_of(cause))
 
 
 _EMPTY_MESSAGE = b"\x78\x00"

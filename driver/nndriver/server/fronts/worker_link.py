@@ -1,0 +1,108 @@
+"""A front's way to its worker, which outlasts that worker's restarts."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TypeVar
+
+from nndriver.server.calls.preparation import Caller
+from nndriver.server.fronts.fields import Part
+from nndriver.server.fronts.session import WorkerSession
+from nndriver.server.fronts.slot import Decode, WorkerGone
+from nndriver.server.fronts.turns import Turns
+from nndriver.server.settings import DRAIN_SECONDS, RESTART_WAIT_SECONDS
+from nndriver.transport.local_socket import ask
+from nndriver.transport.memory import aligned
+from nndriver.v1.local_pb2 import RelayedRun, ShareRequest
+
+MOST_RUNS = 128
+"""In the worker at once, from one front. Others wait in the front."""
+_LONE_RUNS_BEFORE_SPINNING = 16
+_RETRY_SECONDS = 0.05
+
+_Decoded = TypeVar("_Decoded")
+_Result = TypeVar("_Result")
+
+
+class WorkerLink:
+    """Used on the event loop."""
+
+    def __init__(self, path: str, secret: str) -> None:
+        """`path` is the worker's socket for shared memory, which the supervisor keeps open."""
+        self._path, self.secret = path, secret
+        self._session: WorkerSession | None = None
+        self._opened = asyncio.Event()
+        self._wait_until = asyncio.get_running_loop().time() + RESTART_WAIT_SECONDS
+        self._turns, self._lone_runs = Turns(MOST_RUNS), 0
+        self._closing: set[asyncio.Task[None]] = set()
+
+    @property
+    def slots(self) -> int:
+        return self._turns.taken + (self._session.idle_slots if self._session else 0)
+
+    async def keep_connected(self) -> None:
+        request = ShareRequest(open_session=True, secret=self.secret)
+        while True:
+            if (granted := await asyncio.to_thread(ask, self._path, request)) is None:
+                await asyncio.sleep(_RETRY_SECONDS)
+                continue
+            session = self._session = WorkerSession(self._path, granted)
+            self._opened.set()
+            await session.ended.wait()
+            self._session = None
+            self._opened.clear()
+            self._wait_until = asyncio.get_running_loop().time() + RESTART_WAIT_SECONDS
+            self._closing.add(closing := asyncio.create_task(session.close(DRAIN_SECONDS)))
+            closing.add_done_callback(self._closing.discard)
+
+    async def session(self) -> WorkerSession:
+        """While the worker restarts, a new call waits as a new connection would."""
+        if self._session is None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(self._wait_until):
+                    await self._opened.wait()
+        if self._session is None:
+            raise WorkerGone
+        return self._session
+
+    def stop_waiting(self) -> None:
+        """For a drain, in which no worker will be started."""
+        self._opened.set()
+
+    async def run(
+        self,
+        run: RelayedRun,
+        tensors: Sequence[Part],
+        caller: Caller,
+        decode: Decode[tuple[_Decoded, int]],
+        copy_out: Callable[[_Decoded], _Result],
+    ) -> _Result:
+        """`decode` reads a result that differs from the slot's last. `copy_out` sees every one."""
+        client, turns, sizes = caller.client, self._turns, [*map(len, tensors)]
+        run.client, run.is_local = str(client), caller.is_local
+        run.input_sizes.extend(sizes)
+        message, input_bytes = run.SerializeToString(), sum(map(aligned, sizes))
+        self._lone_runs = 0 if turns.taken else self._lone_runs + 1
+        if not turns.try_take(client):
+            await turns.wait(client, len(message) + input_bytes)
+        try:
+            session = self._session or await self.session()
+            slot = session.take_idle(message, input_bytes) or await session.open_slot(input_bytes)
+            try:
+                return copy_out(await slot.run(message, tensors, decode, self._is_lightly_loaded))
+            finally:
+                session.give_back(slot)
+        finally:
+            turns.give_back(client)
+
+    def report_refusal(self, cause: str) -> None:
+        if self._session:
+            self._session.report_refusal(cause)
+
+    def close_unused_slots(self) -> None:
+        if self._session:
+            self._session.close_unused_slots()
+
+    def _is_lightly_loaded(self) -> bool:
+        """Under load, a spin would take a core that others need."""
+        return self._lone_runs > _LONE_RUNS_BEFORE_SPINNING
