@@ -40,6 +40,7 @@ ROWS = ("ours", "latency", "idle", "release")
 _INFERENCE = "/inference.GRPCInferenceService/"
 _WARM_SECONDS, _FIRST_SECONDS = 1, 2
 _RELEASE_WARM_SECONDS = 10  # It compiles its batch sizes under load.
+_OUR_CLIENTS = 8
 _MEMORY_REQUESTS = 1_000_000
 
 
@@ -188,12 +189,13 @@ def idle_servers(call, count):
 
 def survive_kills(service, load, calls, inputs, expected):
     """Stock clients make the load, and our own client runs beside them."""
-    stop = threading.Event()
+    stop, prepared_all = threading.Event(), threading.Barrier(_OUR_CLIENTS + 1, timeout=120)
 
     def our_client():
         outcomes = []
         with nndriver.connect(service.address, 60, shared_memory=False) as device:
             prepared = device.prepare(nndriver.Model.load(service.model))
+            prepared_all.wait()
             while not stop.is_set():
                 try:
                     outcomes.append([x.tobytes() for x in prepared.execute(inputs)] == expected)
@@ -203,8 +205,9 @@ def survive_kills(service, load, calls, inputs, expected):
 
     for role in ("front", "worker"):
         stop.clear()
-        with ThreadPoolExecutor(8) as threads:
-            ours = [threads.submit(our_client) for _ in range(8)]
+        with ThreadPoolExecutor(_OUR_CLIENTS) as threads:
+            ours = [threads.submit(our_client) for _ in range(_OUR_CLIENTS)]
+            prepared_all.wait()
             load.start(calls, 0, 3 * load.seconds)
             time.sleep(load.seconds)
             for victim in service.children(role)[:1]:
