@@ -230,6 +230,14 @@ def test_kills_lose_no_request_of_our_client(fronted):
         assert [each.result() for each in loads] == [None, None]
     assert service.restarts() == 1 and service.metric("nndriver_front_restarts_total") == 2
 
+    with service.connect(shared_memory=False, reconnect=60) as device:
+        (prepared := device.prepare(negation())).execute([X])
+        under_way = prepared.execute_async([np.float32([faulty.DAWDLE] * 4)])
+        assert eventually((service.signs / "running").exists)
+        kill(*children(service, "worker"))
+        assert under_way.result()[0][0] == -faulty.DAWDLE
+    (service.signs / "running").unlink()
+
     # A stock client is told at once, and its next call waits for the new worker.
     with triton.InferenceServerClient(service.address) as client, ThreadPoolExecutor(2) as threads:
         hang = np.float32([faulty.HANG] * 4)

@@ -49,10 +49,12 @@ class CrashHistory:
                 self._crashes.append((culprit, now))
                 if sum(model == culprit for model, _ in self._crashes) >= CRASHES_BEFORE_REFUSAL:
                     self._refused[culprit] = now
+            # A kill from outside is no reason to refuse the repeats of a model that has run.
+            interrupted = ended.suspects if ended.kind == "killed" else ended.jobs
             return Verdicts(
                 {model: since + HISTORY_SECONDS for model, since in self._refused.items()},
                 frozenset(self._suspects.keys() - self._refused.keys()),
-                frozenset(job.digest.hex() for job in ended.jobs),
+                frozenset(job.digest.hex() for job in interrupted),
                 ended.description,
             )
 
