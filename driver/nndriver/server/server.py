@@ -8,6 +8,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, Self, TypeVar
 
+import uvloop
+
 from nndriver import budget
 from nndriver.engine.device import LocalDevice
 from nndriver.server.access.binding import bind_privately, bind_server
@@ -56,7 +58,7 @@ class Server:
     ) -> None:
         """With a `front_secret`, front processes take the network's calls and pass them on."""
         settings, self._front_secret = settings or Settings(), front_secret
-        self._loop = background_loop("nndriver-server")
+        self._loop = background_loop("nndriver-server", uvloop.new_event_loop)
         device.get_capabilities()  # The first time, it reads the driver's source.
         self.models = ModelCache(device, watch or Watch(), settings)
         self.named_models = NamedModels(
