@@ -82,10 +82,13 @@ def test_the_gpu_keeps_what_the_cpu_cannot_run_and_what_has_no_size(cpu_times):
 
 
 def test_a_real_trial_and_one_that_zeros_make_impossible(reference):
-    assert choice.trial_us(negation(), reference.prepare(negation())) > 0
+    def compiled(model):
+        return reference.prepare(model).request([]).model.executable
+
+    assert choice.trial_us(negation(), compiled(negation())) > 0
     b = Builder(extended=True)
     model = b.model(b.op("FLOOR_DIV", b.input([2], I32), b.input([2], I32)))
-    assert choice.trial_us(model, reference.prepare(model)) is None
+    assert choice.trial_us(model, compiled(model)) is None
     assert devices(Gpu())[0].prepare(model).placement == ["cpu"]
 
 

@@ -47,7 +47,7 @@ def test_mistakes(given, message):
 def test_help_names_every_limit():
     text = CliRunner().invoke(app, ["serve", "--help"], env={"COLUMNS": "400"}).output
     assert all(f"{name}=" in text for name in asdict(Limits()))
-    assert "model_bytes=2GiB" in text
+    assert "model_bytes=64GiB" in text
 
 
 def test_the_service_heeds_it():

@@ -202,7 +202,7 @@ def test_a_load_that_lacked_memory_is_tried_again(local, folder, monkeypatch):
 
     with serving(local, model_folder=folder) as (_, client):
         with monkeypatch.context() as patch:
-            patch.setattr(local, "prepare", lacking)
+            patch.setattr(local, "compile", lacking)
             (folder / "add.json").write_text(adding(2))
             assert eventually(lambda: index(client)["add"].reason == "out of memory")
         assert eventually(lambda: added(client) == 2)

@@ -249,7 +249,8 @@ class Slots:
             pass
         with self._lock:
             home = self._idle.setdefault(model, IdleSlots())
-            slot = _pop(self._idle[""]) or self._open()
+            spare = (idle for name, idle in self._idle.items() if len(idle) > 1 or not name)
+            slot = next(filter(None, map(_pop, spare)), None) or self._open()
             slot = slot or next(filter(None, map(_pop, self._idle.values())), None)
             if slot:
                 slot.home = weakref.ref(home)

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.server.frontends.failures import Context, abort
@@ -18,6 +19,17 @@ def stated_client(context: Context) -> Hashable:
 
 def client_of(context: Context) -> Hashable:
     return stated_client(context) or context.peer()
+
+
+async def refuse_undecodable(context: Context) -> None:
+    await context.abort(grpc.StatusCode.INTERNAL, "Exception deserializing request!")
+
+
+async def read_message(context: Context) -> Any:
+    try:
+        return await context.read()
+    except DecodeError:
+        await refuse_undecodable(context)
 
 
 class OpenStreams:
@@ -49,7 +61,7 @@ class OpenStreams:
 
     async def next(self, context: Context) -> Any:
         """The client's next message. None once it has finished, or the service is stopping."""
-        message = await self.wait(context.read)
+        message = await self.wait(lambda: read_message(context))
         return None if message is grpc.aio.EOF else message
 
     async def each(self, context: Context) -> AsyncIterator[Any]:

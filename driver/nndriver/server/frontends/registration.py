@@ -1,19 +1,22 @@
 """Registers each gRPC service under its standard name, and describes them all by reflection."""
 
+import inspect
 from collections.abc import AsyncIterator
+from contextlib import aclosing
 from typing import Any, cast
 
 import grpc
-from google.protobuf.descriptor import FileDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import FileDescriptor, MethodDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.reflection import ReflectionServicer
 
 from nndriver.server.frontends.failures import Context
-from nndriver.server.frontends.grpc_calls import OpenStreams
+from nndriver.server.frontends.grpc_calls import OpenStreams, refuse_undecodable
 from nndriver.server.frontends.inference.refusals import Unimplemented, abort
 from nndriver.v1 import driver_pb2, inference_pb2
 
@@ -92,14 +95,36 @@ def _register(server: grpc.aio.Server, name: str, servicer: object) -> None:
     """Generated code can register a service only under its own file's package."""
     handlers = {
         method.name: _HANDLERS[method.client_streaming, method.server_streaming](
-            getattr(servicer, method.name),
-            GetMessageClass(method.input_type).FromString,
+            *_decoding(getattr(servicer, method.name), method),
             GetMessageClass(method.output_type).SerializeToString,
         )
         for method in _service(name).methods
         if hasattr(servicer, method.name)
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+
+
+def _decoding(handler: Any, method: MethodDescriptor) -> tuple[Any, Any]:
+    """A handler and its deserializer. grpc.aio would log a damaged message as our own fault."""
+    parse = GetMessageClass(method.input_type).FromString
+    if method.client_streaming:
+        return handler, parse  # `read_message` refuses those.
+
+    async def parsed(content: bytes, context: Context) -> Any:
+        try:
+            return parse(content)
+        except DecodeError:
+            await refuse_undecodable(context)
+
+    async def unary(content: bytes, context: Context) -> Any:
+        return await handler(await parsed(content, context), context)
+
+    async def streaming(content: bytes, context: Context) -> AsyncIterator[Any]:
+        async with aclosing(handler(await parsed(content, context), context)) as responses:
+            async for response in responses:
+                yield response
+
+    return streaming if inspect.isasyncgenfunction(handler) else unary, None
 
 
 def _add(pool: DescriptorPool, file: FileDescriptor, package: str) -> None:

@@ -19,7 +19,7 @@ from nndriver.server.calls.hal_execution import HalExecution
 from nndriver.server.calls.preparation import Caller, Preparation
 from nndriver.server.calls.service import UNARY_METHODS, DriverService
 from nndriver.server.frontends.failures import Context, abort, failure_of
-from nndriver.server.frontends.grpc_calls import OpenStreams, client_of, stated_client
+from nndriver.server.frontends.grpc_calls import OpenStreams, client_of, read_message, stated_client
 from nndriver.v1 import driver_pb2 as pb
 
 _Handler = Callable[[Any, Any, Context], Awaitable[Any]]
@@ -76,7 +76,7 @@ class DriverServicer:
             writer = ContentWriter(size)
             while chunk is not grpc.aio.EOF:
                 writer.write(chunk.data)
-                chunk = await context.read()
+                chunk = await read_message(context)
         return await self._service.call(call, Caller(client, writer.finish()))
 
     @_reporting

@@ -112,7 +112,8 @@ class ServedSlot:
             self._loop.remove_reader(self.end.link)
             self._close_attachment()
             self.end.hang_up()
-            if isinstance(call := self._in_flight, Request):
+            call, self._in_flight = self._in_flight, None  # It refers to this slot.
+            if isinstance(call, Request):
                 self._service.scheduler.cancel(call)
             elif call:
                 call.cancel()
