@@ -19,7 +19,7 @@ class Granted(NamedTuple):
 
 
 def ask(path: str, request: ShareRequest, *descriptors: int) -> Granted | None:
-    """None if the service refuses, is not there, or has another layout."""
+    """None if the service refuses, is not there, or has an older layout."""
     with suppress(OSError), ExitStack() as on_failure:
         link = on_failure.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         link.settimeout(_ANSWER_SECONDS)
@@ -32,7 +32,7 @@ def ask(path: str, request: ShareRequest, *descriptors: int) -> Granted | None:
         for each in received:
             os.set_inheritable(each, False)
         response = ShareResponse.FromString(packet)
-        if response.layout_version != LAYOUT_VERSION:
+        if response.layout_version < LAYOUT_VERSION:  # A later one only adds.
             for each in received:
                 os.close(each)
         elif received or response.handle:

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.server.calls.preparation import Caller
@@ -38,6 +39,17 @@ def caller_of(context: Context) -> Caller:
     return Caller(client or peer, is_local=peer.startswith(_LOCAL_PEERS))
 
 
+async def refuse_undecodable(context: Context) -> None:
+    await context.abort(grpc.StatusCode.INTERNAL, "Exception deserializing request!")
+
+
+async def read_message(context: Context) -> Any:
+    try:
+        return await context.read()
+    except DecodeError:
+        await refuse_undecodable(context)
+
+
 class OpenStreams:
     """A stream that waits for its client never ends by itself, so a stop must end it."""
 
@@ -67,7 +79,7 @@ class OpenStreams:
 
     async def next(self, context: Context) -> Any:
         """The client's next message. None once it has finished, or the service is stopping."""
-        message = await self.wait(context.read)
+        message = await self.wait(lambda: read_message(context))
         return None if message is grpc.aio.EOF else message
 
     async def each(self, context: Context) -> AsyncIterator[Any]:

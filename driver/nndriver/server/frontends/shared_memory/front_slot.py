@@ -12,7 +12,7 @@ from nndriver.errors import require
 from nndriver.model.types import Array
 from nndriver.server.calls.execution import Execution
 from nndriver.server.calls.inference.execution import InferenceExecution
-from nndriver.server.calls.inference.refusals import NotFound, Unimplemented
+from nndriver.server.calls.inference.refusals import AlreadyExists, Forbidden, NotFound, Unimplemented
 from nndriver.server.calls.inference.service import InferenceService
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.calls.service import DriverService, needs_loading
@@ -30,6 +30,8 @@ from nndriver.v1.local_pb2 import RelayedResult, RelayedRun
 REFUSALS = {
     RelayedResult.REFUSAL_NOT_FOUND: NotFound,
     RelayedResult.REFUSAL_UNIMPLEMENTED: Unimplemented,
+    RelayedResult.REFUSAL_ALREADY_EXISTS: AlreadyExists,
+    RelayedResult.REFUSAL_FORBIDDEN: Forbidden,
 }
 _KEPT_SECONDS = 5
 """No release ends a binding by name or by key, so it expires. Or it would keep its model."""
