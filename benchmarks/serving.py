@@ -85,7 +85,8 @@ class Service:
         self.http = f"127.0.0.1:{free_port()}"
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         options = [*options, "--listen", self.address, "--store", folder, f"--model=m={model}"]
-        paths = {"PYTHONPATH": f"{tree}/driver:{tree}/backends:{os.getenv('PYTHONPATH', '')}"} if tree else {}
+        inherited = os.environ.get("PYTHONPATH", "")
+        paths = {"PYTHONPATH": f"{tree}/driver:{tree}/backends:{inherited}"} if tree else {}
         command = [sys.executable, "-P", "-m", "nndriver", "serve", *options]
         command += [] if tree else ["--http", self.http]
         process = subprocess.Popen(

@@ -176,6 +176,8 @@ class RelayedResult(_message.Message):
         REFUSAL_UNSPECIFIED: RelayedResult._Refusal.ValueType  # 0
         REFUSAL_NOT_FOUND: RelayedResult._Refusal.ValueType  # 1
         REFUSAL_UNIMPLEMENTED: RelayedResult._Refusal.ValueType  # 2
+        REFUSAL_ALREADY_EXISTS: RelayedResult._Refusal.ValueType  # 3
+        REFUSAL_FORBIDDEN: RelayedResult._Refusal.ValueType  # 4
 
     class Refusal(_Refusal, metaclass=_RefusalEnumTypeWrapper):
         """Which refusal of the Open Inference Protocol the failure is, if any."""
@@ -183,6 +185,8 @@ class RelayedResult(_message.Message):
     REFUSAL_UNSPECIFIED: RelayedResult.Refusal.ValueType  # 0
     REFUSAL_NOT_FOUND: RelayedResult.Refusal.ValueType  # 1
     REFUSAL_UNIMPLEMENTED: RelayedResult.Refusal.ValueType  # 2
+    REFUSAL_ALREADY_EXISTS: RelayedResult.Refusal.ValueType  # 3
+    REFUSAL_FORBIDDEN: RelayedResult.Refusal.ValueType  # 4
 
     FAILURE_FIELD_NUMBER: _builtins.int
     REFUSAL_FIELD_NUMBER: _builtins.int

@@ -12,7 +12,12 @@ from nndriver.errors import require
 from nndriver.model.types import Array
 from nndriver.server.calls.execution import Execution
 from nndriver.server.calls.inference.execution import InferenceExecution
-from nndriver.server.calls.inference.refusals import AlreadyExists, Forbidden, NotFound, Unimplemented
+from nndriver.server.calls.inference.refusals import (
+    AlreadyExists,
+    Forbidden,
+    NotFound,
+    Unimplemented,
+)
 from nndriver.server.calls.inference.service import InferenceService
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.calls.service import DriverService, needs_loading
