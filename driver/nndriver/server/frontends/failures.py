@@ -21,14 +21,15 @@ def failure_of(cause: Exception) -> pb.Failure:
             _log.debug("%s", trace)
     else:
         _log.error("a call failed", exc_info=cause)
-    return wire.encode_failure(as_driver_error(cause))
+    failure = wire.encode_failure(as_driver_error(cause))
+    cause.__traceback__ = None  # Its frames refer to it: a cycle that keeps the call's memory.
+    return failure
 
 
 async def abort(
     context: Context, cause: Exception, code: grpc.StatusCode | None = None
 ) -> NoReturn:
     failure = failure_of(cause)
-    cause.__traceback__ = None  # gRPC's own exception would keep it, and with it the call's memory.
     unknown = ((wire.UNKNOWN_KEY, "1"),) * failure.unknown
     await context.abort(
         code or wire.GRPC_CODES[ErrorStatus[failure.status]],
