@@ -10,7 +10,7 @@ import pytest
 import nndriver
 from nndriver import Priority, limits
 from nndriver.backend import context
-from nndriver.server.server import MOST_CALLS_OF_A_CONNECTION
+from nndriver.server.frontends.grpc_server import MOST_CALLS_OF_A_CONNECTION
 from tests.support.models import negation, noise, refused
 from tests.support.nets import BOOL, FLOAT, built
 from tests.support.service import eventually

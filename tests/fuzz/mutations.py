@@ -152,6 +152,7 @@ def _fields(message):
 
 def _scalar(random, field, old):
     integers = {
+        field.CPPTYPE_ENUM: np.int32,
         field.CPPTYPE_INT32: np.int32,
         field.CPPTYPE_INT64: np.int64,
         field.CPPTYPE_UINT32: np.uint32,

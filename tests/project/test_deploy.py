@@ -16,7 +16,7 @@ import yaml
 
 from nndriver.cli import app
 from nndriver.cli.serve.access_options import checked_access
-from nndriver.server.server import MOST_CALLS_OF_A_CONNECTION
+from nndriver.server.frontends.grpc_server import MOST_CALLS_OF_A_CONNECTION
 from nndriver.server.settings import DRAIN_SECONDS
 from nndriver.transport.address import Address
 from nndriver.v1.driver_pb2 import OpenSessionRequest

@@ -13,6 +13,7 @@ import pytest
 
 import nndriver
 from nndriver.engine.scheduler import IDLE_SECONDS
+from nndriver.server.models import cache
 from nndriver.server.server import Server
 from nndriver.transport.address import Address
 from tests.server import killing
@@ -70,7 +71,9 @@ def test_killed_clients_leave_nothing_behind():
 
     def is_back():
         after.update(footprint(worker_of(service).pid))
-        return all(after[key] <= before[key] for key in ("descriptors", "threads", "pools"))
+        # The pool that prepares models starts a thread whenever more jobs meet than ever before.
+        most = before | {"threads": before["threads"] + cache._JOBS}
+        return all(after[key] <= most[key] for key in ("descriptors", "threads", "pools"))
 
     with running_service("--compute", "reference") as (address, service):
         kill(20)  # So that imports, caches and the allocator's arenas exist.
