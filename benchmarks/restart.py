@@ -75,7 +75,8 @@ def main(model: Path, compute: str = "opencl", kills: int = 5):
         prober = cleanup.enter_context(ThreadPoolExecutor(1))
         results, refusals = [], []
         for _ in range(kills):
-            (worker,) = psutil.Process(service.pid).children()
+            children = psutil.Process(service.pid).children()
+            (worker,) = (x for x in children if "nndriver.server.supervision.worker" in x.cmdline())
             probing = prober.submit(probe, address, worker)
             results.append(survive_a_kill(worker, prepared, inputs, expected))
             refusals += probing.result()
