@@ -13,8 +13,8 @@ from google.protobuf.message import Message
 from nndriver.client.background import defer, in_thread
 from nndriver.client.recovery import repeat_at_home
 from nndriver.client.transports.base import Lost, Transport, lost
-from nndriver.client.transports.local_socket import SharedPools
 from nndriver.client.transports.rpc import GrpcTransport
+from nndriver.client.transports.shared_pools import SharedPools
 from nndriver.client.transports.slots import Slots
 from nndriver.errors import DriverError
 from nndriver.model.content import SealedBytes

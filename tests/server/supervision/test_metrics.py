@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from nndriver.client.transports.local_socket import ask
+from nndriver.transport.local_socket import ask
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.local_pb2 import ShareRequest
 from tests.support.inference import adding

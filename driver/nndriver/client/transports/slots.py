@@ -22,7 +22,7 @@ from nndriver.client.transports.base import (
     checked,
     lost,
 )
-from nndriver.client.transports.local_socket import SharedPools
+from nndriver.client.transports.shared_pools import SharedPools
 from nndriver.client.transports.tensor_pool import TensorPool
 from nndriver.forking import new_lock
 from nndriver.model.content import SealedBytes

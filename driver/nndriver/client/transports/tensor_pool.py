@@ -3,8 +3,8 @@
 import numpy as np
 
 from nndriver.client.transports.base import Arrays, Fields
-from nndriver.client.transports.local_socket import SharedPools
 from nndriver.client.transports.rpc import inline_request
+from nndriver.client.transports.shared_pools import SharedPools
 from nndriver.errors import DriverError
 from nndriver.model.types import Array
 from nndriver.transport import wire
