@@ -20,12 +20,13 @@ from nndriver_reference import (
     reduction,
     regions,
     resize,
+    transformer,
 )
 from nndriver_reference.forking import delaying_forks
 
 _FAMILIES = (
     *(convolution, detection, elementwise, fixed_point, movement),
-    *(randomized, reduction, regions, resize),
+    *(randomized, reduction, regions, resize, transformer),
 )
 _BODIES = {op: body for family in _FAMILIES for op, body in family.BODIES.items()}
 
@@ -39,6 +40,14 @@ def _scratch_bytes(node: Node) -> int:
         return total_bytes(node.outputs)
     if node.op in ("GATHER", "GATHER_ND"):
         return total_bytes(node.outputs) + 16 * node.inputs[1].size
+    if node.op == "WEIGHT_ONLY_GATHER":
+        return 3 * total_bytes(node.outputs) + 16 * node.inputs[0].size
+    if node.op == "WEIGHT_ONLY_FULLY_CONNECTED":
+        widened = min(4 * node.inputs[1].size, transformer.WIDENED_AT_ONCE) + node.inputs[0].size
+        return 24 * (widened + node.output.size)
+    if node.op == "ATTENTION":  # One head's scores at a time.
+        scores = node.inputs[0].shape[1] * node.inputs[1].shape[1]
+        return 32 * scores + 2 * total_bytes(node.inputs[:3] + node.outputs)
     copies = 2 if node.outputs[0].is_float else 6
     read, written = (sum(abs(t.size) for t in side) for side in (node.inputs, node.outputs))
     return 8 * (read + copies * written)

@@ -32,7 +32,7 @@ def pad(node: Node, data: Array, value: Array | None = None) -> Array:
     output, attributes = node.output, node.attributes_as(Pad)
     fill = attributes.value if value is None else value.item()
     result = np.full(output.shape, output.zero_point if fill is None else fill, output.dtype)
-    result[_region(attributes.before, data.shape)] = data
+    result[region(attributes.before, data.shape)] = data
     return result
 
 
@@ -52,7 +52,7 @@ def batch_to_space(node: Node, data: Array) -> Array:
     for offset in np.ndindex(blocks.size):
         steps = (slice(start, None, size) for start, size in zip(offset, blocks.size, strict=True))
         whole[(slice(None), *steps)] = by_offset[offset]
-    return whole[_region((0, *blocks.before), shape)]
+    return whole[region((0, *blocks.before), shape)]
 
 
 def take_slice(node: Node, data: Array) -> Array:
@@ -65,14 +65,14 @@ def tile(node: Node, data: Array) -> Array:
     )
 
 
-def _check_indexes(node: Node, indexes: Array, extents: int | tuple[int, ...]) -> None:
+def check_indexes(node: Node, indexes: Array, extents: int | tuple[int, ...]) -> None:
     if np.any((indexes < 0) | (indexes >= extents)):
         raise illegal_value(node, INDEX_OUT_OF_RANGE)
 
 
 def gather(node: Node, data: Array, indexes: Array) -> Array:
     options = node.attributes_as(Gather)
-    _check_indexes(node, indexes, data.shape[options.axis])
+    check_indexes(node, indexes, data.shape[options.axis])
     result = np.zeros(node.output.shape, data.dtype)
     for batch in np.ndindex(data.shape[: options.batch_axes]):
         result[batch] = np.take(data[batch], indexes[batch], options.axis - options.batch_axes)
@@ -80,11 +80,11 @@ def gather(node: Node, data: Array, indexes: Array) -> Array:
 
 
 def gather_nd(node: Node, data: Array, indexes: Array) -> Array:
-    _check_indexes(node, indexes, data.shape[: indexes.shape[-1]])
+    check_indexes(node, indexes, data.shape[: indexes.shape[-1]])
     return np.asarray(data[tuple(np.moveaxis(indexes, -1, 0))])
 
 
-def _region(starts: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+def region(starts: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
     return tuple(slice(start, start + extent) for start, extent in zip(starts, shape, strict=False))
 
 

@@ -9,7 +9,7 @@ from nndriver.compiler.support import first_refusal
 from nndriver.graph.ir import Node
 from nndriver.graph.lowering import Lowering
 from nndriver.graph.validation import ValidSubgraph
-from nndriver.operators.attributes import Reduce, Softmax
+from nndriver.operators.attributes import NarrowWeights, Norm, Reduce, Softmax
 
 # A GPU: each part of a model that it runs, each kernel, and what crosses the bus.
 GPU_PART_US = 40.0
@@ -23,6 +23,7 @@ CPU_ARITHMETIC_PER_US = 1e6
 CPU_BYTES_PER_US = 5e4
 
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
+_PRODUCTS = ("FULLY_CONNECTED", "WEIGHT_ONLY_FULLY_CONNECTED", "MATMUL", "ATTENTION")
 _FREE_ON_CPU = ("RESHAPE", "CLAMP")
 
 
@@ -74,8 +75,8 @@ def _takes(gpu: Backend, nodes: list[Node]) -> bool:
 def _kernels(nodes: list[Node]) -> float:
     counts = Counter(node.op for node in nodes)
     convolutions = max(counts["CONV_2D"], counts["DEPTHWISE_CONV_2D"])  # A pair fuses.
-    sums = sum(isinstance(node.attributes, Reduce | Softmax) for node in nodes)
-    heavy = convolutions + counts["FULLY_CONNECTED"] + counts["MATMUL"] + sums
+    sums = sum(isinstance(node.attributes, Reduce | Softmax | Norm) for node in nodes)
+    heavy = convolutions + sum(counts[op] for op in _PRODUCTS) + sums
     return max(heavy, (len(nodes) - counts["RESHAPE"]) / NODES_PER_KERNEL, 1)
 
 
@@ -83,10 +84,18 @@ def _cpu_floor_us(node: Node) -> float:
     if node.op in _FREE_ON_CPU:
         return 0.0
     tensors = node.inputs if node.late or node.op == "OPAQUE" else node.outputs
-    arithmetic = 0
-    if not node.late and node.op in (*_WEIGHTED, "MATMUL") and node.output.size:
-        first, second = node.inputs[:2]
-        depth = first.shape[-1] if node.op == "MATMUL" else second.size // node.output.shape[-1]
-        arithmetic = 2 * node.output.size * depth
+    arithmetic = 0 if node.late or not node.outputs[0].size else 2 * _multiplications(node)
     moved = sum(abs(tensor.nbytes) for tensor in tensors)
     return arithmetic / CPU_ARITHMETIC_PER_US + moved / CPU_BYTES_PER_US
+
+
+def _multiplications(node: Node) -> int:
+    if node.op in _WEIGHTED:
+        return node.output.size * (node.inputs[1].size // node.output.shape[-1])
+    if node.op == "WEIGHT_ONLY_FULLY_CONNECTED":
+        return node.output.size * node.attributes_as(NarrowWeights).depth
+    if node.op == "MATMUL":
+        return node.output.size * node.inputs[0].shape[-1]
+    if node.op == "ATTENTION":
+        return (node.inputs[0].size + node.output.size) * node.inputs[1].shape[1]
+    return 0

@@ -13,7 +13,7 @@ from nndriver.backend.contract import Backend, DeviceTensor, Workload
 from nndriver.backend.residency import stays_on_device
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.partition import Part
-from nndriver.compiler.support import first_refusal
+from nndriver.compiler.support import first_refusal, offered_to
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, OverMemoryLimit, as_driver_error
 from nndriver.forking import new_lock
 from nndriver.graph.footprint import constant_bytes, total_bytes
@@ -157,7 +157,8 @@ class PlanCache:
         outputs = tuple(index for index in self.part.outputs if tensors[index].size)
         empty = {index: tensors[index] for index in self.part.outputs if not tensors[index].size}
         results = tuple(tensors[index] for index in outputs)
-        graph = simplify(Graph(tuple(sources), nodes, results, self._half))
+        offered = tuple(offered_to(self._backend, nodes))
+        graph = simplify(Graph(tuple(sources), offered, results, self._half))
         if self._valid.variables:
             read = {sources[each]: each for each in graph.inputs}
             written = dict(zip(outputs, results, strict=True))

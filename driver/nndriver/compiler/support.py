@@ -1,11 +1,12 @@
 """Asks the backends which operations they take."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from nndriver.backend.contract import Backend
 from nndriver.backend.discovery import Backends
 from nndriver.errors import DriverError, ErrorStatus
+from nndriver.graph.decompositions import fallback, has_fallback
 from nndriver.graph.ir import Node
 from nndriver.graph.lowering import Lowering
 from nndriver.graph.validation import ValidSubgraph
@@ -16,10 +17,24 @@ Failures = dict[tuple[int, str], str]
 
 
 def first_refusal(backend: Backend, nodes: Iterable[Node]) -> tuple[Node, str] | None:
+    """The first node that the backend takes neither whole nor as its decomposition, and why."""
     for node in nodes:
-        if (reason := backend.refusal(node)) is not None:
+        if (reason := backend.refusal(node)) is None:
+            continue
+        if not has_fallback(node):
             return node, reason
+        if refused := first_refusal(backend, fallback(node, for_query=True)):
+            return refused
     return None
+
+
+def offered_to(backend: Backend, nodes: Iterable[Node]) -> Iterator[Node]:
+    """The nodes, with a decomposition in place of each that the backend does not take whole."""
+    for node in nodes:
+        if has_fallback(node) and backend.refusal(node) is not None:
+            yield from fallback(node)
+        else:
+            yield node
 
 
 def ask_backends(

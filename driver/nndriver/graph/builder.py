@@ -51,9 +51,11 @@ def slices_of(taken: Slice) -> tuple[slice, ...]:
 class NodeBuilder:
     """Appends nodes to a list. Constants are rearranged at once, and so cost nothing to run."""
 
-    def __init__(self, origin: int) -> None:
+    def __init__(self, origin: int, for_query: bool = False) -> None:
+        """Nodes `for_query` are only shown to a backend, and never run."""
         self.nodes: list[Node] = []
         self._origin = origin
+        self._for_query = for_query
 
     def add(
         self,
@@ -67,6 +69,14 @@ class NodeBuilder:
         output = replace(like, shape=shape, data=None)
         self.nodes.append(Node(op, tuple(inputs), (output,), attributes, self._origin))
         return output
+
+    def float_weights(self, shape: Shape, make: Callable[[], Array]) -> Tensor:
+        """A large float32 constant. In a query it is zeros, which take no memory."""
+        if self._for_query:
+            data = np.broadcast_to(np.float32(0), shape)
+        else:
+            data = _charged(4 * math.prod(shape), make)
+        return Tensor(data.dtype, shape, data=data)
 
     def deliver(self, value: Tensor, output: Tensor) -> None:
         """Makes an existing tensor hold the value's stored elements."""

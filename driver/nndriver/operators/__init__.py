@@ -14,6 +14,8 @@ from nndriver.operators import (
     reduction,
     regions,
     spatial,
+    transformer,
+    weight_only,
 )
 from nndriver.operators.declaration import Operator
 
@@ -30,6 +32,8 @@ _FAMILIES = (
     reduction,
     regions,
     spatial,
+    transformer,
+    weight_only,
 )
 
 OPERATORS: dict[str, Operator] = {

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Literal
 
 from nndriver.model.content import Content
+from nndriver.model.narrow import Encoding
 
 Pair = tuple[int, int]
 
@@ -124,6 +125,41 @@ class Dense:
 
     asymmetric_inputs: bool = False
     """How float data is quantized to meet quantized weights."""
+
+
+@dataclass(frozen=True)
+class NarrowWeights:
+    """WEIGHT_ONLY_FULLY_CONNECTED (data, weights, scales, zero points, bias), and
+    WEIGHT_ONLY_GATHER (indexes, weights, scales, zero points).
+
+    A weight stands for (stored - zero point) * scale. Scales and zero points are constants of
+    [rows, blocks], whose blocks divide a row evenly. Float weights have neither.
+    """
+
+    encoding: Encoding
+    depth: int
+    """How many weights a row has."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS_NORM (data, gain) and LAYER_NORM (data, gain, bias), over the last axis."""
+
+    epsilon: float
+    """Added to the mean square, under the root."""
+
+
+@dataclass(frozen=True)
+class Attention:
+    """ATTENTION: softmax(scale * queries . keys + mask) . values, which is [B, T, H, E].
+
+    Queries are [B, T, H, D], keys [B, S, G, D] and values [B, S, G, E]. Head h reads group
+    h // (H / G). The optional mask has rank 4, and broadcasts to [B, H, T, S].
+    """
+
+    scale: float
+    logit_cap: float = 0.0
+    """Unless it is 0, a scaled score x becomes cap * tanh(x / cap) before the mask is added."""
 
 
 @dataclass(frozen=True)

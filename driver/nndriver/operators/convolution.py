@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nndriver.errors import require
-from nndriver.model.types import Lifetime, shape_text
+from nndriver.model.types import Lifetime, Shape, shape_text
 from nndriver.operators.attributes import Dense, MatrixProduct, Window
 from nndriver.operators.declaration import (
     ACTIVATION,
@@ -67,7 +67,7 @@ def _weight_rules(channel_axis: int) -> Callable[[Call], None]:
 
 
 def _check_bias(call: Call, channels: int) -> None:
-    shape = call.inputs[2].shape
+    shape = call.inputs[-1].shape
     require(
         shape in (None, (channels,)),
         f"the bias has shape {shape_text(shape)}, but there are {channels} output channels",
@@ -105,9 +105,9 @@ def _infer_depthwise(call: Call) -> Inferred:
     return Inferred(((batch, *positions, channels),), window)
 
 
-def _infer_fully_connected(call: Call) -> Inferred:
+def dense_shape(call: Call, units: int, depth: int) -> Shape:
+    """The result of a fully connected layer, whose last data input is its bias."""
     shape = call.shape()
-    units, depth = call.shape(1)
     require(len(shape) >= 2 or call.extended, "the input needs a rank of 2 or more")
     require(
         depth > 0 and math.prod(shape) % depth == 0,
@@ -117,7 +117,12 @@ def _infer_fully_connected(call: Call) -> Inferred:
     if call.parameters["keep_dimensions"]:
         require(shape[-1:] == (depth,), f"the input's last dimension must be {depth}")
     rows = shape[:-1] if call.parameters["keep_dimensions"] else (math.prod(shape) // depth,)
-    return Inferred(((*rows, units),), Dense(call.parameters["asymmetric_inputs"]))
+    return (*rows, units)
+
+
+def _infer_fully_connected(call: Call) -> Inferred:
+    shape = dense_shape(call, *call.shape(1))
+    return Inferred((shape,), Dense(call.parameters["asymmetric_inputs"]))
 
 
 def _infer_transposed(call: Call) -> Inferred:

@@ -1,4 +1,4 @@
-"""Operators that are made of others, and that no backend therefore sees."""
+"""Operators that are made of others. Most are always taken apart, and some only if refused."""
 
 import numpy as np
 
@@ -10,18 +10,24 @@ from nndriver.graph.decompositions import (
     products,
     quantized_recurrent,
     recurrent,
+    transformer,
+    weight_only,
 )
-from nndriver.graph.decompositions.registry import DECOMPOSITIONS
+from nndriver.graph.decompositions.registry import DECOMPOSITIONS, FALLBACKS, Decomposition
 from nndriver.graph.ir import Node, Tensor
 
 __all__ = [
     "arithmetic",
     "decompose",
+    "fallback",
+    "has_fallback",
     "hybrid",
     "movement",
     "products",
     "quantized_recurrent",
     "recurrent",
+    "transformer",
+    "weight_only",
 ]
 
 _ANY_TENSOR = Tensor(np.dtype(np.float32), ())
@@ -30,8 +36,19 @@ _ANY_TENSOR = Tensor(np.dtype(np.float32), ())
 def decompose(node: Node) -> list[Node]:
     """The node itself, or nodes that compute its outputs."""
     found = next((each for each in DECOMPOSITIONS.get(node.op, ()) if each.applies(node)), None)
-    if found is None:
-        return [node]
+    return [node] if found is None else _expanded(node, found, for_query=False)
+
+
+def has_fallback(node: Node) -> bool:
+    return node.op in FALLBACKS
+
+
+def fallback(node: Node, for_query: bool = False) -> list[Node]:
+    """What a backend is offered after it has refused the node. A query widens no weights."""
+    return _expanded(node, FALLBACKS[node.op], for_query)
+
+
+def _expanded(node: Node, found: Decomposition, for_query: bool) -> list[Node]:
     if node.late:
         operands = (_ANY_TENSOR,) * 3, (_ANY_TENSOR,)
         return [
@@ -39,7 +56,7 @@ def decompose(node: Node) -> list[Node]:
         ]
     if not any(output.size for output in node.outputs):
         return []
-    builder = NodeBuilder(node.origin)
+    builder = NodeBuilder(node.origin, for_query)
     results = found.expand(builder, node)
     for value, output in zip(
         [results] if isinstance(results, Tensor) else results, node.outputs, strict=True

@@ -21,6 +21,9 @@ class Decomposition:
 
 
 DECOMPOSITIONS: dict[str, list[Decomposition]] = {}
+"""For nodes that no backend sees."""
+FALLBACKS: dict[str, Decomposition] = {}
+"""For nodes that a backend is first offered whole."""
 
 
 def decomposes(
@@ -31,6 +34,16 @@ def decomposes(
     def register(expand: Expansion) -> Expansion:
         for op in ops:
             DECOMPOSITIONS.setdefault(op, []).append(Decomposition(expand, tuple(into), when))
+        return expand
+
+    return register
+
+
+def falls_back(op: str, into: Sequence[str]) -> Callable[[Expansion], Expansion]:
+    """Registers the decomposition that a backend gets if it refuses the node itself."""
+
+    def register(expand: Expansion) -> Expansion:
+        FALLBACKS[op] = Decomposition(expand, tuple(into), lambda node: True)
         return expand
 
     return register
