@@ -8,6 +8,7 @@ NOT_ON_OPENCL := BOX_WITH_NMS_LIMIT GENERATE_PROPOSALS DETECTION_POSTPROCESSING 
 	HEATMAP_MAX_KEYPOINT HASHTABLE_LOOKUP LSH_PROJECTION RANDOM_MULTINOMIAL
 
 .PHONY: demo test test-shared conformance test-all soak fuzz lint protos check-protos support-table opencl
+.PHONY: native
 
 demo: .venv/.run opencl
 	$(BIN)/nndriver demo
@@ -26,6 +27,9 @@ conformance: .venv/.run opencl
 	$(CONFORMANCE) --junit build/opencl.xml --strict --compute opencl $(NOT_ON_OPENCL:%=--without %)
 
 test-all: test test-shared conformance
+
+native:
+	$(PYTHON) native/build.py
 
 soak: .venv/.test opencl
 	$(BIN)/python -m tests.soak $(SOAK)

@@ -6,11 +6,12 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 FROM python AS build
-RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv
+RUN apt-get update && apt-get install --yes --no-install-recommends python3-venv gcc libc6-dev
 WORKDIR /source
 COPY pyproject.toml README.md ./
 COPY driver driver
 COPY backends backends
+COPY native native
 RUN python3 -m venv /opt/nndriver && /opt/nndriver/bin/pip install --no-cache-dir .
 
 FROM python

@@ -16,6 +16,7 @@ from nndriver.interface import (
     Stream,
 )
 from nndriver.interpreter import Interpreter
+from nndriver.libraries import delegate_path, nnapi_path
 
 __all__ = [
     "AsyncDevice",
@@ -32,6 +33,8 @@ __all__ = [
     "Stream",
     "connect",
     "connect_async",
+    "delegate_path",
+    "nnapi_path",
     "open",
     "with_batch",
 ]

@@ -206,8 +206,8 @@ def test_a_slot_does_not_repeat_a_run_of_a_released_model(near, backend):
     assert pb.ExecuteResponse.FromString(exchange(end, b"")).failure.unknown
 
 
-@pytest.mark.parametrize("is_one_of_many", [False, True])
-def test_a_session_needs_what_grpc_would_ask_for(reference, tmp_path, is_one_of_many):
+@pytest.mark.parametrize("is_later_worker", [False, True])
+def test_a_session_needs_what_grpc_would_ask_for(reference, tmp_path, is_later_worker):
     def opens(server, secret):
         path = server.address.local_socket(server.service.local_socket)
         return bool(ask(path, local_pb2.ShareRequest(open_session=True, secret=secret)))
@@ -217,12 +217,12 @@ def test_a_session_needs_what_grpc_would_ask_for(reference, tmp_path, is_one_of_
         Settings(access=Access(token_file=tmp_path / "token")),
         Address.parse("127.0.0.1:0"),
     )
-    with Server(reference, port, guarded, is_one_of_many=is_one_of_many) as server:
+    with Server(reference, port, guarded, is_later_worker=is_later_worker) as server:
         secrets = ("", "guess", "sesame", server.service.local_secret)
         assert [opens(server, each) for each in secrets] == [False, False, True, True]
     # Several workers listen on abstract names, which any user can reach.
-    with Server(reference, Address(tmp_path / "s"), is_one_of_many=is_one_of_many) as server:
-        assert opens(server, "") == (not is_one_of_many)
+    with Server(reference, Address(tmp_path / "s"), is_later_worker=is_later_worker) as server:
+        assert opens(server, "") == (not is_later_worker)
         assert opens(server, server.service.local_secret)
 
 

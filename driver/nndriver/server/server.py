@@ -52,7 +52,7 @@ class Server:
         settings: Settings | None = None,
         watch: Watch | None = None,
         *,
-        is_one_of_many: bool = False,
+        is_later_worker: bool = False,
         inherited: InheritedListeners | None = None,
         front_secret: str = "",
     ) -> None:
@@ -79,7 +79,7 @@ class Server:
         )
         self._stops: list[Callable[[float], Awaitable[None]]] = []
         """Of the optional front ends. Each takes the seconds that calls have to finish."""
-        self.address = self.on_loop(self._start(address, settings, is_one_of_many, inherited))
+        self.address = self.on_loop(self._start(address, settings, is_later_worker, inherited))
         """With the real port, where 0 asked for any."""
         if metrics.is_on:
             device.scheduler.observer = metrics.count_request
@@ -128,7 +128,7 @@ class Server:
         self,
         address: Address,
         settings: Settings,
-        is_one_of_many: bool,
+        is_later_worker: bool,
         inherited: InheritedListeners | None,
     ) -> Address:
         access, service = settings.access, self.service
@@ -152,7 +152,7 @@ class Server:
         if inherited and inherited.local:
             self.listener.start(address, nullcontext(inherited.local))
         else:
-            self.listener.start(address, listening_locally(address, is_one_of_many, access.socket))
+            self.listener.start(address, listening_locally(address, is_later_worker, access.socket))
         if self.named_models.is_loaded:
             await self._health.begin_serving()
         await self._grpc.start()

@@ -20,21 +20,21 @@ class LocalSocket(NamedTuple):
 
 @contextmanager
 def listening_locally(
-    address: Address, is_one_of_many: bool, permissions: SocketPermissions
+    address: Address, is_later_worker: bool, permissions: SocketPermissions
 ) -> Iterator[LocalSocket]:
-    """A service's only worker gets a name that follows from its address. Others get random ones.
+    """A service's first worker gets a name that follows from its address. Others get random ones.
 
     Beside a Unix socket it is a file, which reaches containers that share the folder.
     """
     with ExitStack() as cleanup:
         listener = cleanup.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
         file = address.socket_path and Path(f"{address.socket_path}{LOCAL_SUFFIX}")
-        if file and not is_one_of_many and _bind_file(listener, file, permissions):
+        if file and not is_later_worker and _bind_file(listener, file, permissions):
             cleanup.callback(file.absolute().unlink, missing_ok=True)
             name = LOCAL_SUFFIX
         else:
             name = f"{LOCAL_PREFIX}{address}"
-            if file or is_one_of_many or not _bind_abstract(listener, name):
+            if file or is_later_worker or not _bind_abstract(listener, name):
                 name = LOCAL_PREFIX + secrets.token_hex(16)
                 _bind_abstract(listener, name)
         listener.listen(socket.SOMAXCONN)

@@ -142,8 +142,8 @@ class Supervisor:
                 self._http_listeners, self.http_address = self._listen(self.http_address)
             if self.frigate_address:
                 self._frigate_listeners, self.frigate_address = self._listen(self.frigate_address)
-            for _ in range(self._worker_count):
-                binding = listening_locally(self.address, self._worker_count > 1, permissions)
+            for worker in range(self._worker_count):
+                binding = listening_locally(self.address, worker > 0, permissions)
                 self._local_sockets.append(self._listening_locally.enter_context(binding))
         local = self._local_sockets[number]
         # One worker has all of Frigate's detectors, so that it knows all their models.
