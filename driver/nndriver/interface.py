@@ -15,6 +15,7 @@ from nndriver.errors import invalid, only_driver_errors
 from nndriver.formats.model import Model
 from nndriver.model.structure import check_size
 from nndriver.model.types import Array, Shape
+from nndriver.model.wiring import Feedback
 
 Inputs = Sequence[ArrayLike | None]
 
@@ -213,12 +214,30 @@ class Device(ABC):
 
     @abstractmethod
     def prepare(
-        self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
+        self,
+        model: Model,
+        *,
+        half: bool = False,
+        priority: int = Priority.MEDIUM,
+        feedback: Feedback = False,
+        outputs: Sequence[str] | None = None,
     ) -> PreparedModel:
-        """`half` lets backends keep float32 values inside the model as float16."""
+        """`half` lets backends keep float32 values inside the model as float16.
+
+        `feedback` turns outputs, and the inputs that they feed, into variables that a stream
+        carries: True takes those of equal name, shape and type, and a mapping goes from an
+        output's name to an input's. `outputs` names those that a run returns, in their order.
+        """
 
     def open_model(
-        self, name: str, *, version: int | str | None = None, priority: int = Priority.MEDIUM
+        self,
+        name: str,
+        *,
+        version: int | str | None = None,
+        priority: int = Priority.MEDIUM,
+        signature: str | None = None,
+        feedback: Feedback = False,
+        outputs: Sequence[str] | None = None,
     ) -> PreparedModel:
         """One that a service has loaded from a file. By default, its highest version."""
         raise invalid("only a service has named models: use connect, or load and prepare the file")

@@ -91,7 +91,7 @@ def test_what_is_not_there_is_refused_with_what_is(device, local):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"name": "add", "model": pb.Model()}, "more than one"),
+        ({"name": "add", "model": pb.Model(tflite=b"")}, "more than one"),
         ({"name": "add", "half": True}, "half"),
         ({"name": "add", "cache_token": bytes(32)}, "not from its key or name"),
         ({"version": "3"}, "needs a name"),

@@ -1,6 +1,8 @@
 """The client for asyncio. Runs take no thread here, and cancelling a task cancels its run."""
 
 import asyncio
+from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 from nndriver.client.connection import RECONNECT_SECONDS
@@ -15,6 +17,7 @@ from nndriver.interface import (
     Priority,
 )
 from nndriver.model.types import Array
+from nndriver.model.wiring import Feedback
 from nndriver.transport.address import DEFAULT_ADDRESS
 
 
@@ -52,17 +55,32 @@ class AsyncDevice:
         return await asyncio.to_thread(self.blocking.get_supported_operations, model)
 
     async def prepare(
-        self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
+        self,
+        model: Model,
+        *,
+        half: bool = False,
+        priority: int = Priority.MEDIUM,
+        feedback: Feedback = False,
+        outputs: Sequence[str] | None = None,
     ) -> AsyncPreparedModel:
-        prepare = self.blocking.prepare
+        prepare = partial(self.blocking.prepare, feedback=feedback, outputs=outputs)
         return AsyncPreparedModel(
             await asyncio.to_thread(prepare, model, half=half, priority=priority)
         )
 
     async def open_model(
-        self, name: str, *, version: int | str | None = None, priority: int = Priority.MEDIUM
+        self,
+        name: str,
+        *,
+        version: int | str | None = None,
+        priority: int = Priority.MEDIUM,
+        signature: str | None = None,
+        feedback: Feedback = False,
+        outputs: Sequence[str] | None = None,
     ) -> AsyncPreparedModel:
-        open_model = self.blocking.open_model
+        open_model = partial(
+            self.blocking.open_model, signature=signature, feedback=feedback, outputs=outputs
+        )
         return AsyncPreparedModel(
             await asyncio.to_thread(open_model, name, version=version, priority=priority)
         )

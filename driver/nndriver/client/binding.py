@@ -3,7 +3,8 @@
 import math
 import warnings
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple, cast
 
 from nndriver.client.connection import Connection
@@ -16,8 +17,14 @@ from nndriver.interface import FallbackWarning, Priority
 from nndriver.model.types import is_known
 from nndriver.transport import wire
 from nndriver.transport.memory import aligned
-from nndriver.transport.uploads import Upload
+from nndriver.transport.uploads import Upload, options_message
 from nndriver.v1 import driver_pb2 as pb
+
+_REFUSALS_OF_OPTIONS = (
+    "the request has no model",
+    "the request has more than one of a model, a cache and a key",
+)
+"""What the released service answers to `Model.rewired` or a name, and to options beside a key."""
 
 
 class ModelName(NamedTuple):
@@ -25,6 +32,8 @@ class ModelName(NamedTuple):
 
     name: str
     version: str
+    options: pb.Model | None
+    """With no format."""
 
 
 class Binding:
@@ -55,6 +64,7 @@ class BoundModel:
         self.is_released = False
         self._lock = new_lock()
         self._warnings_shown: Counter[str] = Counter()
+        self._sibling_key = ""
 
     @property
     def is_named(self) -> bool:
@@ -66,6 +76,11 @@ class BoundModel:
             message = f"the service at {self.connection.address} no longer has the model"
             raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message)
         return source
+
+    def share_upload_with(self, other: "BoundModel") -> None:
+        """If it is another signature or wiring of these bytes, they need not be sent again."""
+        if isinstance(theirs := other._source, Upload) and theirs.content is self.upload.content:
+            self._sibling_key = other.binding.key
 
     def prepare(self, interrupted: bool, key: str = "") -> None:
         session = self.connection.session()
@@ -82,7 +97,7 @@ class BoundModel:
         self.inputs = [*map(wire.decode_tensor_info, response.inputs)]
         self.outputs = [*map(wire.decode_tensor_info, response.outputs)]
         self.variables = tuple(response.variables)
-        """Only of a named model."""
+        """Only of a named or rewired model."""
         self.plain_types = [None if x.dtype.hasobject else (x.dtype,) for x in self.inputs]
         """Strings are never sent as they come."""
         known = (each for each in self.outputs if is_known(each.shape))
@@ -140,13 +155,19 @@ class BoundModel:
     def _prepare(
         self, session: Session, name: str, interrupted: bool, key: str
     ) -> pb.PrepareResponse:
-        """A key that the service knows saves the upload."""
         self.check_usable()
+        with explaining_old_services(self.connection.address):
+            return self._send(session, name, interrupted, key)
+
+    def _send(self, session: Session, name: str, interrupted: bool, key: str) -> pb.PrepareResponse:
+        """A key that the service knows saves the upload."""
         request = pb.PrepareRequest(
             session=name, priority=self._priority, key=key, portable=True, interrupted=interrupted
         )
         if isinstance(source := self._source, ModelName):
-            request.name, request.version = source
+            request.name, request.version, options = source
+            if options is not None:
+                request.model.CopyFrom(options)
             try:
                 return cast(pb.PrepareResponse, session.call("Prepare", request))
             except UnknownName:  # Going on with other weights would change results unannounced.
@@ -155,7 +176,29 @@ class BoundModel:
         if key:
             with suppress(UnknownName):
                 return cast(pb.PrepareResponse, session.call("Prepare", request))
-        model, attachment = self.upload.message()
-        request.key, request.half = "", self.upload.half
+        upload = self.upload
+        request.key, request.half = self._sibling_key, upload.half
+        if request.key:
+            request.model.CopyFrom(options_message(upload.options, upload.wiring)[0])
+            try:
+                return cast(pb.PrepareResponse, session.call("Prepare", request))
+            except DriverError as error:
+                if not (isinstance(error, UnknownName) or error.message in _REFUSALS_OF_OPTIONS):
+                    raise
+        model, attachment = upload.message()
+        request.key = ""
         request.model.CopyFrom(model)
         return cast(pb.PrepareResponse, session.call("Prepare", request, attachment))
+
+
+@contextmanager
+def explaining_old_services(address: object) -> Iterator[None]:
+    try:
+        yield
+    except DriverError as error:
+        if error.message not in _REFUSALS_OF_OPTIONS:
+            raise
+        raise invalid(
+            f"the service at {address} is too old for this call: upgrade it. It lacks feedback, "
+            "a choice of outputs, and named models"
+        ) from None

@@ -23,12 +23,14 @@ from nndriver.interface import (
     Priority,
     level_of,
 )
+from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
+from nndriver.model.wiring import Feedback, Wiring
 from nndriver.transport import hal_cache, wire
 from nndriver.transport.address import DEFAULT_ADDRESS, Address
 from nndriver.transport.hal_cache import CacheFiles
 from nndriver.transport.memory import SharedMemory
-from nndriver.transport.uploads import Upload
+from nndriver.transport.uploads import Upload, options_message
 from nndriver.v1 import driver_pb2 as pb
 
 
@@ -44,6 +46,8 @@ class Role:
 class RemoteDevice(Device):
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._uploaded = weakref.WeakValueDictionary[int, BoundModel]()
+        """The latest model that was prepared from each large file, by the `id` of its bytes."""
 
     def get_capabilities(self) -> Capabilities:
         connection, request = self._connection, pb.GetCapabilitiesRequest()
@@ -66,21 +70,48 @@ class RemoteDevice(Device):
         return self._connection.persist(attempt)
 
     def prepare(
-        self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
+        self,
+        model: Model,
+        *,
+        half: bool = False,
+        priority: int = Priority.MEDIUM,
+        feedback: Feedback = False,
+        outputs: Sequence[str] | None = None,
     ) -> RemotePreparedModel:
-        bound = BoundModel(self._connection, Upload.of(model, half), level_of(Priority, priority))
+        upload = Upload.of(model, half, Wiring.of(feedback, outputs))
+        bound = BoundModel(self._connection, upload, level_of(Priority, priority))
+        if sibling := self._uploaded.get(id(upload.content)):
+            bound.share_upload_with(sibling)
         self._connection.persist(bound.prepare)
-        return RemotePreparedModel(bound, model.variables.read + model.variables.written)
+        if isinstance(upload.content, SealedBytes):
+            self._uploaded[id(upload.content)] = bound
+        variables = model.variables.read + model.variables.written
+        return RemotePreparedModel(bound, bound.variables or variables)
 
     def open_model(
-        self, name: str, *, version: int | str | None = None, priority: int = Priority.MEDIUM
+        self,
+        name: str,
+        *,
+        version: int | str | None = None,
+        priority: int = Priority.MEDIUM,
+        signature: str | None = None,
+        feedback: Feedback = False,
+        outputs: Sequence[str] | None = None,
     ) -> RemotePreparedModel:
         require(
             isinstance(name, str) and name and name.isprintable(), f"{name!r} is not a model's name"
         )
         stated = "" if version is None else str(version)
         require(version is None or stated.isdecimal(), f"{version!r} is not a version's number")
-        bound = BoundModel(self._connection, ModelName(name, stated), level_of(Priority, priority))
+        require(
+            signature is None or (isinstance(signature, str) and signature.isprintable()),
+            f"{signature!r} is not a signature's name",
+        )
+        wiring, options = Wiring.of(feedback, outputs), None
+        if wiring or signature is not None:
+            options = options_message(pb.Model(signature=signature), wiring)[0]
+        source = ModelName(name, stated, options)
+        bound = BoundModel(self._connection, source, level_of(Priority, priority))
         self._connection.persist(bound.prepare)
         return RemotePreparedModel(bound, bound.variables)
 

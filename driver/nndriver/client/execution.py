@@ -9,7 +9,7 @@ import numpy as np
 
 from nndriver.backend.context import cancelled
 from nndriver.client.background import in_thread, settle
-from nndriver.client.binding import Binding, BoundModel
+from nndriver.client.binding import Binding, BoundModel, explaining_old_services
 from nndriver.client.recovery import TRIES_FOR_HOME
 from nndriver.client.transports.base import Arrays, Fields, Lost, Outcome, Transport, checked
 from nndriver.client.transports.rpc import inline_request, outcome_of
@@ -48,7 +48,7 @@ def delivered(model: BoundModel, outcome: Outcome) -> Outcome:
     response, outputs = outcome
     if response.warnings:
         model.note_placement(response)
-    if not outputs:
+    if not (outputs or response.has_no_outputs):
         short = checked(response).output_shapes
         raise ShortOutputError([tuple(x.shape) for x in short], [x.is_sufficient for x in short])
     return outcome
@@ -157,7 +157,8 @@ class Execution:
         message, attachment = self._model.upload.message()
         upload = pb.Upload(model=message, half=self._model.upload.half)
         request = inline_request(fields | {"handle": "", "upload": upload}, self._inputs)
-        return outcome_of(transport.call("Execute", request, attachment))
+        with explaining_old_services(self._model.connection.address):
+            return outcome_of(transport.call("Execute", request, attachment))
 
     def _recover(self, loss: Lost) -> Outcome:
         def attempt(interrupted: bool) -> Outcome:

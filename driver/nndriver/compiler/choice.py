@@ -97,4 +97,4 @@ def _digest(model: Model) -> bytes:
         content, options = source.content, repr(replace(source, content=b""))
     else:
         content, options = source.SerializeToString(deterministic=True), ""
-    return hashlib.sha256(content).digest() + f"{options}{model.batch}".encode()
+    return hashlib.sha256(content).digest() + f"{options}{model.batch}{model.wiring}".encode()

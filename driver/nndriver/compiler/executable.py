@@ -1,11 +1,14 @@
 """A whole model, compiled. It holds no request's tensors, so many requests can share it."""
 
+import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
+
+import numpy as np
 
 from nndriver import budget
 from nndriver.backend.contract import Backend, DeviceType
@@ -19,7 +22,7 @@ from nndriver.graph.batching import with_batch
 from nndriver.graph.validation import Facts, ValidSubgraph, validate, validate_subgraphs
 from nndriver.graph.vouching import vouched_bytes
 from nndriver.interface import FallbackWarning, TensorInfo, Timing
-from nndriver.model.types import Array
+from nndriver.model.types import Array, Shape
 
 _Value = TypeVar("_Value")
 
@@ -109,7 +112,7 @@ def whole_file(model: Model, backends: Backends) -> tuple[ValidSubgraph, Backend
     if model.whole_file is None or not backend.runs_tflite:
         return None
     valid = validate_subgraphs(model.whole_file, (), extended=True)
-    vouch = lru_cache(1)(partial(vouched_bytes, validate(model)))
+    vouch = lru_cache(1)(partial(vouched_bytes, validate(model.unwired or model)))
     return replace(valid, vouch=vouch), {name: backend}
 
 
@@ -123,11 +126,26 @@ def _variable_operands(model: Model) -> tuple[tuple[int | None, int | None], ...
 def initial_variables(
     model: Model, backends: Backends, warn: Callable[[str], None]
 ) -> dict[str, Array]:
+    zeros = _zeroed_variables(model)
     if model.variables.initializer is None:
-        return {}
+        return zeros
     initializer = validate_subgraphs(model.variables.initializer, (), extended=True)
     values = Runner(initializer, backends, warn).run([], RunContext())
-    return dict(zip(model.variables.initialized, values, strict=True))
+    return dict(zip(model.variables.initialized, values, strict=True)) | zeros
+
+
+def _zeroed_variables(model: Model) -> dict[str, Array]:
+    """Variables of one shape and type share their array, which no run changes."""
+    read = dict(zip(model.variables.read, model.main.inputs[len(model.inputs) :], strict=True))
+
+    @cache
+    def zeros(shape: Shape, zero_point: int, dtype: np.dtype[Any]) -> Array:
+        charge = budget.Charge(math.prod(shape) * dtype.itemsize, "the initial variables")
+        charge.tie_to(array := np.full(shape, zero_point, dtype))
+        return array
+
+    operands = {name: model.main.operands[read[name]] for name in model.variables.zeroed}
+    return {name: zeros(x.shape, x.zero_point, x.type.dtype) for name, x in operands.items()}
 
 
 def variable_inputs(model: Model, values: Mapping[str, _Value]) -> list[_Value]:

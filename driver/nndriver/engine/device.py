@@ -18,6 +18,7 @@ from nndriver.engine.prepared import LocalPreparedModel
 from nndriver.engine.scheduler import Scheduler
 from nndriver.errors import DriverError, ErrorStatus, only_driver_errors, require
 from nndriver.formats.model import Model
+from nndriver.graph.rewiring import rewired
 from nndriver.graph.validation import validate
 from nndriver.interface import (
     Capabilities,
@@ -27,6 +28,7 @@ from nndriver.interface import (
     level_of,
 )
 from nndriver.model.types import Array
+from nndriver.model.wiring import Feedback, Wiring
 
 # A GPU overlaps only a few runs. More would wait in its backend, where priority does not count.
 _LEAST_CONCURRENT_RUNS = 4
@@ -81,9 +83,17 @@ class LocalDevice(Device):
             return answers
 
     def prepare(
-        self, model: Model, *, half: bool = False, priority: int = Priority.MEDIUM
+        self,
+        model: Model,
+        *,
+        half: bool = False,
+        priority: int = Priority.MEDIUM,
+        feedback: Feedback = False,
+        outputs: Sequence[str] | None = None,
     ) -> LocalPreparedModel:
         priority = level_of(Priority, priority)
+        with only_driver_errors():
+            model = rewired(model, Wiring.of(feedback, outputs))
         prepared = LocalPreparedModel(
             LoadedModel(self.compile(model, half)), self.scheduler, priority
         )

@@ -14,6 +14,7 @@ from nndriver.formats.tflite.reader import TfliteFile, has_identifier, reporting
 from nndriver.model.content import Content, charge_once, content_of
 from nndriver.model.subgraph import Subgraph, Variables
 from nndriver.model.types import Shape
+from nndriver.model.wiring import Wiring
 from nndriver.v1 import model_pb2
 
 
@@ -57,6 +58,12 @@ class Model:
     batch: int = 1
     """How many runs of `source` one run of this model is."""
     charge: ModelCharge = field(default_factory=ModelCharge)
+    input_names: Mapping[str, int] = field(default_factory=dict)
+    output_names: Mapping[str, int] = field(default_factory=dict)
+    """The positions of the inputs and outputs, by their names in the signature."""
+    wiring: Wiring | None = None
+    unwired: "Model | None" = None
+    """What `wiring` was applied to."""
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, signature: str | None = None) -> Self:
@@ -104,6 +111,7 @@ class Model:
             found = import_file(
                 file, 0 if signature is None else file.signatures[signature].subgraph, shapes
             )
+            input_names, output_names = file.positions_by_name(signature)
         return cls(
             source,
             found.main,
@@ -114,6 +122,8 @@ class Model:
             whole_file=found.whole_file,
             signatures=tuple(file.signatures),
             charge=ModelCharge(file.charge, content_charge),
+            input_names=input_names,
+            output_names=output_names,
         )
 
     @classmethod

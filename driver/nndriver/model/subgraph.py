@@ -105,6 +105,8 @@ class Variables:
     initialized: tuple[str, ...] = ()
     """The names of the initializer's outputs."""
     initializer: Subgraph | None = None
+    zeroed: tuple[str, ...] = ()
+    """Those of `read` that start as zeros, of their input's shape, with no initializer."""
 
 
 def bytes_of(array: Array) -> memoryview:

@@ -143,6 +143,7 @@ class Model(_message.Message):
     OPERATION_LIST_FIELD_NUMBER: _builtins.int
     TFLITE_FIELD_NUMBER: _builtins.int
     ATTACHMENT_FIELD_NUMBER: _builtins.int
+    REWIRED_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     INPUT_SHAPES_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
@@ -158,6 +159,10 @@ class Model(_message.Message):
     @_builtins.property
     def operation_list(self) -> _model_pb2.OperationList: ...
     @_builtins.property
+    def rewired(self) -> Global___Rewired:
+        """With it, the other fields belong in Rewired.model."""
+
+    @_builtins.property
     def input_shapes(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Shape]:
         """For a .tflite: one shape for each input, in place of the file's own. Optional."""
 
@@ -167,17 +172,18 @@ class Model(_message.Message):
         operation_list: _model_pb2.OperationList | None = ...,
         tflite: _builtins.bytes = ...,
         attachment: Global___Attachment.ValueType = ...,
+        rewired: Global___Rewired | None = ...,
         signature: _builtins.str | None = ...,
         input_shapes: _abc.Iterable[_model_pb2.Shape] | None = ...,
         batch: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "attachment", b"attachment", "format", b"format", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "attachment", b"attachment", "format", b"format", "operation_list", b"operation_list", "rewired", b"rewired", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "attachment", b"attachment", "batch", b"batch", "format", b"format", "input_shapes", b"input_shapes", "operation_list", b"operation_list", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_signature", b"_signature", "attachment", b"attachment", "batch", b"batch", "format", b"format", "input_shapes", b"input_shapes", "operation_list", b"operation_list", "rewired", b"rewired", "signature", b"signature", "tflite", b"tflite"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__signature: _TypeAlias = _typing.Literal["signature"]  # noqa: Y015
     _WhichOneofArgType__signature: _TypeAlias = _typing.Literal["_signature", b"_signature"]  # noqa: Y015
-    _WhichOneofReturnType_format: _TypeAlias = _typing.Literal["operation_list", "tflite", "attachment"]  # noqa: Y015
+    _WhichOneofReturnType_format: _TypeAlias = _typing.Literal["operation_list", "tflite", "attachment", "rewired"]  # noqa: Y015
     _WhichOneofArgType_format: _TypeAlias = _typing.Literal["format", b"format"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__signature) -> _WhichOneofReturnType__signature | None: ...
@@ -185,6 +191,110 @@ class Model(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_format) -> _WhichOneofReturnType_format | None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class Rewired(_message.Message):
+    """A model with other inputs and outputs. It is a format so that a service which predates it
+    refuses the call, and does not ignore it.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    WIRING_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def model(self) -> Global___Model:
+        """Of any other format."""
+
+    @_builtins.property
+    def wiring(self) -> Global___Wiring: ...
+    def __init__(
+        self,
+        *,
+        model: Global___Model | None = ...,
+        wiring: Global___Wiring | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "wiring", b"wiring"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "wiring", b"wiring"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rewired: _TypeAlias = Rewired  # noqa: Y015
+
+@_typing.final
+class Wiring(_message.Message):
+    """An output that is fed back, and the input that it feeds, leave the model's outputs and inputs and
+    become one variable, which starts as zeros. A name is the signature's, or the tensor's own.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Pair(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        OUTPUT_FIELD_NUMBER: _builtins.int
+        INPUT_FIELD_NUMBER: _builtins.int
+        output: _builtins.str
+        input: _builtins.str
+        def __init__(
+            self,
+            *,
+            output: _builtins.str = ...,
+            input: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["input", b"input", "output", b"output"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Names(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        NAMES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            names: _abc.Iterable[_builtins.str] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    BY_NAME_FIELD_NUMBER: _builtins.int
+    PAIRS_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
+    by_name: _builtins.bool
+    """Feeds back each output that has the name, shape and type of an input. There must be one."""
+    @_builtins.property
+    def pairs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Wiring.Pair]:
+        """Each must agree in shape and type."""
+
+    @_builtins.property
+    def outputs(self) -> Global___Wiring.Names:
+        """What a run returns, in this order. Unset means all that are not fed back."""
+
+    def __init__(
+        self,
+        *,
+        by_name: _builtins.bool = ...,
+        pairs: _abc.Iterable[Global___Wiring.Pair] | None = ...,
+        outputs: Global___Wiring.Names | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["by_name", b"by_name", "outputs", b"outputs", "pairs", b"pairs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Wiring: _TypeAlias = Wiring  # noqa: Y015
 
 @_typing.final
 class Upload(_message.Message):
@@ -646,7 +756,11 @@ class PrepareRequest(_message.Message):
     version: _builtins.str
     """Of the named model. Empty for the highest."""
     @_builtins.property
-    def model(self) -> Global___Model: ...
+    def model(self) -> Global___Model:
+        """Beside `key` or `name` it has no bytes, since those supply them: it only chooses a signature,
+        shapes, a batch and a wiring, in place of theirs.
+        """
+
     def __init__(
         self,
         *,
@@ -747,7 +861,7 @@ class PrepareResponse(_message.Message):
 
     @_builtins.property
     def variables(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """For a model that was asked for by name: the names of its variables."""
+        """For a model that is rewired or was asked for by name: the names of its variables."""
 
     def __init__(
         self,
@@ -1226,6 +1340,9 @@ class ExecuteResponse(_message.Message):
     CONTENTS_FIELD_NUMBER: _builtins.int
     FENCED_TIMING_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    HAS_NO_OUTPUTS_FIELD_NUMBER: _builtins.int
+    has_no_outputs: _builtins.bool
+    """The run succeeded, and its model's Wiring returns nothing."""
     @_builtins.property
     def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
@@ -1268,10 +1385,11 @@ class ExecuteResponse(_message.Message):
         contents: _abc.Iterable[_builtins.bytes] | None = ...,
         fenced_timing: Global___Timing | None = ...,
         failure: Global___Failure | None = ...,
+        has_no_outputs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "fenced_timing", b"fenced_timing", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "failure", b"failure", "fenced_timing", b"fenced_timing", "output_shapes", b"output_shapes", "outputs", b"outputs", "placement", b"placement", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["contents", b"contents", "failure", b"failure", "fenced_timing", b"fenced_timing", "has_no_outputs", b"has_no_outputs", "output_shapes", b"output_shapes", "outputs", b"outputs", "placement", b"placement", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -37,7 +37,7 @@ def lost(address: object, details: str, kind: type[Lost] = CutOff) -> Lost:
 
 
 Outcome = tuple[pb.ExecuteResponse, list[Array]]
-"""The outputs are the caller's own. With none, the response has a failure or the shapes."""
+"""The outputs are the caller's own. With none, the response says why."""
 
 
 class Transport(ABC):

@@ -124,6 +124,20 @@ class TfliteFile:
         require(0 <= index < len(self.root.subgraphs), f"subgraph {index} does not exist")
         return self.root.subgraphs[index]
 
+    def positions_by_name(self, signature: str | None) -> tuple[dict[str, int], dict[str, int]]:
+        """Of a signature's inputs and outputs. None is the signature of the first subgraph."""
+        of_first = next((each for each in self.signatures.values() if each.subgraph == 0), None)
+        found = of_first if signature is None else self.signatures[signature]
+        if found is None:
+            return {}, {}
+
+        def positions(names: dict[str, int], tensors: Any) -> dict[str, int]:
+            places = {index: position for position, index in enumerate(integers(tensors))}
+            return {name: places[index] for name, index in names.items() if index in places}
+
+        graph = self.subgraph(found.subgraph)
+        return positions(found.inputs, graph.inputs), positions(found.outputs, graph.outputs)
+
     def operator_name(self, operator: Any) -> str:
         return operator_name(self.root, operator)
 

@@ -24,7 +24,7 @@ def with_batch(model: Model, batch: int) -> Model:
     valid, batch = validate(model), int(batch)
     with located(f"the model cannot run at batch {batch}"):
         shapes = [_one_row(model, position) for position in range(len(model.inputs))]
-        variables, held = model.variables, variable_shapes(model.variables)
+        variables, held = model.variables, variable_shapes(model)
         shapes += [held[name] for name in variables.read]
         charge = Charge(
             (len(model.main.operands) + len(model.main.operations)) * OBJECT_BYTES, "the model"

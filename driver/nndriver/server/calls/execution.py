@@ -134,7 +134,8 @@ class TensorExecution(Execution):
         return self._annotated(self._deliver(outputs), request)
 
     def _deliver(self, outputs: list[Array]) -> pb.ExecuteResponse:
-        response, pool, self._repeatable = pb.ExecuteResponse(), self._pool, None
+        response = pb.ExecuteResponse(has_no_outputs=not outputs)
+        pool, self._repeatable = self._pool, None
         offset = aligned(self._place.offset)
         views: list[Array] = []
         inline: list[tuple[pb.Tensor, Array]] = []

@@ -5,18 +5,19 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from nndriver.backend.context import deadline_after
-from nndriver.errors import UnknownName, missed_deadline, require
+from nndriver.errors import ErrorStatus, UnknownName, missed_deadline, require
 from nndriver.interface import Preference, Priority, level_of
 from nndriver.model.content import Content
 from nndriver.server.calls.execution import ClientModel, timeout_of
 from nndriver.server.calls.sessions import Session, Sessions
-from nndriver.server.models.cache import ModelCache
+from nndriver.server.models.cache import Candidate, ModelCache
 from nndriver.server.models.named import NamedModel
 from nndriver.transport import hal_cache, wire
-from nndriver.transport.uploads import Upload
+from nndriver.transport.uploads import KEY_PREFIX, Upload, has_bytes
 from nndriver.v1 import driver_pb2 as pb
 
 FindNamed = Callable[[str, str, float], Awaitable[NamedModel]]
@@ -63,7 +64,8 @@ class Preparation:
     async def validate(self) -> None:
         request, interrupted = self._request, self._request.interrupted
         is_known = bool(request.key or request.name)
-        sources = request.HasField("model") + request.HasField("cache") + is_known
+        has_options = is_known and request.HasField("model") and not has_bytes(request.model)
+        sources = request.HasField("model") - has_options + request.HasField("cache") + is_known
         require(sources <= 1, "the request has more than one of a model, a cache and a key or name")
         require(request.name or not request.version, "a version needs a name")
         require(not (request.name and request.half), "a named model cannot be opened with half")
@@ -82,12 +84,29 @@ class Preparation:
         key = request.key
         if request.name:
             named = await self._find_named(request.name, request.version, self._deadline)
-            key = key or named.cached.key
-        if key:
+            key = named.cached.key if has_options else key or named.cached.key
+        if has_options:
+            self._candidate = await self._with_options(key, interrupted)
+        elif key:
             self._candidate = await self._models.recall(key, self._client, interrupted)
         else:
             self._upload = await self._caller.upload(request.model, request.half)
             self._candidate = await self._models.validate(self._upload, self._client, interrupted)
+
+    async def _with_options(self, key: str, interrupted: bool) -> Candidate:
+        """The bytes of the model with this key, under the request's options."""
+        request, models, client = self._request, self._models, self._client
+        wanted = request.key if request.name else ""
+        if wanted:
+            with suppress(UnknownName):
+                return await models.recall(wanted, client, interrupted)
+        base = await models.recall(key, client, interrupted)
+        upload = await asyncio.to_thread(Upload.of, base.model)
+        upload = upload.with_options(request.model, request.half)
+        candidate = await models.validate(upload, client, interrupted)
+        if wanted and wanted != KEY_PREFIX + candidate.digest.hex():
+            raise UnknownName(ErrorStatus.INVALID_ARGUMENT, "the model has been replaced")
+        return replace(candidate, to_store=None) if request.name else candidate
 
     async def compile(self) -> pb.PrepareResponse:
         request, session = self._request, self._session
@@ -108,7 +127,7 @@ class Preparation:
             outputs=map(wire.encode_tensor_info, executable.outputs),
             warnings=executable.warnings,
         )
-        if request.name:
+        if request.name or executable.model.wiring:
             variables = executable.model.variables
             response.variables.extend(dict.fromkeys(variables.read + variables.written))
         if request.HasField("cache_token"):
