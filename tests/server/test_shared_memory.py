@@ -68,6 +68,7 @@ def open_slot(prepared):
 
 def exchange(end, message, kind=Kind.EXECUTE):
     end.post(message, kind)
+    end.wake()
     assert eventually(end.has_message)
     return end.take(2**20)[0]
 

@@ -265,7 +265,7 @@ class Scheduler:
         if batches and first.is_batchable and (len(requests) > 1 or batches.running.locked()):
             requests = self._run_as_batch(requests, batches)
         else:
-            if source and not first.model.is_quick:
+            if source and not (first.model.is_quick or first.model.is_batched):
                 source.pause()
             run_alone(first)
         for request in requests:

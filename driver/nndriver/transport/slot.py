@@ -20,6 +20,8 @@ _COUNTS = 2**32
 
 _CORES = len(os.sched_getaffinity(0))
 SPIN_SECONDS = 0 if _CORES < 2 else 1e-3 if _CORES > 2 else 5e-4
+RELAY_SPIN_SECONDS = 4e-3 if _CORES > 4 else SPIN_SECONDS
+"""Between a front and its worker. A network client takes longer to ask again than a local one."""
 INTERRUPTED_SECONDS = 5e-5
 """A turn of a spin that takes this long means that another thread wants the GIL or the core."""
 _MOST_SKIPS = 64
@@ -56,7 +58,7 @@ class SpinBackoff:
         self._skips = self._next_skips = 0
 
     def allows(self) -> bool:
-        if self._skips:
+        if self._skips > 0:  # Threads that share one may take it below 0.
             self._skips -= 1
             return False
         return SPIN_SECONDS > 0
@@ -87,8 +89,11 @@ class SlotEnd:
         lock.acquire()
         self._release, self._acquire = lock.release, lock.acquire
 
-    def post(self, message: bytes, note: int) -> None:
-        """An empty message repeats the last. `note` is the word KIND or SPIN."""
+    def post(self, message: bytes, note: int) -> bool:
+        """True if the other side must be woken.
+
+        An empty message repeats the last. `note` is the word KIND or SPIN.
+        """
         words, mine = self.words, self._mine
         if message and os.pwrite(self._descriptor, message, HEADER_BYTES) < len(message):
             raise ConnectionError("a message did not fit the slot's memory")
@@ -98,9 +103,11 @@ class SlotEnd:
         words[mine] = self._posted = (self._posted + 1) % _COUNTS
         self._release()  # A fence: the count, before the look at the other side's flag.
         self._acquire()
-        if words[self.theirs + ASLEEP]:
-            with _ALREADY_WOKEN:
-                self.link.send(b".", _WITHOUT_WAITING)
+        return words[self.theirs + ASLEEP] != 0
+
+    def wake(self) -> None:
+        with _ALREADY_WOKEN:
+            self.link.send(b".", _WITHOUT_WAITING)
 
     def has_message(self) -> bool:
         return self.words[self.theirs] == self.awaited

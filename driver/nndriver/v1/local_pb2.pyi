@@ -51,7 +51,8 @@ class ShareRequest(_message.Message):
     secret: _builtins.str
     """For a session: GetCapabilitiesResponse.local_secret. Most services also take their token, or
     nothing if they have none; docs/shared-memory.md says which do not.
-    The service's own front processes have another, which opens a front's session.
+    The service's own front processes have another, which opens a front's session. An eventfd
+    is attached to that request, and takes the place of the wake bytes of all the front's slots.
     """
     client: _builtins.str
     """For a session: as the metadata "nndriver-client". Optional."""

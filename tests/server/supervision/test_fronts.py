@@ -164,6 +164,17 @@ def test_every_client_is_served(fronted):
     assert len(everyone) == 3 and eventually(lambda: all(map(has_ended, everyone)))
 
 
+def test_many_calls_get_their_own_answers_and_then_nothing_spins(fronted):
+    service = fronted(listen="127.0.0.1:0")
+    inputs = [X + each for each in range(200)]
+    with nndriver.connect(service.address, shared_memory=False) as device:
+        prepared = device.prepare(negation(X.shape))
+        for x, future in [(x, prepared.execute_async([x])) for x in inputs]:
+            np.testing.assert_array_equal(future.result(60)[0], -x)
+        (worker,) = children(service, "worker")
+        assert eventually(lambda: worker.cpu_percent(0.3) < 10)
+
+
 def test_connections_are_spread_and_each_front_has_its_worker(fronted):
     service = fronted("--workers", 2, listen="127.0.0.1:0")
     found = set()

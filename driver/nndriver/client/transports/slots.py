@@ -173,7 +173,8 @@ class Slot(Transport):
         try:
             if attachment is not None:
                 socket.send_fds(self.end.link, [b"."], [attachment.descriptor])
-            self.end.post(b"" if is_repeat else message, kind)
+            if self.end.post(b"" if is_repeat else message, kind):
+                self.end.wake()
         except BrokenPipeError:  # The service had gone before it could be woken.
             raise lost(
                 self._address, "the session has ended: the service has stopped", Lost

@@ -14,7 +14,6 @@ from nndriver.server.fronts import results
 from nndriver.server.fronts.forwarding import Forwarder
 from nndriver.server.fronts.worker_link import WorkerLink
 from nndriver.v1.inference_pb2 import ModelInferRequest
-from nndriver.v1.local_pb2 import RelayedRun
 
 
 class RelayedInference:
@@ -30,9 +29,9 @@ class RelayedInference:
     async def infer(
         self, request: ModelInferRequest, raw_inputs: Sequence[Raw], caller: Caller
     ) -> Answer:
-        run = RelayedRun(infer=request.SerializeToString())
+        rest = request.SerializeToString()
         tensors = [memoryview(each).cast("B") if len(each) else b"" for each in raw_inputs]
-        return await self._link.run(run, tensors, caller, results.infer_answer, _copied)
+        return await self._link.run("infer", rest, tensors, caller, results.infer_answer, _copied)
 
     async def _call(
         self, path: str, response_type: type[Message], request: Message, caller: Caller

@@ -26,7 +26,6 @@ from nndriver.server.fronts.slot import WorkerGone
 from nndriver.server.fronts.worker_link import WorkerLink
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.inference_pb2 import InferParameter, ModelInferResponse, ModelStreamInferResponse
-from nndriver.v1.local_pb2 import RelayedRun
 
 _FINAL = ModelInferResponse(
     parameters={"triton_final_response": InferParameter(bool_param=True)}
@@ -93,8 +92,8 @@ class RunHandlers:
             await abort_as_cut_off(context)
 
     def _execute(self, request: SplitRequest, caller: Caller) -> Awaitable[bytes]:
-        run = RelayedRun(execute=request.rest)
-        return self._link.run(run, request.tensors, caller, results.execute_parts, b"".join)
+        rest, tensors, _ = request
+        return self._link.run("execute", rest, tensors, caller, results.execute_parts, b"".join)
 
     def _infer(self, request: SplitRequest, caller: Caller) -> Awaitable[bytes]:
         return self._infer_then(request, caller, b"".join)
@@ -103,8 +102,8 @@ class RunHandlers:
         self, request: SplitRequest, caller: Caller, join: Callable[[list[Part]], bytes]
     ) -> Awaitable[bytes]:
         name = delimited(ModelInferResponse.ID_FIELD_NUMBER, [request.id]) if request.id else []
-        run, decode = RelayedRun(infer=request.rest), results.infer_parts
-        return self._link.run(run, request.tensors, caller, decode, lambda x: join(name + x))
+        rest, tensors, decode = request.rest, request.tensors, results.infer_parts
+        return self._link.run("infer", rest, tensors, caller, decode, lambda x: join(name + x))
 
     async def _burst_response(self, request: SplitRequest, caller: Caller) -> bytes:
         try:

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import grpc
 
-from nndriver.server.fronts.slot import RelaySlot
+from nndriver.server.fronts.slot import AnswerWatcher, RelaySlot
 from nndriver.transport.local_socket import Granted
 from nndriver.transport.wire import MESSAGE_OPTIONS
 
@@ -24,7 +24,8 @@ _opener = ThreadPoolExecutor(1, "nndriver-slots")
 class WorkerSession:
     """Used on the event loop. It ends when the worker stops or dies."""
 
-    def __init__(self, path: str, granted: Granted) -> None:
+    def __init__(self, path: str, granted: Granted, answers: AnswerWatcher) -> None:
+        self._answers = answers
         self._path, self._link, self._name = path, granted.link, granted.response.handle
         self.channel = grpc.aio.insecure_channel(granted.response.worker_target, _OPTIONS)
         self.channel.get_state(try_to_connect=True)  # Or its socket would count as a client's.
@@ -62,7 +63,7 @@ class WorkerSession:
         slot = await self._loop.run_in_executor(
             _opener, RelaySlot, self._path, self._name, input_bytes
         )
-        slot.watch()
+        slot.watch(self._answers)
         return slot
 
     def give_back(self, slot: RelaySlot) -> None:

@@ -1,6 +1,7 @@
 """A front's end of one slot, with the pool in which a run's tensors lie."""
 
 import asyncio
+import os
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from nndriver.model.types import Array
 from nndriver.server.fronts.fields import Part
 from nndriver.transport.local_socket import ask
 from nndriver.transport.memory import SharedMemory, aligned
-from nndriver.transport.slot import CLIENT, SPIN_SECONDS, Kind, SlotEnd, SpinBackoff
+from nndriver.transport.slot import CLIENT, RELAY_SPIN_SECONDS, Kind, SlotEnd, SpinBackoff
 from nndriver.transport.wire import MAX_MESSAGE_BYTES
 from nndriver.v1.local_pb2 import RelayedResult, ShareRequest
 
@@ -32,6 +33,24 @@ class WorkerGone(DriverError):
         super().__init__(ErrorStatus.DEVICE_UNAVAILABLE, "the service's worker has stopped")
 
 
+class AnswerWatcher:
+    """An eventfd, to which a worker writes once it has answered some of this front's slots."""
+
+    def __init__(self) -> None:
+        self.descriptor = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.waiters: dict[SlotEnd, asyncio.Future[None]] = {}
+        asyncio.get_running_loop().add_reader(self.descriptor, self._on_readable)
+
+    def wake(self, end: SlotEnd) -> None:
+        if (waiter := self.waiters.pop(end, None)) and not waiter.done():
+            waiter.set_result(None)
+
+    def _on_readable(self) -> None:
+        os.eventfd_read(self.descriptor)
+        for end in [*filter(SlotEnd.has_message, self.waiters)]:
+            self.wake(end)
+
+
 class RelaySlot:
     """Used on the event loop, for one run at a time."""
 
@@ -50,12 +69,11 @@ class RelaySlot:
         """About how much memory it has touched."""
         self.is_open, self.last_used = True, 0.0
         self._may_spin, self._backoff = 0, SpinBackoff()
-        self._waiter: asyncio.Future[None] | None = None
         self._answer = b""
         self._decoded: Any = None
 
-    def watch(self) -> None:
-        self._loop = asyncio.get_running_loop()
+    def watch(self, answers: AnswerWatcher) -> None:
+        self._loop, self._answers = asyncio.get_running_loop(), answers
         self._loop.add_reader(self._end.link.fileno(), self._on_readable)
 
     async def run(
@@ -74,14 +92,15 @@ class RelaySlot:
         spins = self._may_spin and is_alone() and self._backoff.allows()
         try:
             end.set_asleep(not spins)
-            end.post(b"" if is_repeat else message, Kind.RELAYED_RUN)
+            if end.post(b"" if is_repeat else message, Kind.RELAYED_RUN):
+                end.wake()
             if spins:
                 await self._spin(is_alone)
             while not end.has_message():
                 if not self.is_open:
                     raise WorkerGone
-                self._waiter = self._loop.create_future()
-                await self._waiter
+                waiter = self._answers.waiters[end] = self._loop.create_future()
+                await waiter
             answer, self._may_spin = end.take(MAX_MESSAGE_BYTES)
         except BaseException as cause:
             self.close()  # This cancels the run, whose answer would otherwise be the next call's.
@@ -101,10 +120,11 @@ class RelaySlot:
             self.is_open = False
             self._loop.remove_reader(self._end.link.fileno())
             self._end.hang_up()
+            self._answers.wake(self._end)
 
     async def _spin(self, is_alone: Callable[[], bool]) -> None:
         """Waking this process can take half as long as a quick run. Other calls go on meanwhile."""
-        end, deadline = self._end, time.perf_counter() + SPIN_SECONDS
+        end, deadline = self._end, time.perf_counter() + RELAY_SPIN_SECONDS
         while not end.has_message():
             if time.perf_counter() > deadline or not is_alone():
                 self._backoff.failed()
@@ -115,5 +135,3 @@ class RelaySlot:
     def _on_readable(self) -> None:
         if not self._end.read_wake_up(socket.MSG_DONTWAIT):
             self.close()
-        if self._waiter and not self._waiter.done():
-            self._waiter.set_result(None)

@@ -1,14 +1,15 @@
 """A front's way to its worker, which outlasts that worker's restarts."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from functools import lru_cache
+from typing import Literal, TypeVar
 
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.fronts.fields import Part
 from nndriver.server.fronts.session import WorkerSession
-from nndriver.server.fronts.slot import Decode, WorkerGone
+from nndriver.server.fronts.slot import AnswerWatcher, Decode, WorkerGone
 from nndriver.server.fronts.turns import Turns
 from nndriver.server.settings import DRAIN_SECONDS, RESTART_WAIT_SECONDS
 from nndriver.transport.local_socket import ask
@@ -19,6 +20,10 @@ MOST_RUNS = 128
 """In the worker at once, from one front. Others wait in the front."""
 _LONE_RUNS_BEFORE_SPINNING = 16
 _RETRY_SECONDS = 0.05
+_CACHED_REQUEST_BYTES = 2**12
+
+Form = Literal["execute", "infer"]
+"""The field of a RelayedRun that holds the request."""
 
 _Decoded = TypeVar("_Decoded")
 _Result = TypeVar("_Result")
@@ -42,11 +47,13 @@ class WorkerLink:
 
     async def keep_connected(self) -> None:
         request = ShareRequest(open_session=True, secret=self.secret)
+        answers = AnswerWatcher()
         while True:
-            if (granted := await asyncio.to_thread(ask, self._path, request)) is None:
+            granted = await asyncio.to_thread(ask, self._path, request, answers.descriptor)
+            if granted is None:
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            session = self._session = WorkerSession(self._path, granted)
+            session = self._session = WorkerSession(self._path, granted, answers)
             self._opened.set()
             await session.ended.wait()
             self._session = None
@@ -71,17 +78,20 @@ class WorkerLink:
 
     async def run(
         self,
-        run: RelayedRun,
+        form: Form,
+        request: bytes,
         tensors: Sequence[Part],
         caller: Caller,
         decode: Decode[tuple[_Decoded, int]],
         copy_out: Callable[[_Decoded], _Result],
     ) -> _Result:
-        """`decode` reads a result that differs from the slot's last. `copy_out` sees every one."""
-        client, turns, sizes = caller.client, self._turns, [*map(len, tensors)]
-        run.client, run.is_local = str(client), caller.is_local
-        run.input_sizes.extend(sizes)
-        message, input_bytes = run.SerializeToString(), sum(map(aligned, sizes))
+        """`request` is serialized without its tensors.
+
+        `decode` reads a result that differs from the slot's last. `copy_out` sees every one.
+        """
+        client, turns = caller.client, self._turns
+        encode = _encode if len(request) > _CACHED_REQUEST_BYTES else _encode_once
+        message, input_bytes = encode(form, request, client, caller.is_local, *map(len, tensors))
         self._lone_runs = 0 if turns.taken else self._lone_runs + 1
         if not turns.try_take(client):
             await turns.wait(client, len(message) + input_bytes)
@@ -106,3 +116,15 @@ class WorkerLink:
     def _is_lightly_loaded(self) -> bool:
         """Under load, a spin would take a core that others need."""
         return self._lone_runs > _LONE_RUNS_BEFORE_SPINNING
+
+
+def _encode(
+    form: Form, request: bytes, client: Hashable, is_local: bool, *sizes: int
+) -> tuple[bytes, int]:
+    """The serialized RelayedRun, and how much of the pool its inputs take."""
+    run = RelayedRun(client=str(client), is_local=is_local, input_sizes=sizes)
+    setattr(run, form, request)
+    return run.SerializeToString(), sum(map(aligned, sizes))
+
+
+_encode_once = lru_cache(maxsize=1024)(_encode)

@@ -1,7 +1,6 @@
 """The process of a front: its start, its heartbeats and its drain."""
 
 import asyncio
-import ctypes
 import gc
 import os
 import signal
@@ -14,6 +13,7 @@ import uvloop
 from nndriver import limits
 from nndriver.errors import DriverError
 from nndriver.server.access.inherited import InheritedListeners
+from nndriver.server.frontends.heap import keep_freed_memory
 from nndriver.server.fronts.server import FrontServer
 from nndriver.server.fronts.slot import DESCRIPTORS
 from nndriver.server.monitoring import logs
@@ -33,14 +33,11 @@ from nndriver.server.supervision.messages import (
     send,
 )
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Of glibc's mallopt.
-_KEPT_HEAP_BYTES, _LARGEST_ON_HEAP = 2**25, 2**23
-
 
 def main() -> None:
     link, (handover,) = begin_as_child()
     allow_all_descriptors()
-    _keep_freed_memory()
+    keep_freed_memory()
     with suppress(EOFError, BrokenPipeError):  # The supervisor has gone.
         config = receive(link, FrontConfig)
         inherited = InheritedListeners([receive_descriptor(link) for _ in range(config.listeners)])
@@ -50,13 +47,6 @@ def main() -> None:
                 uvloop.run(_serve(config, link, inherited, socket.socket(fileno=handover), log))
         except DriverError as error:
             send(link, error)
-
-
-def _keep_freed_memory() -> None:
-    """By default glibc gives each large message's pages back, and faults them in for the next."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_TRIM_THRESHOLD, _KEPT_HEAP_BYTES)
-        mallopt(_MMAP_THRESHOLD, _LARGEST_ON_HEAP)
 
 
 async def _serve(

@@ -17,6 +17,7 @@ from nndriver.server.access.binding import BACKLOG
 from nndriver.server.access.tokens import Access, TokenCheck
 from nndriver.server.calls.inference.service import InferenceService
 from nndriver.server.calls.preparation import Caller
+from nndriver.server.frontends.heap import keep_freed_memory
 from nndriver.server.frontends.http import calls
 from nndriver.server.frontends.http.bodies import SMALL_BYTES
 from nndriver.server.frontends.http.errors import HttpError, error_response
@@ -27,7 +28,6 @@ from nndriver.transport import wire
 _HEALTH_PATHS = ("/v2/health/live", "/v2/health/ready")
 _LOOPBACK = ("127.", "::ffff:127.")
 _LAST_WRITE_SECONDS = 0.1
-_KEPT_BYTES = 2**25
 
 # aiohttp logs a traceback for each malformed request, with which anyone could fill the log.
 _protocol_log = logging.getLogger(f"{__name__}.protocol")
@@ -48,7 +48,7 @@ class HttpFront:
 
     async def start(self, listeners: Sequence[socket.socket]) -> None:
         """It takes over the sockets. Other processes may accept from copies of them."""
-        _keep_freed_memory()
+        keep_freed_memory()
         self._server = web.Server(
             self._handle,
             handler_cancellation=True,  # A client that leaves gives up its place in the queue.
@@ -104,14 +104,6 @@ class HttpFront:
         if self._is_draining:
             response.force_close()
         return response
-
-
-def _keep_freed_memory() -> None:
-    """Or each body's pages go back to the system and fault in again, which doubles a call's cost.
-
-    glibc keeps up to twice the largest block that was ever freed. See mallopt(3).
-    """
-    bytes(_KEPT_BYTES // 2)
 
 
 def _authenticate(token: TokenCheck, request: web.BaseRequest) -> None:

@@ -24,10 +24,12 @@ from nndriver.server.calls.service import DriverService, needs_loading
 from nndriver.server.calls.sessions import Session
 from nndriver.server.frontends.failures import failure_of
 from nndriver.server.frontends.shared_memory.binding import Binding, ExecuteBinding, parse
-from nndriver.server.frontends.shared_memory.slot import Awake, ServedSlot
+from nndriver.server.frontends.shared_memory.notifier import Notifier
+from nndriver.server.frontends.shared_memory.poller import SlotPoller
+from nndriver.server.frontends.shared_memory.slot import ServedSlot
 from nndriver.transport import wire
 from nndriver.transport.memory import Pool, aligned, regions
-from nndriver.transport.slot import Kind
+from nndriver.transport.slot import RELAY_SPIN_SECONDS, Kind
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.inference_pb2 import ModelInferRequest, ModelInferResponse
 from nndriver.v1.local_pb2 import RelayedResult, RelayedRun
@@ -43,17 +45,22 @@ _KEPT_SECONDS = 5
 
 
 class FrontSlot(ServedSlot):
+    busy_awake_seconds, idle_awake_seconds = 0.1, RELAY_SPIN_SECONDS
+
     def __init__(
         self,
         service: DriverService,
         session: Session,
         link: socket.socket,
         descriptor: int,
-        awake: Awake,
+        poller: SlotPoller,
+        notifier: Notifier,
         inference: InferenceService,
         pool: Pool,
     ) -> None:
-        super().__init__(service, session, link, descriptor, awake)
+        super().__init__(service, session, link, descriptor, poller.awake)
+        self._notifier, self._due = notifier, poller.due
+        self.backoff = poller.fronts_backoff
         self._inference, self._memory = inference, pool.array
         self._pool = service.sessions.add(session, pool)
         self._expiry: asyncio.TimerHandle | None = None
@@ -64,6 +71,12 @@ class FrontSlot(ServedSlot):
             self._service.sessions.release(self._pool)
             if self._expiry:
                 self._expiry.cancel()
+
+    def _wake_client(self, will_poll: bool) -> None:
+        if will_poll:
+            self._due[self._notifier] = None
+        else:
+            self._notifier.notify()
 
     def _bind(self, message: bytes, kind: int) -> Binding | None:
         require(kind == Kind.RELAYED_RUN, "a front's slot takes only a RelayedRun")

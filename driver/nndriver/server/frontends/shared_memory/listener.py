@@ -21,7 +21,8 @@ from nndriver.server.calls.sessions import Session
 from nndriver.server.frontends.failures import failure_of
 from nndriver.server.frontends.shared_memory.binding import parse
 from nndriver.server.frontends.shared_memory.front_slot import FrontSlot
-from nndriver.server.frontends.shared_memory.poller import BUSY_AWAKE_SECONDS, SlotPoller
+from nndriver.server.frontends.shared_memory.notifier import Notifier
+from nndriver.server.frontends.shared_memory.poller import SlotPoller
 from nndriver.server.frontends.shared_memory.slot import ServedSlot
 from nndriver.server.monitoring import metrics
 from nndriver.transport.address import LOCAL_SUFFIX, Address
@@ -35,6 +36,7 @@ _MOST_SILENT = 64
 _GREETING_SECONDS = 5
 _RETRY_SECONDS = 0.1
 _DRAIN_POLL_SECONDS = 0.005
+_SWEEP_SECONDS = 0.01
 
 
 class Fronts(NamedTuple):
@@ -60,6 +62,7 @@ class Listener:
         self._binding = ExitStack()
         self._silent: dict[socket.socket, asyncio.TimerHandle] = {}
         self._session_links: set[socket.socket] = set()
+        self._notifiers = weakref.WeakKeyDictionary[Session, Notifier]()
         self.slots = weakref.WeakSet[ServedSlot]()
         self._poller, self._is_sweeping = SlotPoller(), False
 
@@ -132,8 +135,7 @@ class Listener:
                 request = parse(ShareRequest, packet)
                 is_pool = not (request.open_session or request.open_slot or request.burst_of)
                 if request.open_session:
-                    require(not descriptors, "only a pool has a descriptor")
-                    self._open_session(link, request)
+                    self._open_session(link, request, descriptors)
                 else:
                     session = self._service.sessions.named(request.session)
                     has_pool = is_pool or session.is_front
@@ -148,7 +150,9 @@ class Listener:
             except DriverError as error:
                 _reply(link, ShareResponse(failure=failure_of(error)))
 
-    def _open_session(self, link: socket.socket, request: ShareRequest) -> None:
+    def _open_session(
+        self, link: socket.socket, request: ShareRequest, descriptors: list[int]
+    ) -> None:
         service, fronts, secret = self._service, self._fronts, request.secret.encode()
         is_front = fronts is not None and hmac.compare_digest(secret, fronts.secret.encode())
         if not (
@@ -160,7 +164,10 @@ class Listener:
             raise invalid(
                 "the secret is wrong: it is the service's token, or comes from GetCapabilities"
             )
+        require(len(descriptors) == is_front, "only a pool has a descriptor")
         session = service.sessions.open(request.client, is_front=is_front)
+        if is_front:
+            self._notifiers[session] = Notifier(descriptors[0])
 
         def on_readable() -> None:
             """A client has nothing more to say. A front reports the calls that it refused."""
@@ -199,7 +206,8 @@ class Listener:
             session,
             link,
             descriptor,
-            self._poller.awake,
+            self._poller,
+            self._notifiers[session],
             self._fronts.inference,
             pool,
         )
@@ -221,12 +229,11 @@ class Listener:
                 self._sweep()
 
     def _sweep(self) -> None:
-        """A run that was expected to be short may not be, and then no worker polls the slots."""
-        self._poller.put_idle_to_sleep()
+        self._poller.sweep()
         scheduler = self._service.scheduler
         self._is_sweeping = bool(self._poller.awake or not scheduler.is_idle)
         if self._is_sweeping:
-            self._loop.call_later(2 * BUSY_AWAKE_SECONDS, self._sweep)
+            self._loop.call_later(_SWEEP_SECONDS, self._sweep)
 
 
 def _reply(link: socket.socket, response: ShareResponse, *descriptors: int) -> None:

@@ -9,12 +9,13 @@ import time
 from collections.abc import Sized
 
 from nndriver.engine.request import Request
+from nndriver.server.frontends.shared_memory.notifier import Notifier
 from nndriver.server.frontends.shared_memory.slot import Awake
-from nndriver.transport.slot import CLIENT, INTERRUPTED_SECONDS, SPIN_SECONDS, relax
+from nndriver.transport.slot import CLIENT, INTERRUPTED_SECONDS, SPIN_SECONDS, SpinBackoff, relax
 
-BUSY_AWAKE_SECONDS = 0.005
-"""How long a slot is polled after its answer, while the device has other work."""
 _BUSY_POLL_SECONDS = 50e-6
+_LOOK_SECONDS = 0.002
+"""Between looks for slots that have been idle too long."""
 
 
 class SlotPoller:
@@ -22,12 +23,20 @@ class SlotPoller:
 
     def __init__(self) -> None:
         self.awake: Awake = {}
+        self.due: dict[Notifier, None] = {}
+        """Of the fronts that have been answered since the last poll."""
+        self.fronts_backoff = SpinBackoff()
+        """One for all their slots, since any of them may carry the next request."""
+        self._was_polled, self._next_look = False, 0.0
         self._waiter = threading.Lock()
 
     def poll(self) -> list[Request]:
+        self._was_polled = True
+        if self.due:
+            self._notify_fronts()
         requests = []
         for slot in [*self.awake]:
-            if request := slot.poll():
+            if slot.words[CLIENT] in slot.awaited and (request := slot.poll()):
                 slot.backoff.succeeded()
                 requests.append(request)
         return requests
@@ -36,11 +45,11 @@ class SlotPoller:
         if not self.awake or not self._waiter.acquire(False):
             return False
         try:
-            if running:  # A spin would take the GIL from the runs at each of their steps.
+            # While there are runs, a spin would take the GIL from them at each of their steps.
+            if running or not self._spin(running, news):
                 time.sleep(_BUSY_POLL_SECONDS)
-                self.put_idle_to_sleep()
-                return True
-            return self._spin(running, news)
+                self._put_idle_to_sleep()
+            return True
         finally:
             self._waiter.release()
 
@@ -48,25 +57,46 @@ class SlotPoller:
         for slot in [*self.awake]:
             slot.sleep()
 
-    def put_idle_to_sleep(self) -> None:
-        oldest = time.perf_counter() - BUSY_AWAKE_SECONDS
+    def sweep(self) -> None:
+        """Call it every few milliseconds while slots are awake."""
+        if not self._was_polled:  # A run that was expected to be short is not.
+            self._notify_fronts()
+            self.pause()
+        self._was_polled = False
+        self._put_idle_to_sleep()
+
+    def _put_idle_to_sleep(self) -> None:
+        if (now := time.perf_counter()) < self._next_look:
+            return
+        self._next_look = now + _LOOK_SECONDS
         for slot, answered in [*self.awake.items()]:
-            if answered < oldest:
+            if now - answered > slot.busy_awake_seconds:
                 slot.sleep()
 
+    def _notify_fronts(self) -> None:
+        for notifier in [*self.due]:
+            self.due.pop(notifier, None)
+            notifier.notify()
+
     def _spin(self, running: Sized, news: Sized) -> bool:
+        """False if it gave way to another thread, and slots are still awake."""
         awake, clock = self.awake, time.perf_counter
         before = now = clock()
         end = now + SPIN_SECONDS
         while now < end and now - before < INTERRUPTED_SECONDS:
             for slot in [*awake]:
-                if slot.end.words[CLIENT] in slot.awaited:
+                if slot.words[CLIENT] in slot.awaited:
                     return True
             if news or running:
                 return True
             relax()
             before, now = now, clock()
-        for slot in [*awake]:
-            slot.backoff.failed()
+        # Each slot that falls asleep costs a wake-up, so more of them are worth a longer wait.
+        answers = [*awake.values()] or [0.0]
+        idle_seconds = (clock() - max(answers)) / len(answers)
+        expired = [slot for slot in [*awake] if idle_seconds > slot.idle_awake_seconds]
+        for backoff in {slot.backoff for slot in expired}:
+            backoff.failed()
+        for slot in expired:
             slot.sleep()
-        return True
+        return now >= end or not awake

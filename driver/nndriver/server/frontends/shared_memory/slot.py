@@ -31,6 +31,10 @@ class ServedSlot:
     """Any thread may `poll`. The one that gets a message has the slot until it is answered."""
 
     descriptors = 3
+    busy_awake_seconds = 0.005
+    """How long it is polled after its answer, while the device has other work."""
+    idle_awake_seconds = 0.0
+    """How much it adds to the time for which slots are polled while the device has no work."""
 
     def __init__(
         self,
@@ -44,6 +48,7 @@ class ServedSlot:
         self._loop = asyncio.get_running_loop()
         self.end = SlotEnd(link, descriptor, SERVICE)
         self.end.set_asleep(True)
+        self.words = self.end.words
         self.backoff = SpinBackoff()
         self.awaited = {self.end.awaited: True}
         """Empty while a call is in flight. Popping the count is atomic, so one thread wins it."""
@@ -212,7 +217,8 @@ class ServedSlot:
         stays_awake = may_spin and self.backoff.allows()
         end.set_asleep(not stays_awake)
         try:
-            end.post(message, may_spin)
+            if end.post(message, may_spin):
+                self._wake_client(will_poll=may_spin)
         except OSError:
             end.hang_up()
         if is_repeat and (binding := self._binding) and binding.may_request_early:
@@ -224,6 +230,10 @@ class ServedSlot:
             self._awake[self] = time.perf_counter()
         elif end.has_message():  # The event loop may have been woken too early to take it.
             self._loop.call_soon_threadsafe(self.sleep)
+
+    def _wake_client(self, will_poll: bool) -> None:
+        """`will_poll` says that this thread polls the slots once its batch is answered."""
+        self.end.wake()
 
     def _failure(self, cause: Exception) -> Message:
         form = pb.Reply if self._kind == Kind.CALL else pb.ExecuteResponse
