@@ -9,9 +9,11 @@ import nndriver
 from nndriver import budget, limits
 from nndriver.backend import residency
 from nndriver.backend.discovery import start_backends
+from nndriver.backend.pool import Pool
 from nndriver.engine.device import LocalDevice
 from nndriver_opencl.runtime.workload import OpenCLWorkload
 from tests.formats.tflite.stateful import STATEFUL, accumulator, add_to, handle, initialise
+from tests.support.decoders import ROW, sign, summing
 from tests.support.models import assert_agree, refused
 from tests.support.nets import FLOAT, INT32, built
 
@@ -129,3 +131,53 @@ def test_a_failure_during_the_update_ends_the_stream_until_a_reset(opencl, monke
         stream.execute([STEP])
     stream.reset()
     assert_agree(stream.execute([STEP]), [0 * STEP])
+
+
+def large_and_small(n):
+    large, x, small = n.input((1, 8)), n.input((1, 1)), n.input((1, 1))
+    small = n.binary("ADD", small, x)
+    large = n.binary("ADD", large, small)
+    n.end_subgraph(outputs := [small, n.op("NEG", large), large])
+    sign(n, {"run": (0, ["large", "x", "small"], ["small", "y", "large"])})
+    return outputs
+
+
+def test_steady_steps_are_bound_once_with_variables_on_both_sides(opencl, monkeypatch):
+    monkeypatch.setattr(residency, "DEVICE_VARIABLE_BYTES", 32)
+    bound, bind = [], OpenCLWorkload.bind
+    monkeypatch.setattr(OpenCLWorkload, "bind", lambda *x: bound.append(None) or bind(*x))
+    stream = opencl.prepare(model_of(large_and_small), feedback=True).stream()
+    for rounds in (1, 2):
+        sums = [-stream.execute([np.float32([[1]])])[0][0, 7] for _ in range(5)]
+        assert (sums, len(bound)) == ([1, 3, 6, 10, 15], rounds)
+        stream.reset()
+
+
+def test_bound_signatures_take_turns_on_the_same_tensors(opencl):
+    step = opencl.prepare(summing(), feedback=True, outputs=["y"]).stream()
+    fill = opencl.prepare(summing("fill"), feedback=True).stream(sharing=step)
+    for count in range(1, 6):
+        fill.execute([ROW])
+        assert_agree(step.execute([ROW]), [-11 * count * ROW])
+
+
+def test_a_bound_step_survives_a_refusal_and_not_a_failure(opencl, monkeypatch):
+    stream = opencl.prepare(model_of(add_and_pick)).stream()
+    for count in range(4):
+        assert_agree(stream.execute([STEP, BOTH]), [count * STEP])
+        with refused("out of range"):
+            stream.execute([STEP, BOTH + 1])
+    with monkeypatch.context() as patch:
+        patch.setattr(Pool, "use", lambda *_: 1 / 0)
+        with refused("division", "GENERAL_FAILURE"):
+            stream.execute([STEP, BOTH])
+    with refused("the stream has ended", "GENERAL_FAILURE"):
+        stream.execute([STEP, BOTH])
+
+
+def test_a_shared_variable_of_another_shape_is_refused(reference):
+    stream = reference.prepare(summing(width=1), feedback=True).stream()
+    stream.execute([ROW[:, :1]])
+    other = reference.prepare(summing("fill"), feedback=True).stream(sharing=stream)
+    with refused(r"holds float32 \[1, 1\] for the variable tensor:'total', but .* \[1, 3\]"):
+        other.execute([ROW])

@@ -72,6 +72,9 @@ class DeviceTensor(ABC):
         """The array has the tensor's type and shape."""
 
 
+BoundRun = Callable[[Sequence[Array]], list[Array]]
+
+
 class Workload(ABC):
     """A compiled graph. It keeps no request's tensors, and is freed when nothing refers to it."""
 
@@ -104,6 +107,26 @@ class Workload(ABC):
             if target is not None:
                 target.write(result)
         return [target or result for target, result in zip(targets, results, strict=True)]
+
+    def bind(
+        self, inputs: Sequence[DeviceTensor | None], targets: Sequence[DeviceTensor | None]
+    ) -> BoundRun:
+        """`run_on_device` for many runs with the same tensors, as a stream's steps are.
+
+        The result takes the inputs that are None here, and gives the outputs that have no target.
+        A workload with many variables overrides this, to do its work for each of them only once.
+        """
+        given = [at for at, each in enumerate(inputs) if each is None]
+        wanted = [at for at, each in enumerate(targets) if each is None]
+
+        def run(arrays: Sequence[Array]) -> list[Array]:
+            arguments: list[Any] = [*inputs]
+            for position, array in zip(given, arrays, strict=True):
+                arguments[position] = array
+            results: list[Any] = self.run_on_device(arguments, targets)
+            return [results[position] for position in wanted]
+
+        return run
 
     def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
         """Like `run`, with the time of each kernel."""

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from nndriver.client.binding import BoundModel
+from nndriver.client.binding import Binding, BoundModel
 from nndriver.client.connection import Connection
 from nndriver.client.execution import Execution, delivered, input_arrays
 from nndriver.client.recovery import OutOfReach
@@ -37,19 +37,22 @@ class RemoteVariables:
     def execute(self, model: BoundModel, inputs: Inputs) -> list[Array]:
         model.check_usable()
         arrays, handle = input_arrays(model, inputs), self._own_handle()
-        session = handle.session
+        session, binding = handle.session, model.binding
 
-        def bind(_: bool) -> str:
+        def bind(_: bool) -> Binding:
             if not self._is_intact(handle):
                 raise self._loss()
-            return model.in_session(session).name
+            return model.in_session(session)
 
         def run() -> Outcome:
             model.check_usable()
-            fields = {"handle": name, "stream": handle.name}
-            return session.transport(name).execute(fields, arrays, model.output_bytes)
+            fields = {"handle": binding.name, "stream": handle.name}
+            return session.transport(binding.name).execute(fields, arrays, model.output_bytes)
 
-        name, self._has_run = self.connection.persist(bind), True
+        # Later steps spare the system call that asks whether the session is open: the run tells.
+        is_bound = binding.session is session and binding.handle and not session.is_inherited
+        if not (is_bound and self._has_run and handle.name != self._spoiled):
+            binding, self._has_run = self.connection.persist(bind), True
         try:
             return delivered(model, session.at_home(run))[1]
         except Lost:

@@ -13,7 +13,7 @@ import numpy as np
 from nndriver import budget
 from nndriver.backend.contract import Backend, DeviceType
 from nndriver.backend.discovery import Backends
-from nndriver.backend.residency import Room
+from nndriver.backend.residency import Room, stays_on_device
 from nndriver.compiler.context import RunContext, Stopwatch
 from nndriver.compiler.runner import Runner
 from nndriver.errors import DriverError, invalid, require
@@ -52,6 +52,13 @@ class Executable:
         """Its inputs and outputs are the model's, followed by the variables."""
         self.initial_variables = initial_variables(model, backends, warn)
         self.inputs, self.outputs = describe_model(model, facts)
+        written = {i: model.main.operands[i] for i in model.main.outputs[len(model.outputs) :]}
+        self.writes_large_variables = any(
+            stays_on_device(
+                each.type.dtype, facts.shapes.get(i) or each.shape or each.default_shape
+            )
+            for i, each in written.items()
+        )
 
         self.usual_inputs: list[tuple[Any, Any]] | None = None
         """The type and shape of each input, where those alone decide every plan."""

@@ -53,6 +53,10 @@ class Plan:
     """For its nodes and its outputs. The workload has its own for the rest."""
     last_use: int = 0
 
+    @property
+    def updates_in_place(self) -> bool:
+        return bool(self.workload and self.workload.updates_in_place) and None not in self.shapes
+
     def run(self, values: Values, context: RunContext) -> None:
         for index, tensor in self.empty_outputs.items():
             values[index] = np.empty(tensor.shape, tensor.dtype)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nndriver.backend.contract import DeviceTensor
+from nndriver.backend.contract import BoundRun, DeviceTensor
 from nndriver.backend.discovery import Backends
 from nndriver.backend.residency import InPlace, Resident, Room, on_host
 from nndriver.budget import Charge
@@ -17,6 +17,7 @@ from nndriver.compiler.plans import CompileFailure, Plan, PlanCache, Values
 from nndriver.errors import OverLimit
 from nndriver.graph.lowering import dequantized
 from nndriver.graph.validation import ValidSubgraph
+from nndriver.model.subgraph import Subgraph
 from nndriver.model.types import Array, Shape, is_known
 
 _FACT_BYTES = 256
@@ -28,6 +29,34 @@ class Replay(NamedTuple):
     shapes: list[Shape | None]
     """Of the inputs that it is for."""
     run: Callable[[Sequence[Array], RunContext], list[Array]]
+    sole_plan: Plan | None
+    """If one plan gives every output."""
+
+    def bound(
+        self,
+        subgraph: Subgraph,
+        inputs: Sequence[DeviceTensor | None],
+        targets: Sequence[DeviceTensor | None],
+    ) -> BoundRun | None:
+        """As `Workload.bind`, in the subgraph's order. None unless the run can be in place."""
+        plan = self.sole_plan
+        if plan is None or not (plan.workload and plan.updates_in_place):
+            return None
+        held = dict(zip(subgraph.inputs, inputs, strict=True))
+        placed = dict(zip(subgraph.outputs, targets, strict=True))
+        run = plan.workload.bind([*map(held.get, plan.inputs)], [*map(placed.get, plan.outputs)])
+        sources = _positions(_without(plan.inputs, held), _without(subgraph.inputs, held))
+        results = _positions(_without(subgraph.outputs, placed), _without(plan.outputs, placed))
+
+        def reordered(arrays: Sequence[Array]) -> list[Array]:
+            outputs = run([arrays[position] for position in sources])
+            return [outputs[position] for position in results]
+
+        return reordered
+
+
+def _without(indexes: Sequence[int], tensors: Mapping[int, DeviceTensor | None]) -> list[int]:
+    return [index for index in indexes if tensors.get(index) is None]
 
 
 def _positions(indexes: Sequence[int], among: Sequence[int]) -> list[int]:
@@ -91,7 +120,11 @@ class Program:
                     raise
         shapes = [facts.shapes.get(index) for index in self._valid.subgraph.inputs]
         is_decided = len(plans) == len(self._steps) and not any(map(self._runs_alone, plans[:-1]))
-        return Replay(shapes, self._replayer(plans)) if is_decided and None not in shapes else None
+        if not is_decided or None in shapes:
+            return None
+        gives_all = len(plans) == 1 and {*self._valid.subgraph.outputs} <= {*plans[0].outputs}
+        sole_plan = plans[0] if gives_all else None
+        return Replay(shapes, self._replayer(plans, sole_plan), sole_plan)
 
     def run(
         self,
@@ -141,12 +174,7 @@ class Program:
             for index, shape in zip(plan.outputs, plan.shapes, strict=True)
             if index in positions and is_known(shape)
         }
-        if (
-            in_place
-            and plan.workload
-            and plan.workload.updates_in_place
-            and None not in plan.shapes
-        ):
+        if in_place and plan.updates_in_place:
             shapes = coming | {index: each.shape for index, each in plan.empty_outputs.items()}
             outputs = [
                 np.broadcast_to(np.zeros((), subgraph.operands[index].type.dtype), shapes[index])
@@ -163,12 +191,12 @@ class Program:
         binding = self._valid.bindings[plan.operations[0]]
         return binding is not None and binding.operator.runs_alone
 
-    def _replayer(self, plans: list[Plan]) -> Callable[[Sequence[Array], RunContext], list[Array]]:
-        subgraph = self._valid.subgraph
-        workload = plans[0].workload if len(plans) == 1 else None
-        if workload is None or not {*subgraph.outputs} <= {*plans[0].outputs}:
+    def _replayer(
+        self, plans: list[Plan], plan: Plan | None
+    ) -> Callable[[Sequence[Array], RunContext], list[Array]]:
+        if plan is None or plan.workload is None:
             return partial(self.run, plans=plans)
-        (plan,), run = plans, workload.run_within
+        subgraph, run = self._valid.subgraph, plan.workload.run_within
         if (plan.inputs, plan.outputs) == (subgraph.inputs, subgraph.outputs):
             return run
         sources = _positions(plan.inputs, subgraph.inputs)

@@ -31,7 +31,9 @@ def run_alone(request: Request) -> None:
         is_timed = request.stopwatch is not None
         dump = dumps and request.model_name is not None and dumps.begin(inputs, request)
         if request.state and executable.is_stateful:
-            outputs = request.state.step(executable, inputs, request, request.output_sizes)
+            outputs = request.state.step(
+                executable, inputs, request, request.output_sizes, request.is_usual
+            )
         else:
             outputs = executable.run(inputs, request, request.output_room, request.is_usual)
             if request.output_sizes is not None:

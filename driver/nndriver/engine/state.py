@@ -2,21 +2,38 @@
 
 import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from nndriver.backend.contract import DeviceTensor
+import numpy as np
+
+from nndriver.backend.contract import BoundRun, DeviceTensor
 from nndriver.backend.residency import Resident, device_tensor, stays_on_device
 from nndriver.budget import Account, Charge
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable, variable_inputs
+from nndriver.compiler.program import Replay
 from nndriver.engine.outputs import check_room
-from nndriver.errors import DriverError, ErrorStatus, OverLimit
+from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
 from nndriver.forking import new_lock
 from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX
-from nndriver.model.types import Array, Shape
+from nndriver.model.types import Array, Shape, shape_text
 
 _SUBJECT = "the variables of a stream"
+_NONE = frozenset[str]()
+
+
+class _BoundStep(NamedTuple):
+    """A model's step on a stream's own tensors, for as long as those stay the same."""
+
+    replay: Replay
+    run: BoundRun
+    read: list[str]
+    written: list[str]
+    """Both name the variables on the host, which travel after the inputs and the outputs."""
+    overwritten: frozenset[str]
 
 
 class StreamState:
@@ -24,12 +41,14 @@ class StreamState:
 
     A large one lies on the device. If a run's last workload writes it, that updates it in place.
     Otherwise a later step could still fail, so the new value goes to a spare, and the two swap.
+    Once a step has left every tensor where it was, later ones do no work for each of them.
     """
 
     def __init__(self, client: Hashable = None) -> None:
         self._values: dict[str, Resident] = {}
         self._spares: dict[str, DeviceTensor] = {}
-        self._undefined: set[str] = set()
+        self._bound = WeakKeyDictionary[Executable, _BoundStep]()
+        self._undefined = _NONE
         """The variables that a run has begun to overwrite, and has not finished."""
         self._uses_device = False
         self._lock = new_lock()
@@ -41,10 +60,13 @@ class StreamState:
         executable: Executable,
         inputs: Sequence[Array | None],
         context: RunContext,
-        output_sizes: Sequence[int] | None,
+        output_sizes: Sequence[int] | None = None,
+        is_usual: bool = False,
     ) -> list[Array]:
-        """Runs the model from these variables. A run that is refused leaves them as they were."""
-        model, count = executable.model, len(executable.outputs)
+        """Runs the model from these variables. A run that is refused leaves them as they were.
+
+        `is_usual` says that the inputs are as the executable's `usual_inputs`.
+        """
         with self._lock:
             if self._undefined:
                 raise DriverError(
@@ -52,22 +74,16 @@ class StreamState:
                     "the stream has ended: the device failed, or a run was interrupted, while its "
                     "variables were being updated. reset() starts it again",
                 )
-            given = [*inputs, *variable_inputs(model, executable.initial_variables | self._values)]
-            written = (model.main.operands[index] for index in model.main.outputs[count:])
-            self._uses_device |= any(
-                stays_on_device(each.type.dtype, each.shape or each.default_shape)
-                for each in written
-            )
-            room = partial(self._room, executable) if self._uses_device else None
-            in_place = partial(self._in_place, executable, output_sizes)
+            is_plain = is_usual and output_sizes is None and context.stopwatch is None
+            bound = self._bound.get(executable) if is_plain else None
             try:
-                results = executable.runner.run(given, context, room, in_place)
+                if bound and bound.replay is executable.runner.replay:
+                    return self._run_bound(bound, inputs)
+                return self._run(executable, inputs, context, output_sizes, is_plain)
             except DriverError as error:
                 if isinstance(error, OverLimit) or error.status is ErrorStatus.INVALID_ARGUMENT:
-                    self._undefined = set()  # A workload refuses a run before it overwrites any.
+                    self._undefined = _NONE  # A workload refuses a run before it overwrites any.
                 raise
-            self._keep(self._accept(executable, output_sizes, results))
-        return results[:count]
 
     def reset(self, keep_resources: bool) -> None:
         with self._lock:
@@ -76,7 +92,60 @@ class StreamState:
                 for name, value in self._values.items()
                 if keep_resources and not name.startswith(VARIABLE_TENSOR_PREFIX)
             }
-            self._undefined &= self._values.keys()
+            self._undefined = self._undefined.intersection(self._values)
+            self._bound.clear()
+
+    def _run_bound(self, bound: _BoundStep, inputs: Sequence[Any]) -> list[Array]:
+        values: dict[str, Any] = self._values
+        self._undefined = bound.overwritten
+        outputs = bound.run([*inputs, *map(values.__getitem__, bound.read)])
+        for name in reversed(bound.written):
+            values[name] = outputs.pop()
+        self._undefined = _NONE
+        return outputs
+
+    def _run(
+        self,
+        executable: Executable,
+        inputs: Sequence[Array | None],
+        context: RunContext,
+        output_sizes: Sequence[int] | None,
+        may_bind: bool,
+    ) -> list[Array]:
+        model, count = executable.model, len(executable.outputs)
+        _check_fed_back(executable, self._values)
+        before = executable.initial_variables | self._values
+        given = [*inputs, *variable_inputs(model, before)]
+        self._uses_device |= executable.writes_large_variables
+        room = partial(self._room, executable) if self._uses_device else None
+        in_place = partial(self._in_place, executable, output_sizes)
+        results = executable.runner.run(given, context, room, in_place)
+        self._keep(changed := self._accept(executable, output_sizes, results))
+        if not (room and all(_is_alike(before.get(name), new) for name, new in changed.items())):
+            if self._bound:
+                self._bound.clear()
+        elif may_bind:
+            with suppress(DriverError):  # The step has succeeded, and the next can go this way.
+                self._bind(executable)
+        return results[:count]
+
+    def _bind(self, executable: Executable) -> None:
+        """After a step with the usual inputs that moved no variable, and changed no shape."""
+        model, replay = executable.model, executable.runner.replay
+        read, written = model.variables.read, model.variables.written
+        values = executable.initial_variables | self._values
+        if replay is None or replay.shapes[len(model.inputs) :] != [values[x].shape for x in read]:
+            return
+        tensors = {name: x for name, x in values.items() if isinstance(x, DeviceTensor)}
+        inputs = [None] * len(model.inputs) + [*map(tensors.get, read)]
+        targets = [None] * len(model.outputs) + [*map(tensors.get, written)]
+        if tensors and (run := replay.bound(model.main, inputs, targets)):
+            self._values |= {name: values[name] for name in read}
+            on_host = ([x for x in names if x not in tensors] for names in (read, written))
+            overwritten = frozenset(tensors).intersection(written)
+            self._bound[executable] = _BoundStep(
+                replay, run, next(on_host), next(on_host), overwritten
+            )
 
     def _room(self, executable: Executable, position: int, shape: Shape) -> DeviceTensor | None:
         """For an output that is a large variable, a tensor other than the one that it has."""
@@ -114,7 +183,7 @@ class StreamState:
         }
         foreseen = [targets.get(position) or each for position, each in enumerate(outputs)]
         self._accept(executable, output_sizes, foreseen)
-        self._undefined = {names[position] for position in overwritten}
+        self._undefined = frozenset(names[position] for position in overwritten)
         return targets
 
     def _accept(
@@ -138,4 +207,22 @@ class StreamState:
                 spares[name] = old
             else:
                 spares.pop(name, None)
-        self._values, self._spares, self._undefined = values, spares, set()
+        self._values, self._spares, self._undefined = values, spares, _NONE
+
+
+def _is_alike(old: Resident | None, new: Resident) -> bool:
+    """Whether a step that is bound to the old value can take the new one."""
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        return (old.dtype, old.shape) == (new.dtype, new.shape)
+    return old is new
+
+
+def _check_fed_back(executable: Executable, values: Mapping[str, Resident]) -> None:
+    """Another model of the stream, or a run with other shapes, may have given one its value."""
+    for name in values.keys() & executable.model.variables.zeroed:
+        held, wanted = values[name], executable.initial_variables[name]
+        if (held.dtype, held.shape) != (wanted.dtype, wanted.shape):
+            raise invalid(
+                f"the stream holds {held.dtype} {shape_text(held.shape)} for the variable {name}, "
+                f"but this model takes {wanted.dtype} {shape_text(wanted.shape)}"
+            )
