@@ -85,10 +85,12 @@ def sum_type(node: Node, width: int) -> str:
     return vector_of("int" if node.output.dtype.itemsize == 1 else "long", width)
 
 
-def finisher(writer: KernelWriter, node: Node, width: int, bias: Tensor) -> str:
-    """A function of (sum, channel) that adds the bias and gives the node's output."""
+def finisher(
+    writer: KernelWriter, node: Node, width: int, bias: Tensor, scales: Tensor | None = None
+) -> str:
+    """A function of (sum, channel) that scales, adds the bias and gives the node's output."""
     output, total = node.output, sum_type(node, width)
-    lines = []
+    lines = [f"sum *= {writer.read(scales, width, 'channel')};"] if scales else []
     if bias is not OMITTED:
         lines.append(f"sum += convert_{total}({writer.read(bias, width, 'channel')});")
     sums = [lane("sum", width, each) for each in range(width)]

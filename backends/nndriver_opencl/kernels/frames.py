@@ -45,6 +45,12 @@ def lone_source(kernel: Kernel, fault_offset: int | None = None) -> str:
     )
 
 
+def most_table_words(steps: Sequence[Kernel], awaited: Sequence[Sequence[int]]) -> int:
+    """A bound on the length of a persistent kernel's table of steps."""
+    pairs = zip(steps, awaited, strict=True)
+    return sum(5 + 2 * len(a) + len(k.arguments) + k.stage.count("SETTING(") for k, a in pairs)
+
+
 def persistent_source(
     steps: Sequence[Kernel],
     awaited: Sequence[Sequence[int]],

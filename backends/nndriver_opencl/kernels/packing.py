@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
@@ -16,6 +16,7 @@ _LEAST_STORED_BYTES = 4096
 
 PANEL_QUADS = 8
 """Quads of channels whose loads fill one cache line."""
+_PANEL_ROWS = 4 * PANEL_QUADS
 # Weights of this size take the common layout if their tiling reads whole panels, and so loses
 # nothing by it. Those of the second size always do, since a copy for each batch size costs more.
 _COMMON_FROM_BYTES, _ALWAYS_COMMON_FROM_BYTES = 2**18, 2**21
@@ -163,7 +164,42 @@ class DepthwisePacking:
             yield np.ascontiguousarray(halves.view(np.uint16).astype(np.uint32) << shifts)
 
 
-PACKINGS = {kind.__name__: kind for kind in (Verbatim, MatrixPacking, DepthwisePacking)}
+@dataclass(frozen=True)
+class PanelPacking:
+    """Rows of 32-bit words as [panel, word, row], with 32 rows to a panel, padded with zeros.
+
+    It is the one layout of narrow weights and of their scales, which every kernel can read.
+    """
+
+    rows: int
+    words: int
+    flips: int = 0
+    """The bits of each byte to invert, which makes signed fields unsigned."""
+    as_floats: bool = False
+    """Each element becomes a float32."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(np.float32 if self.as_floats else np.uint32)
+
+    @property
+    def nbytes(self) -> int:
+        return -(-self.rows // _PANEL_ROWS) * _PANEL_ROWS * self.words * 4
+
+    def pack(self, data: Array) -> Iterator[Array]:
+        most_rows = _PANEL_ROWS * max(PIECE_BYTES // (_PANEL_ROWS * self.words * 4), 1)
+        for first in range(0, self.rows, most_rows):
+            part = data[first : first + most_rows]
+            part = np.ascontiguousarray(part, np.float32 if self.as_floats else None).view(np.uint8)
+            missing = (0, -len(part) % _PANEL_ROWS), (0, 4 * self.words - part.shape[1])
+            part = np.pad(part, missing) if np.any(missing) else part
+            words = part.view(np.uint32).reshape(-1, _PANEL_ROWS, self.words).transpose(0, 2, 1)
+            yield np.bitwise_xor(words, np.uint32(self.flips * 0x01010101), order="C")
+
+
+Reordering = MatrixPacking | DepthwisePacking | PanelPacking
+
+PACKINGS = {kind.__name__: kind for kind in (Verbatim, *get_args(Reordering))}
 """By the names under which cached plans record them."""
 
 

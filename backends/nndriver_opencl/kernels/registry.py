@@ -4,16 +4,21 @@ from collections.abc import Callable
 
 from nndriver.graph.ir import Node
 from nndriver_opencl.kernels.operators import (
+    attention,
     convolution,
     depthwise,
     detection,
     elementwise,
     fixed_point,
     movement,
+    narrow,
     reduction,
     regions,
     resize,
+    update,
 )
+from nndriver_opencl.kernels.operators.matrix_vector import is_matrix_vector, matrix_vector_kernel
+from nndriver_opencl.kernels.operators.norm import NORMS, norm_kernel
 from nndriver_opencl.kernels.operators.softmax import softmax_kernel
 from nndriver_opencl.kernels.operators.top import top_kernel
 from nndriver_opencl.kernels.syntax import widest
@@ -29,6 +34,8 @@ EMITTERS: dict[str, Emitter] = {
     **dict.fromkeys(reduction.REDUCTIONS, reduction.emit),
     "DEPTHWISE_CONV_2D": depthwise.emit,
     "RESIZE_BILINEAR": resize.emit,
+    narrow.GATHER: narrow.emit_gather,
+    attention.MERGE: attention.emit_merge,
 }
 
 ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
@@ -38,6 +45,15 @@ ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
     "DEPTHWISE_CONV_2D": depthwise.depthwise_kernel,
     "SOFTMAX": softmax_kernel,
     "SELECT_BOXES": detection.selection_kernel,
+    **dict.fromkeys(NORMS, norm_kernel),
+    attention.OPERATOR: attention.attention_kernel,
+    update.OPERATOR: update.update_kernel,
+}
+
+_REFUSALS = {
+    attention.OPERATOR: attention.refusal,
+    narrow.PRODUCT: narrow.refusal,
+    narrow.GATHER: narrow.refusal,
 }
 
 _LONGEST_INLINE_REDUCTION = 16
@@ -47,6 +63,8 @@ def missing_kernel(node: Node) -> str | None:
     """Why there is none for the node, or None."""
     if node.op == detection.OPERATOR:
         return detection.refusal(node)
+    if node.op in _REFUSALS and not node.late:
+        return _REFUSALS[node.op](node)
     known = node.op in EMITTERS or node.op in ANCHORS
     return None if known else f"there is no OpenCL kernel for {node.op}"
 
@@ -60,6 +78,8 @@ def is_anchor(node: Node) -> bool:
 
 def write_kernel(group: Group, target: Target) -> Kernel:
     writer = KernelWriter(group, target, EMITTERS)
+    if group.anchor is not None and is_matrix_vector(group.anchor):
+        return matrix_vector_kernel(writer, group.anchor)
     if group.anchor is not None:
         return ANCHORS[group.anchor.op](writer, group.anchor)
     width = widest(group.output.size)

@@ -12,7 +12,7 @@ from nndriver.errors import DriverError
 from nndriver.graph.ir import Node, Tensor
 from nndriver.model.types import Array
 from nndriver_opencl.kernels import syntax
-from nndriver_opencl.kernels.packing import DepthwisePacking, MatrixPacking, Weight
+from nndriver_opencl.kernels.packing import Reordering, Weight
 from nndriver_opencl.kernels.rendering import render
 from nndriver_opencl.kernels.syntax import from_raw, raw_type, storage_type, to_raw, value_type
 from nndriver_opencl.kernels.tiling.cost import default_tiling
@@ -53,6 +53,8 @@ class Target:
     """The constants that belong in the weight store, each with its number."""
     variables: Mapping[Tensor, VariableBuffer] = field(default_factory=dict)
     """The tensors that lie in a variable's own buffer."""
+    patched: frozenset[Tensor] = frozenset()
+    """New values of variables whose buffers hold the old ones, so that only a slice is written."""
 
     def as_stored(self, tensor: Tensor) -> Tensor:
         return self.halves.get(tensor, tensor)
@@ -75,7 +77,15 @@ class Parameter:
 
     type: str
     buffer: str
-    """Where the tensor lies: "arena", the plan's own "constants", or a buffer that is "bound"."""
+    """Where the tensor lies: "arena", the plan's own "constants", a "weight" or a "variable"."""
+
+    @property
+    def is_bound(self) -> bool:
+        return self.buffer in ("weight", "variable")
+
+    @property
+    def is_constant(self) -> bool:
+        return self.buffer in ("weight", "constants")
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +135,7 @@ class KernelWriter:
         self._functions: list[str] = []
         self._readers: dict[tuple[Tensor, int], str] = {}
         self._constants: dict[tuple[Node, str], Tensor] = {}
+        self._packed: dict[tuple[Tensor, Reordering], Tensor] = {}
         self._bindings: dict[Tensor, Binding] = {}
 
     def constant(self, node: Node, purpose: str, make: Callable[[], Array]) -> Tensor:
@@ -134,10 +145,10 @@ class KernelWriter:
             self._constants[node, purpose] = Tensor(array.dtype, array.shape, data=array)
         return self._constants[node, purpose]
 
-    def packed(self, node: Node, packing: MatrixPacking | DepthwisePacking) -> Tensor:
-        """The node's weights in that layout. Large ones are packed only if the store lacks them."""
-        weights, dtype = node.inputs[1], packing.dtype
-        if (node, "weights") not in self._constants:
+    def packed(self, weights: Tensor, packing: Reordering) -> Tensor:
+        """A constant in that layout. A large one is packed only if the store lacks it."""
+        dtype = packing.dtype
+        if (weights, packing) not in self._packed:
             packed = Tensor(dtype, (packing.nbytes // dtype.itemsize,))
             if weights in self.target.weights:
                 self._bindings[packed] = Weight(self.target.weights[weights], packing)
@@ -145,8 +156,8 @@ class KernelWriter:
                 assert weights.data is not None
                 content = b"".join(piece.tobytes() for piece in packing.pack(weights.data))
                 packed = replace(packed, data=np.frombuffer(content, dtype))
-            self._constants[node, "weights"] = packed
-        return self._constants[node, "weights"]
+            self._packed[weights, packing] = packed
+        return self._packed[weights, packing]
 
     def stored(self, tensor: Tensor) -> Tensor | None:
         """The tensor as it lies in memory, or None if it is empty or this kernel computes it."""
@@ -195,12 +206,12 @@ class KernelWriter:
 
     def read_after(self, node: Node, tensor: Tensor, width: int, index: str) -> str:
         """Like `read`, for a tensor that follows element by element from the node's `result`."""
-        chain, link = set(), node.output
-        while link is not tensor:
-            link = next(each.output for each in self.group.nodes if link in each.inputs)
-            chain.add(link)
+        chain = {node.output}
+        for each in self.group.nodes:  # An epilogue's nodes are in order, after their anchor.
+            if tensor not in chain and not chain.isdisjoint(each.inputs):
+                chain.add(each.output)
         inner = copy.copy(self)  # It adds to the same arguments and functions.
-        inner.group = replace(self.group, anchor=node, epilogue=frozenset(chain))
+        inner.group = replace(self.group, anchor=node, epilogue=frozenset(chain - {node.output}))
         inner._readers = {}
         return inner.read(tensor, width, index)
 
@@ -301,7 +312,7 @@ class KernelWriter:
 
     def _buffer_of(self, tensor: Tensor) -> str:
         if tensor in self._bindings:
-            return "bound"
+            return "weight" if isinstance(self._bindings[tensor], Weight) else "variable"
         return "arena" if tensor.data is None else "constants"
 
     def _load(self, tensor: Tensor, width: int, index: str) -> str:

@@ -21,7 +21,7 @@ from nndriver_opencl.kernels.frames import (
 from nndriver_opencl.kernels.packing import PACKINGS, Weight
 from nndriver_opencl.kernels.writer import FAULT, Binding, Kernel, VariableBuffer
 from nndriver_opencl.planning import work
-from nndriver_opencl.planning.launches import awaited_steps, share_launches
+from nndriver_opencl.planning.launches import share_launches
 from nndriver_opencl.planning.schedule import Schedule
 from nndriver_opencl.targets.hardware import ALIGNMENT
 
@@ -65,6 +65,8 @@ class VariableSlot(NamedTuple):
     output: int | None
     offset: int | None
     """Of its new value in the arena. None if there is none, or a kernel writes it in place."""
+    is_patched: bool
+    """A kernel writes just a slice of the new value, so its buffer must start as the old one."""
 
 
 @dataclass(frozen=True)
@@ -121,9 +123,9 @@ def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
     bindings: list[Binding] = [*weights, *buffers]
     positions = {binding: position for position, binding in enumerate(bindings)}
     launches, constants_size = [], schedule.constants_size
-    for steps in share_launches(kernels, fewest_launches):
-        if steps[0].target.hardware.persistent:
-            launches.append(_persistent_launch(steps, schedule, positions, constants_size))
+    for steps, awaited in share_launches(kernels, offsets, fewest_launches):
+        if awaited:
+            launches.append(_persistent_launch(steps, awaited, schedule, positions, constants_size))
             constants_size += PLACE_BYTES * len(launches[-1].bindings)
         else:
             launches.append(_lone_launch(steps[0], schedule, positions))
@@ -170,6 +172,7 @@ def _variable_slot(variable: Variable, schedule: Schedule) -> VariableSlot:
         None if old is None else schedule.inputs.index(old),
         None if new is None else schedule.outputs.index(new),
         None if new is None else schedule.offsets.get(new),
+        variable in schedule.patched,
     )
 
 
@@ -191,9 +194,13 @@ def _lone_launch(kernel: Kernel, schedule: Schedule, positions: dict[Binding, in
 
 
 def _persistent_launch(
-    steps: list[Kernel], schedule: Schedule, positions: dict[Binding, int], places_offset: int
+    steps: list[Kernel],
+    awaited: list[list[int]],
+    schedule: Schedule,
+    positions: dict[Binding, int],
+    places_offset: int,
 ) -> Launch:
-    hardware, awaited = steps[0].target.hardware, awaited_steps(steps, schedule.offsets)
+    hardware = steps[0].target.hardware
     return Launch(
         PERSISTENT_NAME,
         persistent_source(steps, awaited, schedule.offsets, places_offset, hardware),

@@ -7,7 +7,9 @@ from itertools import groupby
 import numpy as np
 
 from nndriver.graph.ir import Graph, Tensor, Variable
+from nndriver_opencl.kernels.operators import attention
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS
+from nndriver_opencl.kernels.operators.matrix_vector import is_matrix_vector
 from nndriver_opencl.kernels.packing import stored_constants
 from nndriver_opencl.kernels.registry import write_kernel
 from nndriver_opencl.kernels.tiling.cost import default_tiling
@@ -21,7 +23,7 @@ from nndriver_opencl.kernels.writer import (
 )
 from nndriver_opencl.planning.arena import Block, aligned, plan_arena
 from nndriver_opencl.planning.fusion import fuse
-from nndriver_opencl.planning.variables import updates_in_place
+from nndriver_opencl.planning.variables import patches_in_place, updates_in_place
 from nndriver_opencl.planning.work import is_short, outside_tensors
 from nndriver_opencl.targets.hardware import Hardware
 
@@ -46,6 +48,8 @@ class Schedule:
     outputs: tuple[Tensor, ...]
     """So do these."""
     variables: tuple[Variable, ...]
+    patched: frozenset[Variable] = frozenset()
+    """Kernels write only a slice of these, into a buffer that must hold the old value."""
 
 
 def schedule(
@@ -53,7 +57,7 @@ def schedule(
 ) -> Schedule:
     storage: dict[Tensor, Tensor] = {}
     groups, inputs, outputs = [], set(graph.inputs), set(graph.outputs)
-    for group in fuse(graph):
+    for group in fuse(graph, hardware):
         source = _reshaped_tensor(group)
         owner = storage.get(source, source) if source else None
         leaves_as_it_came = owner in inputs and group.output in outputs
@@ -65,17 +69,33 @@ def schedule(
     storage = {halves.get(view, view): halves.get(owner, owner) for view, owner in storage.items()}
 
     weights = {tensor: number for number, tensor in enumerate(stored_constants(graph))}
-    buffers = _variable_buffers(graph, storage, written=())
-    launched = Target(hardware, choose_tiling, graph.allows_half, halves, weights, buffers)
+    patches = patches_in_place(graph, groups, storage)
+    while True:
+        buffers = _variable_buffers(graph, storage, written=set(patches.values()))
+        launched = Target(
+            hardware, choose_tiling, graph.allows_half, halves, weights, buffers, frozenset(patches)
+        )
+        kernels = _write_all(groups, launched)
+        # A slice cannot be taken back, so it is written in place only once nothing can fault.
+        last_fault = max((n for n, kernel in enumerate(kernels) if kernel.faults), default=-1)
+        too_early = {kernel.output for kernel in kernels[: last_fault + 1]} & patches.keys()
+        if not too_early:
+            break
+        patches = {new: variable for new, variable in patches.items() if new not in too_early}
+    if graph.variables:
+        kernels = _writing_in_place(graph, kernels, storage, launched)
+    laid_out = lay_out(kernels, storage, graph.inputs, graph.outputs, graph.variables)
+    return replace(laid_out, patched=frozenset(patches.values()))
+
+
+def _write_all(groups: list[Group], launched: Target) -> list[Kernel]:
+    hardware, kernels = launched.hardware, []
     persistent = replace(launched, hardware=hardware.within_persistent_kernel())
-    kernels = []
     for short, run in groupby(groups, lambda group: is_short(group, launched)):
         members = list(run)
         share_a_launch = short and len(members) > 1 and hardware.resident_groups
         kernels += [write_kernel(g, persistent if share_a_launch else launched) for g in members]
-    if graph.variables:
-        kernels = _writing_in_place(graph, kernels, storage, launched)
-    return lay_out(kernels, storage, graph.inputs, graph.outputs, graph.variables)
+    return kernels
 
 
 def _variable_buffers(
@@ -96,7 +116,7 @@ def _writing_in_place(
 ) -> list[Kernel]:
     """Writes again, as lone kernels, all that touch a new value which is written in place."""
     order, in_place = updates_in_place(graph, kernels, storage)
-    buffers = _variable_buffers(graph, storage, in_place.values())
+    buffers = _variable_buffers(graph, storage, set(in_place.values())) | dict(launched.variables)
     target, moved = replace(launched, variables=buffers), buffers.keys() - launched.variables.keys()
     return [k if moved.isdisjoint(k.arguments) else write_kernel(k.group, target) for k in order]
 
@@ -105,14 +125,16 @@ def _halves(
     graph: Graph, groups: list[Group], storage: dict[Tensor, Tensor]
 ) -> dict[Tensor, Tensor]:
     """A float16 twin for each float32 tensor that the caller never sees, and that a layer with
-    weights writes or reads. Others, such as a variance's squares, may need their range.
+    weights and many rows writes or reads. Others, such as a variance's squares or attention's
+    partial sums, may need their range.
     """
     owners = {
         storage.get(tensor, tensor)
         for group in groups
-        if any(node.op in _WEIGHTED for node in group.nodes)
+        if any(node.op in _WEIGHTED and not is_matrix_vector(node) for node in group.nodes)
         for tensor in (*outside_tensors(group), group.output)
     } - {storage.get(tensor, tensor) for tensor in (*graph.inputs, *graph.outputs)}
+    owners -= {n.inputs[0] for group in groups for n in group.nodes if n.op == attention.MERGE}
     return {
         tensor: replace(tensor, dtype=np.dtype(np.float16))
         for tensor in (*(group.output for group in groups), *storage)

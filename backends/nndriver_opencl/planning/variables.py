@@ -8,8 +8,35 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from nndriver.graph.ir import Graph, Tensor, Variable
+from nndriver_opencl.kernels.operators import update
 from nndriver_opencl.kernels.registry import ELEMENTWISE
 from nndriver_opencl.kernels.writer import Group, Kernel
+
+
+def patches_in_place(
+    graph: Graph, groups: Sequence[Group], owners: Mapping[Tensor, Tensor]
+) -> dict[Tensor, Variable]:
+    """The results of the updates that need write only their slice, each with its variable.
+
+    Nothing else reads the old value, so a run that is redone after a stall writes the same again.
+    """
+
+    def owner(tensor: Tensor) -> Tensor:
+        return owners.get(tensor, tensor)
+
+    uses = Counter(map(owner, graph.outputs))
+    by_result = {owner(each.new): each for each in graph.variables if each.new is not None}
+    reads = Counter(owner(t) for group in groups for node in group.nodes for t in node.inputs)
+    return {
+        node.output: variable
+        for group in groups
+        if (node := group.anchor)
+        and node.op == update.OPERATOR
+        and (variable := by_result.get(node.output))
+        and owner(node.inputs[0]) is variable.old
+        and node.inputs[1].size
+        and reads[variable.old] == uses[node.output] == 1
+    }
 
 
 def updates_in_place(
@@ -33,6 +60,7 @@ def updates_in_place(
         if (variable := by_result.get(kernel.output))
         and returned[kernel.output] == 1
         and not kernel.faults
+        and kernel.output not in kernel.target.patched
         and _reads_only_what_it_writes(
             kernel.group, {each for each in kernel.arguments if owner(each) is variable.old}
         )

@@ -4,7 +4,9 @@ import math
 
 from nndriver.graph.ir import Node, Tensor
 from nndriver.operators.attributes import Window
+from nndriver_opencl.kernels.operators import attention, narrow
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS, depth_of
+from nndriver_opencl.kernels.operators.norm import NORMS
 from nndriver_opencl.kernels.operators.reduction import term_count
 from nndriver_opencl.kernels.registry import ELEMENTWISE
 from nndriver_opencl.kernels.writer import Group, Target
@@ -17,12 +19,15 @@ _TENSOR_CORE_GAIN = 4
 
 
 def _arithmetic(node: Node) -> int:
+    if node.op == attention.OPERATOR:
+        shape = attention.shape_of(node)
+        return 2 * shape.heads * shape.queries * shape.keys * (shape.depth + shape.value_depth)
     if node.op in PRODUCTS:
         each = 2 * depth_of(node)
     elif node.op == "DEPTHWISE_CONV_2D":
         each = 2 * math.prod(node.attributes_as(Window).size)
     else:
-        each = term_count(node) or (node.op in ELEMENTWISE or node.op == "SOFTMAX")
+        each = term_count(node) or (node.op in ELEMENTWISE or node.op in ("SOFTMAX", *NORMS))
     return each * node.output.size
 
 
@@ -37,13 +42,24 @@ def outside_tensors(group: Group) -> list[Tensor]:
 
 
 def bytes_moved(group: Group, target: Target) -> int:
-    return sum(target.as_stored(t).nbytes for t in (*outside_tensors(group), group.output))
+    sizes = {t: target.as_stored(t).nbytes for t in (*outside_tensors(group), group.output)}
+    for node in group.nodes:
+        if node.output in target.patched:
+            sizes[node.inputs[0]], sizes[node.output] = 0, node.inputs[1].nbytes
+        elif node.op in ("GATHER", narrow.GATHER):
+            for table in sizes.keys() & (
+                node.inputs[:1] if node.op == "GATHER" else node.inputs[1:]
+            ):
+                sizes[table] = min(sizes[table], node.output.nbytes)
+    return sum(sizes.values())
 
 
 def is_short(group: Group, target: Target) -> bool:
     """Whether it is quicker as a step of a persistent kernel."""
     hardware = target.hardware
-    narrow = target.half or group.output.dtype.itemsize < 4
-    gain = _TENSOR_CORE_GAIN if narrow and hardware.has_tensor_cores else 1
+    is_narrow = target.half or group.output.dtype.itemsize < 4
+    # Attention's powers take as long as its products, and it needs more registers than a step has.
+    is_narrow &= all(node.op != attention.OPERATOR for node in group.nodes)
+    gain = _TENSOR_CORE_GAIN if is_narrow and hardware.has_tensor_cores else 1
     units = arithmetic(group) / gain / _SHORT_ARITHMETIC
     return units + bytes_moved(group, target) / _SHORT_BYTES < hardware.compute_units

@@ -97,6 +97,7 @@ class OpenCLDevice:
             has_ptx=has_ptx,
             has_tensor_cores=has_ptx and self._computes(_TENSOR_CORE_PROBE, threads=WARP),
             resident_groups=device.max_compute_units if has_ptx else 0,
+            parameter_bytes=device.max_parameter_size,
         )
 
     def is_lost(self) -> bool:

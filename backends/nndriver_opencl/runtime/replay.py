@@ -105,7 +105,8 @@ class PersistentLaunch(LoneLaunch):
         self._select(0, len(launch.awaited))
         if sources := _sources(places):
             # A driver tracks every buffer of every launch, so each argument not in use is null.
-            given = iter([sources[0], *(sources if len(sources) > 1 else [])])
+            needs_blocks = len(sources) > 1 or isinstance(sources[0], int)
+            given = iter([sources[0], *(sources if needs_blocks else [])])
             for position in range(_BOUND, _BOUND + 1 + len(places)):
                 self._bind_buffer(position, next(given, None))
 

@@ -33,6 +33,11 @@ class VariableBuffers:
             target = targets[slot.output] if targets and slot.output is not None else None
             if isinstance(old, OpenCLTensor):
                 new = old if slot.output is None else target or self._stand_in(slot)
+                if slot.is_patched and new is not old:
+                    copy = cl.enqueue_copy(
+                        self._queue, new.buffer, old.buffer, byte_count=new.nbytes
+                    )
+                    copy.wait()
                 bindings.append((old, new))
                 continue
             new = target or self._stand_in(slot)

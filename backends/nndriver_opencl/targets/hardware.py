@@ -21,6 +21,8 @@ class Hardware:
     """How many groups a persistent kernel has. 0 where groups may not see each other's stores."""
     persistent: bool = False
     """The kernel being written is a stage of a persistent one, and so has its group size."""
+    parameter_bytes: int = 1024
+    """For all the arguments of a kernel."""
 
     def within_persistent_kernel(self) -> "Hardware":
         return replace(self, persistent=True)

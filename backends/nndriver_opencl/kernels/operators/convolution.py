@@ -10,8 +10,9 @@ from dataclasses import replace
 import numpy as np
 
 from nndriver.graph.ir import Node, Tensor
-from nndriver.operators.attributes import Window
+from nndriver.operators.attributes import NarrowWeights, Window
 from nndriver_opencl.kernels.arithmetic import finisher, sum_type
+from nndriver_opencl.kernels.operators import narrow
 from nndriver_opencl.kernels.operators.depthwise import tile_function
 from nndriver_opencl.kernels.packing import (
     MatrixPacking,
@@ -30,10 +31,18 @@ from nndriver_opencl.kernels.syntax import (
 from nndriver_opencl.kernels.tiling.layouts import Layout, Operands, Product
 from nndriver_opencl.kernels.writer import Kernel, KernelWriter
 
-PRODUCTS = ("CONV_2D", "FULLY_CONNECTED", "MATMUL")
+PRODUCTS = ("CONV_2D", "FULLY_CONNECTED", "MATMUL", narrow.PRODUCT)
+
+
+def _run_of(node: Node) -> int:
+    """How many neighbouring terms of a sum are neighbours in the input."""
+    options = node.attributes
+    return options.depth if isinstance(options, NarrowWeights) else node.inputs[1].shape[-1]
 
 
 def depth_of(node: Node) -> int:
+    if node.op == narrow.PRODUCT:
+        return _run_of(node)
     return math.prod(node.inputs[1].shape[2 if node.op == "MATMUL" else 1 :])
 
 
@@ -51,7 +60,7 @@ def _is_pointwise(node: Node) -> bool:
 def product_of(writer: KernelWriter, node: Node) -> Product:
     source, weights = node.inputs[:2]
     channels = node.output.shape[-1]
-    loads, longest_run = 4 // widest(weights.shape[-1]), 0
+    loads, longest_run = 4 // widest(_run_of(node)), 0
     if fused := _fused_depthwise(writer):
         loads *= 2 * math.prod(fused.attributes_as(Window).size)
         if fused.output.shape == source.shape and source.shape[3] % 4 == 0 and _is_pointwise(node):
@@ -69,7 +78,7 @@ def product_of(writer: KernelWriter, node: Node) -> Product:
     stored, stored_quads = writer.stored(source), 0
     element_bytes = {Operands.BYTE: 1, Operands.HALF: 2, Operands.FLOAT: 4}.get(operands)
     if stored is not None and stored.dtype.itemsize == element_bytes:
-        stored_quads = math.gcd(weights.shape[-1], 16 // stored.dtype.itemsize) // 4
+        stored_quads = math.gcd(_run_of(node), 16 // stored.dtype.itemsize) // 4
     return Product(
         node.output.size // channels // batches,
         ceil_div(depth_of(node), 4),
@@ -87,13 +96,18 @@ def product_of(writer: KernelWriter, node: Node) -> Product:
 def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
     shape = product_of(writer, node)
     layout = Layout(shape, writer.target.choose_tiling(shape, writer.hardware), writer.hardware)
-    source, weights, bias = node.inputs
+    source, weights, *_, bias = node.inputs
     input_zero = signed_zero(source) if shape.bytewise else 0
     if shape.bytewise and shape.packed:
         folded = bias_with_input_zero(bias, input_zero, weights, axis=0)
         bias, input_zero = writer.constant(node, "bias", folded.copy), 0
-    if packing := MatrixPacking.of(weights, layout) if shape.packed else None:
-        weight_source = writer.pointer(writer.packed(node, packing))
+    matrix, packing, weight_source, scales = None, None, None, None
+    if node.op == narrow.PRODUCT:
+        matrix = narrow.NarrowMatrix(writer, node)
+        scales = matrix.scales if matrix.blocks == 1 else None
+    elif shape.packed:
+        packing = MatrixPacking.of(weights, layout)
+        weight_source = writer.pointer(writer.packed(weights, packing))
     else:
         weight_source = _quad_function(writer, node, layout, weights, "channel", window=None)
 
@@ -110,13 +124,14 @@ def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
         sum_type=sum_type(node, 4),
         unit_type=_unit_type(node, layout),
         input_zero=input_zero,
-        weight_zero=signed_zero(weights),
+        weight_zero=0 if matrix else signed_zero(weights),
         flips_signs=bool(shape.stored_quads and sign_offset(source)),
         gather=(_depthwise_gatherer if shape.longest_run else _gatherer)(writer, node, layout),
         weight_source=weight_source,
         packing=packing,
+        narrow=matrix,
         output_type=value_type(writer.group.output, 4),
-        **_finisher_and_storer(writer, node, bias),
+        **_finisher_and_storer(writer, node, bias, scales),
     )
     return replace(kernel, layout=layout)
 
@@ -181,7 +196,7 @@ def _quad_function(
         source=source,
         row=row,
         depth=depth_of(node),
-        width=widest(node.inputs[1].shape[-1]),
+        width=widest(_run_of(node)),
         scalar=value_type(source),
         layout=layout,
         sign_offset=sign_offset(source),
@@ -191,7 +206,9 @@ def _quad_function(
     return writer.function("gather", _unit_type(node, layout), parameters, body, large=True)
 
 
-def _finisher_and_storer(writer: KernelWriter, node: Node, bias: Tensor) -> dict[str, str]:
+def _finisher_and_storer(
+    writer: KernelWriter, node: Node, bias: Tensor, scales: Tensor | None
+) -> dict[str, str]:
     """Functions of a pixel and a quad of channels. Apart, many can load before any stores."""
     channels, output = node.output.shape[-1], writer.group.output
     width, quad = widest(channels), value_type(output, 4)
@@ -202,7 +219,7 @@ def _finisher_and_storer(writer: KernelWriter, node: Node, bias: Tensor) -> dict
         kind=value_type(node.output, width),
         output_type=value_type(output, width),
         quad_type=quad,
-        finish=finisher(writer, node, width, bias),
+        finish=finisher(writer, node, width, bias, scales),
     )
     storing = writer.render("store_quad", channels=channels, width=width)
     place = "uint pixel, uint channel"

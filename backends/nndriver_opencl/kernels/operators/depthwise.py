@@ -49,7 +49,7 @@ def tile_function(writer: KernelWriter, node: Node, width: int, columns: int) ->
         folded = bias_with_input_zero(bias, source.zero_point, weights, axis=3)
         bias = writer.constant(node, "bias", folded.copy)
         packing = DepthwisePacking(weights.shape[3], 4 * weights.size, weights.zero_point)
-        weights = writer.packed(node, packing)
+        weights = writer.packed(node.inputs[1], packing)
     if stored is not None:
         raw = "int" if bytewise else raw_type(stored, width)
         zero = repeated_byte(source.zero_point) if bytewise else str(source.zero_point)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from nndriver.backend.contract import INDEX_OUT_OF_RANGE
-from nndriver.graph.ir import Node
+from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import CONCATENATION_GUARD_BITS
 from nndriver.operators.attributes import Axis, Blocks, Gather, Pad, Slice, Transpose
 from nndriver_opencl.kernels.arithmetic import requantized
@@ -52,9 +52,10 @@ def _tile(writer: KernelWriter, node: Node, width: int) -> str:
     return f"return {writer.read_strided(source, width, shape, strides)};"
 
 
-def _checked_index(writer: KernelWriter, node: Node, name: str, position: str, extent: int) -> str:
+def checked_index(
+    writer: KernelWriter, node: Node, indexes: Tensor, name: str, position: str, extent: int
+) -> str:
     """Declares `name` as an element of the node's indexes. A bad one fails the run, and reads 0."""
-    indexes = node.inputs[1]
     value = writer.read(indexes, 1, position)
     if indexes.data is not None and np.all((indexes.data >= 0) & (indexes.data < extent)):
         return f"const uint {name} = {value};"
@@ -74,8 +75,8 @@ def _gather(writer: KernelWriter, node: Node, width: int) -> str | None:
         return None
     count = indexes.size // batches
     batch, row, number, rest = coordinates("i", (batches, outer, count, inner))
-    declaration = _checked_index(
-        writer, node, "at", flat_index([batch, number], (batches, count)), extent
+    declaration = checked_index(
+        writer, node, indexes, "at", flat_index([batch, number], (batches, count)), extent
     )
     index = flat_index([batch, row, "at", rest], (batches, outer, extent, inner))
     return f"{declaration}\nreturn {writer.read(source, width, index)};"
@@ -88,8 +89,13 @@ def _gather_nd(writer: KernelWriter, node: Node, width: int) -> str | None:
         return None
     number, rest = coordinates("i", (node.output.size // inner, inner))
     lines = [
-        _checked_index(
-            writer, node, f"at{axis}", f"{number} * {depth} + {axis}", source.shape[axis]
+        checked_index(
+            writer,
+            node,
+            node.inputs[1],
+            f"at{axis}",
+            f"{number} * {depth} + {axis}",
+            source.shape[axis],
         )
         for axis in range(depth)
     ]

@@ -1,1 +1,1 @@
-"""How a matrix product is divided among threads, and what each division costs."""
+"""How products and attention are divided among threads, and what each division costs."""

@@ -15,7 +15,7 @@ from nndriver_opencl.targets.hardware import Hardware
 
 WARP = 32
 _LOCAL_BYTES = 40 * 1024  # More would leave a GPU too few groups in flight.
-_REGISTER_FILE = 65536
+REGISTER_FILE = 65536
 _MOST_REGISTERS = 224
 
 
@@ -142,7 +142,7 @@ class Layout:
         weights = step_registers * max(self.steps_ahead, min(self.turns * self.chunks, 2))
         self.registers = 24 + tiling.sums_per_thread * sum_bytes // 4 + weights + 2 * staged
         self.fits = self.local_bytes <= room and self.registers <= min(
-            _REGISTER_FILE // self.group_size, _MOST_REGISTERS
+            REGISTER_FILE // self.group_size, _MOST_REGISTERS
         )
 
     def _choose_chunks(self, room: int) -> None:

@@ -38,6 +38,8 @@ COLUMN(of_bytes, int4, BYTES)
 
 
 def with_plain_mma(source):
+    if "long4 tile" not in source:
+        return source[: source.index("#define MMA(")] + source[source.index("#define OWN") :]
     length = re.search(r"long4 tile\[(\d+)\]", source)[1]
     source = source.replace(f"tile[{length}]", f"tile[{length} + 512]")
     start, end = source.index("#define MMA("), source.index("#define OWN")

@@ -15,6 +15,7 @@ from nndriver_opencl.kernels import frames
 from nndriver_opencl.planning import launches
 from tests.backends.opencl.layers import KINDS, conv, depthwise
 from tests.backends.opencl.stateful_graphs import STEPS, assert_streams_agree, floats
+from tests.backends.opencl.transformers import assert_decodes, decoder
 from tests.support.models import (
     I32,
     NONE,
@@ -117,6 +118,12 @@ def test_a_stalled_run_updates_its_variable_once(
 @pytest.mark.parametrize("name", STEPS)
 def test_steps_read_variables_where_they_lie(persistent, opencl_backend, name):
     assert_streams_agree(opencl_backend, STEPS[name][0]())
+
+
+def test_a_decoder_is_one_launch(persistent, opencl_backend, monkeypatch):
+    monkeypatch.setattr(launches, "_FEWEST_STAGES", 16)
+    plan = assert_decodes(opencl_backend, decoder(1), steps=[70]).loaded.plan
+    assert len(plan.launches) == 1
 
 
 def test_a_fault_in_a_step_fails_only_that_run(persistent):

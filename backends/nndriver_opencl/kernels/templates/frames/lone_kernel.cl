@@ -7,7 +7,7 @@
 
 __kernel __attribute__((reqd_work_group_size({{ kernel.group_size }}, 1, 1)))
 void {{ kernel.name }}(__global uchar* arena, const __global uchar* constants
-    {%- for each in kernel.parameters %}{{ ", __global uchar* bound%d" % loop.index0 if each.buffer == "bound" }}{% endfor %}
+    {%- for each in kernel.parameters %}{{ ", __global uchar* bound%d" % loop.index0 if each.is_bound }}{% endfor %}
     {%- for each in kernel.parameters %}, uint t{{ loop.index0 }}{% endfor %})
 {
 {% for name, (kind, length) in kernel.local_arrays.items() %}
@@ -19,7 +19,7 @@ void {{ kernel.name }}(__global uchar* arena, const __global uchar* constants
 {% endif %}
     stage(
 {% for each in kernel.parameters %}
-        ({{ each.type }})({{ each.buffer }}{{ loop.index0 if each.buffer == "bound" }} + (size_t)t{{ loop.index0 }} * {{ alignment }}),
+        ({{ each.type }})({{ "bound" ~ loop.index0 if each.is_bound else each.buffer }} + (size_t)t{{ loop.index0 }} * {{ alignment }}),
 {% endfor %}
         get_group_id(0), get_local_id(0){% for name in kernel.local_arrays %}, {{ name }}{% endfor %});
 }

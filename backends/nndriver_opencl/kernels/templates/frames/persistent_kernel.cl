@@ -72,8 +72,9 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
             do {
                 stage_of_stage_{{ loop.index0 }}(
 {% for each in kernel.parameters %}
-{% if each.buffer == "bound" %}
-                    ({{ each.type }})(bound + distances[offsets[{{ loop.index0 }}]]),
+{% if each.is_bound %}
+{# A variable may change during the kernel, so its address must not follow from `bound`. #}
+                    ({{ each.type }})({{ "bound" if each.is_constant else "block0" }} + distances[offsets[{{ loop.index0 }}]]),
 {% else %}
                     ({{ each.type }})({{ each.buffer }} + (size_t)offsets[{{ loop.index0 }}] * {{ alignment }}),
 {% endif %}

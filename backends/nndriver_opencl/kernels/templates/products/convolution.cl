@@ -4,12 +4,17 @@
    the next chunk if it is only loaded, are fetched ahead of their use. #}
 {% set pixels, quads, ahead = tiling.pixels_per_thread, tiling.quads_per_thread, layout.steps_ahead %}
 {% set all_turns = layout.chunks * layout.turns %}
-{% set weight_type = "float4" if shape.operands == "float" else "int4" %}
+{% import "narrow_step.cl" as narrow_step %}
+{% set weight_type = "uint4" if narrow else "float4" if shape.operands == "float" else "int4" %}
+{% set cells = narrow and ceil_div(8 if tiling.tensor_cores else 4, narrow.word_terms) %}
+{% set held_loads = cells + (narrow.blocks > 1) + (narrow.zeros is not none) if narrow else layout.weight_loads %}
 {% set multiplies = "true" if tiling.threads == group_size else "thread < " ~ tiling.threads %}
 {% set quad_stride = 4 * tiling.channel_threads %}
 {% macro load_weights(target, turn) %}
 {
-{% if shape.packed and packing.is_common %}
+{% if narrow %}
+    {{ narrow_step.load(target, "(%s) * %d + slice" % (turn, tiling.slices), narrow, tiling, cells) | trim | indent(4) }}
+{% elif shape.packed and packing.is_common %}
 {% set panel, sharers = packing.channel_threads, 4 if tiling.tensor_cores else 1 %}
 {% set last_quad = packing.blocks * panel - 1 %}
     const uint step = ({{ turn }}) * {{ tiling.slices }} + slice;
@@ -101,7 +106,7 @@ int row_sums[{{ pixels }}] = {0};
 int4 weight_sums[{{ quads }}] = {0};
 {% endif %}
 {# A register that some thread never sets would stay reserved through every other stage. #}
-{{ weight_type }} weights[{{ ahead }}][{{ quads }}][{{ layout.weight_loads }}] = {0};
+{{ weight_type }} weights[{{ ahead }}][{{ quads }}][{{ held_loads }}] = {0};
 {{ "WAIT_FOR_INPUTS;" if not shape.packed }}
 if ({{ multiplies }}) {
     #pragma unroll
@@ -134,11 +139,15 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
             #pragma unroll
             for (uint held = 0; held < {{ ahead }}; ++held) {
                 const uint turn = first_turn + held, column = turn * {{ tiling.slices }} + slice;
+{% if narrow %}
+                {{ narrow_step.widen("weights[held]", "chunk * %d + column" % layout.chunk_steps, narrow, tiling, cells) | trim | indent(16) }}
+{% else %}
                 const {{ weight_type }} w[{{ quads }}][{{ layout.weight_loads }}] = {
 {% for quad in range(quads) %}
                     { {% for load in range(layout.weight_loads) %}weights[held][{{ quad }}][{{ load }}], {% endfor %}},
 {% endfor %}
                 };
+{% endif %}
 {% if all_turns > ahead %}
                 {{ load_weights("weights[held]", "min(chunk * %d + turn + %d, %du)" % (layout.turns, ahead, all_turns - 1)) | indent(16) }}
 {% endif %}

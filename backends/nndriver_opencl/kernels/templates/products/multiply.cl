@@ -33,7 +33,7 @@ for (uint each = 0; each < {{ tiling.pixels_per_thread }}; ++each) {
     sums[each][{{ quad }}] = dot_bytes4(a, w[{{ quad }}][0], sums[each][{{ quad }}]);
 {% else %}
 {% for term in range(4) %}
-{% if shape.operands == "half" %}
+{% if shape.operands == "half" and not narrow %}
     sums[each][{{ quad }}] += a.s{{ term }} * from_half4(w[{{ quad }}][{{ term // 2 }}].{{ "hi" if term % 2 else "lo" }});
 {% else %}
     sums[each][{{ quad }}] += a.s{{ term }} * {{ "convert_long4" if shape.operands == "wide" }}(w[{{ quad }}][{{ term }}]);

@@ -1,0 +1,138 @@
+"""Attention with an online softmax, so that its scores never reach device memory.
+
+Where there are too few queries to fill the device, the keys are split into parts. Each part then
+stores its weighted sum, its largest score and its sum of powers, and another node merges those.
+"""
+
+from dataclasses import replace
+
+from nndriver.graph.ir import OMITTED, Node, Tensor
+from nndriver.operators.attributes import Attention
+from nndriver_opencl.kernels.syntax import (
+    ceil_div,
+    coordinates,
+    float_literal,
+    strides_of,
+    weighted_sum,
+)
+from nndriver_opencl.kernels.tiling.attention import (
+    AttentionShape,
+    best_tile,
+    key_parts,
+    query_lanes,
+)
+from nndriver_opencl.kernels.writer import Kernel, KernelWriter
+from nndriver_opencl.targets.hardware import Hardware
+
+OPERATOR, MERGE = "ATTENTION", "MERGE_ATTENTION"
+_DEEPEST, _TYPICAL_TILE = 256, 32
+
+
+def refusal(node: Node) -> str | None:
+    depths = [each.shape[3] for each in node.inputs[1:3]]
+    if any(depth % 4 or depth > _DEEPEST for depth in depths) or not node.inputs[1].size:
+        return f"its heads are not a multiple of 4 wide, from 4 to {_DEEPEST}, or have no keys"
+    return None
+
+
+def shape_of(node: Node) -> AttentionShape:
+    query, _, value, _ = node.inputs
+    batches, queries, heads, depth = query.shape
+    parts = node.output.shape[3] if len(node.output.shape) == 5 else 1
+    return AttentionShape(batches * heads, queries, value.shape[1], depth, value.shape[3], parts)
+
+
+def expanded(node: Node, hardware: Hardware) -> list[Node]:
+    parts, (*rows, depth) = key_parts(shape_of(node), hardware), node.output.shape
+    if parts == 1:
+        return [node]
+    partial = replace(node.output, shape=(*rows, parts, depth + 4))
+    return [replace(node, outputs=(partial,)), replace(node, op=MERGE, inputs=(partial,))]
+
+
+def reads_of(node: Node, tensor: Tensor) -> int:
+    """About how many elements of that input the kernel reads."""
+    shape = shape_of(node)
+    passes = shape.queries if shape.has_few_queries else ceil_div(shape.queries, _TYPICAL_TILE)
+    of_keys = shape.keys * shape.widest * passes
+    counts = (
+        shape.queries * shape.depth * shape.parts,
+        of_keys,
+        of_keys,
+        shape.queries * shape.keys,
+    )
+    return shape.heads * sum(
+        n for n, each in zip(counts, node.inputs, strict=True) if each is tensor
+    )
+
+
+def emit_merge(writer: KernelWriter, node: Node, width: int) -> str:
+    (source,), depth = node.inputs, node.output.shape[3]
+    return writer.render("merge_parts", source=source, depth=depth, width=width)
+
+
+def _functions(writer: KernelWriter, node: Node, shape: AttentionShape) -> dict[str, str]:
+    """By the names that the templates use. `head` counts through all batches."""
+    (query, key, value, mask), options = node.inputs, node.attributes_as(Attention)
+    heads, groups = query.shape[2], key.shape[2]
+    batch, head = coordinates("head", (query.shape[0], heads))
+    functions = {}
+    for name, tensor, own in (
+        ("query", query, head),
+        ("key", key, f"{head} / {heads // groups}u"),
+        ("value", value, f"{head} / {heads // groups}u"),
+    ):
+        index = weighted_sum([batch, "row", own, "quad * 4"], strides_of(tensor.shape))
+        body = f"return {writer.read(tensor, 4, index)};"
+        functions[name] = writer.function(
+            name, "float4", "uint head, uint row, uint quad", body, large=True
+        )
+
+    score = f"product * {float_literal(options.scale)}"
+    if options.logit_cap:
+        cap = float_literal(options.logit_cap)
+        score = f"{cap} * tanh({score} / {cap})"
+    functions["score"] = writer.function("score", "float", "float product", f"return {score};")
+    added = "0"
+    if mask is not OMITTED:
+        strides = [s * (n > 1) for n, s in zip(mask.shape, strides_of(mask.shape), strict=True)]
+        added = writer.read(mask, 1, weighted_sum([batch, head, "row", "key"], strides))
+    functions["mask"] = writer.function(
+        "mask", "float", "uint head, uint row, uint key", f"return {added};", large=True
+    )
+    place = [batch, "row", head, "part"][: len(node.output.shape) - 1]
+    index = weighted_sum(place, strides_of(node.output.shape)[:-1])
+    functions["place"] = writer.function(
+        "place", "uint", "uint head, uint row, uint part", f"return {index};"
+    )
+    return functions
+
+
+def attention_kernel(writer: KernelWriter, node: Node) -> Kernel:
+    shape, hardware = shape_of(node), writer.hardware
+    values = {"shape": shape, **_functions(writer, node, shape)}
+    tile = None if shape.has_few_queries else best_tile(shape, hardware, writer.target.half)
+    if tile is not None:
+        local = {"tile": ("long4", ceil_div(tile.local_bytes, 32))}
+        return writer.finish(
+            tile.template, tile.groups, tile.group_size, local, tile=tile, **values
+        )
+    size, lanes = hardware.reducing_group_size, query_lanes(shape, hardware)
+    key_threads = min(size // lanes, shape.part_keys)
+    chunks = ceil_div(shape.part_keys, key_threads * (4 if lanes * 4 >= shape.widest else 2))
+    keys_per_thread = ceil_div(shape.part_keys, key_threads * chunks)
+    return writer.finish(
+        "one_query",
+        shape.heads * shape.queries * shape.parts,
+        size,
+        {
+            "products": ("float", size * keys_per_thread),
+            "maxima": ("float", key_threads),
+            "partial_sums": ("float4", key_threads * (shape.value_depth // 4 + 1)),
+        },
+        lanes=lanes,
+        key_threads=key_threads,
+        keys_per_thread=keys_per_thread,
+        chunks=chunks,
+        **values,
+    )

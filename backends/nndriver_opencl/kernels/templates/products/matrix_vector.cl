@@ -1,0 +1,124 @@
+{# A thread multiplies its slice of the depth, for a quad of channels and a few rows, and the slices'
+   sums meet in local memory. All that is constant is fetched before the wait for the inputs. #}
+{% set d = division %}
+{% set cells, quads = ceil_div(d.unit_terms, matrix.word_terms), d.unit_terms // 4 %}
+{% set is_blockwise = matrix.blocks > 1 %}
+{% set overhangs = d.turns * d.slices * d.unit_terms > matrix.depth %}
+{% macro within(term) %}{{ "min(%s, %du)" % (term, matrix.depth - 4) if overhangs else term }}{% endmacro %}
+{% macro fetch(turn) %}
+{
+    const uint unit = ({{ turn }}) * {{ d.slices }} + slice;
+{% for cell in range(cells) %}
+    cells[held][{{ cell }}] = {{ matrix.cell("quad", "unit * %du + %du" % (cells, cell)) }};
+{% endfor %}
+{% if is_blockwise %}
+    scales[held] = {{ matrix.of_block(matrix.scales, "quad", "unit * %d" % d.unit_terms) }};
+{% endif %}
+{% if matrix.zeros %}
+    zeros[held] = {{ matrix.of_block(matrix.zeros, "quad", "unit * %d" % d.unit_terms) }};
+{% endif %}
+{% for part in range(quads) if gain %}
+    gains[held][{{ part }}] = {{ writer.read(gain, 4, within("unit * %d + %d" % (d.unit_terms, 4 * part))) }};
+{% endfor %}
+}
+{%- endmacro %}
+const uint channel_thread = thread % {{ d.channel_threads }};
+const uint first_row = thread / {{ d.channel_threads }} % {{ d.row_threads }} * {{ d.rows_per_thread }};
+const uint slice = thread / {{ d.channel_threads * d.row_threads }};
+const uint quad = min(group * {{ d.channel_threads }} + channel_thread, {{ (matrix.rows - 1) // 4 }}u);
+__local float* columns = (__local float*)partial_sums;
+
+uint4 cells[{{ d.ahead }}][{{ cells }}] = {0};
+float4 scales[{{ d.ahead }}] = {0}, zeros[{{ d.ahead }}] = {0}, gains[{{ d.ahead }}][{{ quads }}] = {0};
+if (slice < {{ d.slices }}) {
+    #pragma unroll
+    for (uint held = 0; held < {{ d.ahead }}; ++held) {{ fetch("held") | indent(4) }}
+{% if matrix.scales and not is_blockwise %}
+    scales[0] = {{ matrix.of_block(matrix.scales, "quad", "0") }};
+{% endif %}
+}
+WAIT_FOR_INPUTS;
+
+if (slice < {{ d.slices }}) {
+    float4 sums[{{ d.rows_per_thread }}] = {0};
+    float squares[{{ d.rows_per_thread }}] = {0};
+    #pragma unroll 1
+    for (uint first_turn = 0; first_turn < {{ d.turns }}; first_turn += {{ d.ahead }}) {
+        #pragma unroll
+        for (uint held = 0; held < {{ d.ahead }}; ++held) {
+            const uint first_term = ((first_turn + held) * {{ d.slices }} + slice) * {{ d.unit_terms }};
+{% for part in range(quads) %}
+            {
+                const uint term = first_term + {{ 4 * part }};
+{% for term in range(4 * part, 4 * part + 4) %}
+                const float4 w{{ loop.index0 }} = {{ matrix.widened("cells[held][%d]" % (term // matrix.word_terms), term % matrix.word_terms, "zeros[held]", "scales[held]" if is_blockwise else none) }};
+{% endfor %}
+                {{ writer.unroll(d.rows_per_thread) }}
+                for (uint each = 0; each < {{ d.rows_per_thread }}; ++each) {
+                    const uint row = min(first_row + each, {{ rows - 1 }}u);
+                    float4 x = {{ writer.read(source, 4, "row * %d + %s" % (matrix.depth, within("term"))) }};
+{% if overhangs %}
+                    if (term >= {{ matrix.depth }}) x = 0;
+{% endif %}
+{% if epsilon %}
+                    squares[each] += dot(x, x);
+{% endif %}
+{% if gain %}
+                    x *= gains[held][{{ part }}];
+{% endif %}
+{% for term in range(4) %}
+                    sums[each] += x.s{{ term }} * w{{ term }};
+{% endfor %}
+                }
+            }
+{% endfor %}
+{% if d.turns > d.ahead %}
+            if (first_turn + {{ d.ahead }} < {{ d.turns }}) {{ fetch("first_turn + held + %d" % d.ahead) | indent(12) }}
+{% endif %}
+        }
+    }
+    #pragma unroll
+    for (uint each = 0; each < {{ d.rows_per_thread }}; ++each) {
+        partial_sums[slice * {{ d.columns // 4 }} + (first_row + each) * {{ d.channel_threads }} + channel_thread] =
+            sums[each]{{ " * scales[0]" if matrix.scales and not is_blockwise }};
+{% if epsilon %}
+        if (channel_thread == 0) columns[slice * {{ d.columns }} + {{ d.outputs }} + first_row + each] = squares[each];
+{% endif %}
+    }
+}
+barrier(CLK_LOCAL_MEM_FENCE);
+{% if parts < d.slices %}
+
+if (thread < {{ parts * d.columns }} && thread % {{ d.columns }} < {{ d.outputs + (d.rows if epsilon else 0) }}) {
+    float total = 0;
+    {{ writer.unroll(16) }}
+    for (uint turn = 0; turn < {{ ceil_div(d.slices, parts) }}; ++turn) {
+        const uint at = turn * {{ parts * d.columns }} + thread;
+        if (at < {{ d.slices * d.columns }}) total += columns[at];
+    }
+    columns[thread] = total;
+}
+barrier(CLK_LOCAL_MEM_FENCE);
+{% endif %}
+
+#pragma unroll 1
+for (uint slot = thread; slot < {{ 4 * d.channel_threads * rows }}; slot += {{ group_size }}) {
+    const uint row = slot / {{ 4 * d.channel_threads }};
+    const uint channel = group * {{ 4 * d.channel_threads }} + slot % {{ 4 * d.channel_threads }};
+    float total = 0, squares = 0;
+    {{ writer.unroll(16) }}
+    for (uint part = 0; part < {{ parts }}; ++part) {
+        total += columns[part * {{ d.columns }} + slot];
+{% if epsilon %}
+        squares += columns[part * {{ d.columns }} + {{ d.outputs }} + row];
+{% endif %}
+    }
+{% if epsilon %}
+    total *= rsqrt(squares * (1.0f / {{ matrix.depth }}) + {{ epsilon }});
+{% endif %}
+    if (channel < {{ matrix.rows }}) {
+        const uint i = row * {{ matrix.rows }} + channel;
+        const float result = {{ finish }}(TENSORS, total, channel);
+        {{ writer.store(1, "i") }}
+    }
+}

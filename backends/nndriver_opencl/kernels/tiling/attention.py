@@ -1,0 +1,191 @@
+"""How attention is divided among groups and threads."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+
+from nndriver_opencl.kernels.syntax import ceil_div, power_of_two_at_most
+from nndriver_opencl.kernels.tiling.layouts import REGISTER_FILE, WARP
+from nndriver_opencl.targets.hardware import Hardware
+
+_FEW_QUERIES = 4
+_LOCAL_BYTES, _MOST_REGISTERS = 45 * 1024, 192
+_MOST_PARTS, _FEWEST_KEYS, _FEWEST_TILED_KEYS = 16, 64, 256
+_LONG_SCORES = 40_000
+"""For each compute unit. With fewer, merging parts would cost more than idle units do."""
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """`heads` counts those of all batches, and the keys of each are split into `parts`."""
+
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    value_depth: int
+    parts: int
+
+    @property
+    def has_few_queries(self) -> bool:
+        return self.queries <= _FEW_QUERIES
+
+    @property
+    def part_keys(self) -> int:
+        return ceil_div(self.keys, self.parts)
+
+    @property
+    def widest(self) -> int:
+        return max(self.depth, self.value_depth)
+
+
+def key_parts(shape: AttentionShape, hardware: Hardware) -> int:
+    """Enough to give every compute unit work. No part is empty."""
+    rows, units = shape.heads * shape.queries, hardware.compute_units
+    if shape.has_few_queries:
+        wanted, most = units // rows, shape.keys // _FEWEST_KEYS
+    else:
+        wanted = 300 * units // rows if rows * shape.keys > _LONG_SCORES * units else 1
+        most = shape.keys // _FEWEST_TILED_KEYS
+    return max(min(wanted, most, _MOST_PARTS), 1)
+
+
+def query_lanes(shape: AttentionShape, hardware: Hardware) -> int:
+    """How many threads share a key, where a group takes one query."""
+    return power_of_two_at_most(min(shape.widest // 2 - 1, WARP, hardware.reducing_group_size))
+
+
+@dataclass(frozen=True)
+class QueryTile:
+    """A group takes `row_threads * rows_per_thread` queries, and their keys a chunk at a time.
+
+    The `lanes` threads of a row divide the chunk's keys, and then the columns of its values.
+    """
+
+    shape: AttentionShape
+    group_size: int
+    lanes: int
+    row_threads: int
+    rows_per_thread: int
+    keys_per_thread: int
+
+    template = "query_tile"
+
+    @property
+    def threads(self) -> int:
+        return self.lanes * self.row_threads
+
+    @property
+    def rows(self) -> int:
+        return self.row_threads * self.rows_per_thread
+
+    @property
+    def keys(self) -> int:
+        return self.lanes * self.keys_per_thread
+
+    @property
+    def chunks(self) -> int:
+        return ceil_div(self.shape.part_keys, self.keys)
+
+    @property
+    def groups(self) -> int:
+        return self.shape.heads * self.shape.parts * ceil_div(self.shape.queries, self.rows)
+
+    @property
+    def value_width(self) -> int:
+        return min(power_of_two_at_most(self.shape.value_depth // self.lanes), 4)
+
+    @property
+    def value_turns(self) -> int:
+        return ceil_div(self.shape.value_depth, self.value_width * self.lanes)
+
+    @property
+    def areas(self) -> tuple[int, ...]:
+        """In local memory, in units of 16 bytes: the keys and then their powers, the values, what
+        the lanes of a row exchange, and the queries. Odd strides keep rows in different banks.
+        """
+        stride = self.shape.depth // 4 | 1
+        keys = max(self.keys * stride, self.rows * (self.keys // 4 | 1))
+        values = self.keys * self.shape.value_depth // 4
+        return keys, values, self.rows * self.lanes // 4, self.rows * stride
+
+    @property
+    def local_bytes(self) -> int:
+        return 16 * sum(self.areas)
+
+    @property
+    def registers(self) -> int:
+        columns = self.value_width * self.value_turns
+        sums = self.rows_per_thread * (self.keys_per_thread + columns + 2)
+        return 40 + sums + 4 * max(self.keys_per_thread, columns)
+
+    @property
+    def cycles_per_warp(self) -> float:
+        """Of a compute unit, for a chunk: its arithmetic, or its reads of local memory."""
+        rows, keys, quads = self.rows_per_thread, self.keys_per_thread, self.shape.depth // 4
+        columns = self.value_width * self.value_turns
+        arithmetic = rows * (keys * (4 * quads + 16) + self.keys * columns + self.lanes + 16) / 4
+        reads = quads * (2 * rows + keys * max(self.lanes / 8, 2)) + rows * self.lanes / 2
+        reads += self.keys * (rows / 2 + columns * max(self.lanes / WARP, 0.5))
+        return max(arithmetic, reads) + min(arithmetic, reads) / 4
+
+
+@dataclass(frozen=True)
+class TensorCoreTile(QueryTile):
+    """A warp takes 32 queries: four for each team of four lanes, which divide every 32 keys."""
+
+    template = "tensor_core_tile"
+
+    @property
+    def areas(self) -> tuple[int, ...]:
+        """Keys by rows and values by columns, as halves, and two rounds of exchanges."""
+        keys = self.keys * 4 * (ceil_div(self.shape.depth, 32) | 1)
+        values = 8 * ceil_div(self.shape.value_depth, 8) * 4 * (self.keys // 32 | 1)
+        return keys, values, 2 * self.threads
+
+    @property
+    def registers(self) -> int:
+        return 76 + 16 * ceil_div(self.shape.depth, 32) + self.shape.value_depth
+
+    @property
+    def cycles_per_warp(self) -> float:
+        return self.keys * (3 + (self.shape.depth + self.shape.value_depth) / WARP)
+
+
+def _tiles(shape: AttentionShape, hardware: Hardware, half: bool) -> Iterator[QueryTile]:
+    size = hardware.group_size
+    for lanes, rows, keys in product((8, 16, 32), range(1, 9), range(1, 5)):
+        for threads in (size >> n for n in range(4 if hardware.persistent else 1)):
+            if threads >= lanes:
+                yield QueryTile(shape, size, lanes, threads // lanes, rows, keys)
+    if half and hardware.has_tensor_cores:
+        for warps, keys in product((1, 2, 4, 8), (8, 16, 24, 32)):
+            if warps * WARP <= hardware.reducing_group_size:
+                own_size = size if hardware.persistent else warps * WARP
+                yield TensorCoreTile(shape, own_size, 4, 8 * warps, 4, keys)
+
+
+def _estimated_cycles(tile: QueryTile, hardware: Hardware) -> float:
+    groups, warps = ceil_div(tile.groups, hardware.compute_units), ceil_div(tile.threads, WARP)
+    together = 1
+    if not hardware.persistent:
+        by_registers = REGISTER_FILE // (tile.registers * tile.group_size)
+        together = min(groups, by_registers, 4 * hardware.local_bytes // tile.local_bytes)
+    loaded = tile.keys * (tile.shape.depth + tile.shape.value_depth)
+    # With fewer than eight warps at work, a unit waits for their results.
+    working = tile.cycles_per_warp * max(warps, 8 / together)
+    waiting = (800 + 16 * loaded / tile.group_size) / together
+    return groups * (tile.chunks * (working + waiting + loaded / 16) + 1000 / together)
+
+
+@lru_cache(256)
+def best_tile(shape: AttentionShape, hardware: Hardware, half: bool) -> QueryTile | None:
+    """None if the device has room for none."""
+    fitting = (
+        tile
+        for tile in _tiles(shape, hardware, half)
+        if tile.local_bytes <= min(hardware.local_bytes - 3 * 1024, _LOCAL_BYTES)
+        and tile.registers <= min(REGISTER_FILE // tile.group_size, _MOST_REGISTERS)
+    )
+    return min(fitting, key=lambda tile: _estimated_cycles(tile, hardware), default=None)
