@@ -8,6 +8,7 @@ from nndriver.formats.tflite.reader import TfliteFile
 from nndriver.formats.tflite.writer import TfliteWriter
 from tests.support.litert import run_litert
 from tests.support.models import assert_agree, noise
+from tests.support.widening import with_float_weights
 
 SAME, VALID = 0, 1
 
@@ -183,5 +184,6 @@ def check_against_litert(device, build, steps=1):
     # LiteRT's reference kernel for this one leaves out a neighbour, unlike its usual kernel.
     faulty = "LOCAL_RESPONSE_NORMALIZATION" in TfliteFile(content).operator_names()
     kernels = OpResolverType.BUILTIN if faulty else OpResolverType.BUILTIN_REF
-    assert_within_a_step(outputs, run_litert(content, inputs, kernels), prepared, steps)
+    judged = with_float_weights(content)  # LiteRT would round the data of a hybrid layer.
+    assert_within_a_step(outputs, run_litert(judged, inputs, kernels), prepared, steps)
     return prepared, outputs

@@ -124,7 +124,7 @@ class Dense:
     """FULLY_CONNECTED."""
 
     asymmetric_inputs: bool = False
-    """How float data is quantized to meet quantized weights."""
+    """How LiteRT would quantize float data to meet quantized weights."""
 
 
 @dataclass(frozen=True)

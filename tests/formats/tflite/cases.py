@@ -186,6 +186,8 @@ case("SPLIT_V", MOVED, lambda n, k: n.op("SPLIT_V", n.input((2, 7), k), [2, -1, 
 case("FILL", [FLOAT, INT64], lambda n, k: n.op("FILL", [2, 3], n.input((), k), to=k))
 case("GATHER", MOVED, lambda n, k: n.op("GATHER", n.input((3, 5, 4), k), n.input((2, 2), INT64, [4, 0, 4, 1]), table="Gather", axis=1))
 case("GATHER-batched", [FLOAT], lambda n, k: n.op("GATHER", n.input((2, 3, 5), k), n.input((2, 2), INT32, [4, 0, 2, 1]), table="Gather", axis=2, batchDims=1))
+case("DYNAMIC_UPDATE_SLICE", MOVED, lambda n, k: n.op("DYNAMIC_UPDATE_SLICE", n.input((3, 5, 4), k), n.input((1, 2, 4), k), n.input((3,), INT32, [-1, 4, 2])))
+case("DYNAMIC_UPDATE_SLICE-int64", [FLOAT], lambda n, k: n.op("DYNAMIC_UPDATE_SLICE", n.input((3, 5), k), n.input((2, 2), k), n.input((2,), INT64, [7, 2])))
 case("GATHER_ND", MOVED, lambda n, k: n.op("GATHER_ND", n.input((3, 5, 4), k), n.input((3, 2), INT32, [2, 4, 0, 0, 1, 3])))
 case("EMBEDDING_LOOKUP", [FLOAT, (np.int8, 0.1, 0)], lambda n, k: n.op("EMBEDDING_LOOKUP", n.input((3,), INT32, [4, 0, 4]), n.constant(noise((5, 6), k[0]), k), to=FLOAT))
 case("HASHTABLE_LOOKUP", [FLOAT], lambda n, k: n.op("HASHTABLE_LOOKUP", n.input((3,), INT32, [9, 5, -2]), [-2, 4, 9], noise((3, 2)), to=[FLOAT, (np.uint8, 0, 0)]))

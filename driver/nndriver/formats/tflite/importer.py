@@ -2,15 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
+from nndriver.formats.tflite.composites import emit_composite
 from nndriver.formats.tflite.converters import CONVERTERS
 from nndriver.formats.tflite.dataflow import check_order, has_folded_output
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.formats.tflite.scope import Scope, SourceOperator, options_of
+from nndriver.formats.tflite.weight_only import (
+    emit_weight_only,
+    only_read_as_weights,
+    widen_constant,
+    widens_constant,
+)
 from nndriver.model.extent import Extent, called_extent
 from nndriver.model.subgraph import Subgraph, Variables
 from nndriver.model.types import OperandType, Shape
@@ -46,6 +53,7 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
     can_run_whole = subgraph == 0 and not is_stateful
     try:
         imported = _Importer(file).main(subgraph, input_shapes)
+        can_run_whole &= file.runs_alike_in_litert
         # LiteRT's box selection leaves an earlier run's results in the slots that stay empty.
         if not can_run_whole or names & {"WHILE", "custom:TFLite_Detection_PostProcess"}:
             return imported
@@ -114,11 +122,16 @@ class _Importer:
         self._referenced: list[Subgraph] = []
         self._initializer = SubgraphBuilder()
         self._initialized_by: set[int] = set()
+        self._fixed: SubgraphBuilder | None = None
+        """The main subgraph's, if its inputs have the fixed shapes that the file states."""
 
     def main(self, index: int, input_shapes: Sequence[Shape] | None) -> Imported:
         scope = self._scope(index, SubgraphBuilder())
         inputs = _declare_inputs(scope, input_shapes)
         builder = scope.builder
+        stated = (integers(scope.tensor(each).shape) for each in integers(scope.source.inputs))
+        if [builder.operands[each].shape for each in inputs] == list(stated):
+            self._fixed = builder
         outputs = [scope.read(tensor) for tensor in self._run_through(scope)]
         written = builder.changed_variables()
         main = builder.finish(
@@ -145,25 +158,35 @@ class _Importer:
             "READ_VARIABLE": self._read_variable,
             "ASSIGN_VARIABLE": self._assign_variable,
             "CALL_ONCE": self._call_once,
-            "STABLEHLO_COMPOSITE": self._inline,
+            "STABLEHLO_COMPOSITE": self._composite,
             "IF": self._branch,
             "WHILE": self._loop,
         }
+        weights = cache(partial(only_read_as_weights, scope))
         for position, table in enumerate(scope.source.operators or ()):
             source = SourceOperator(scope, table)
             with located(f"operator {position} ({source.name!r})"):
-                structural.get(source.name, self._convert)(source)
+                if widens_constant(source) and source.output_tensors[0] in weights():
+                    scope.postponed[source.output_tensors[0]] = source
+                elif not emit_weight_only(source):
+                    for index in scope.postponed.keys() & set(source.input_tensors):
+                        self._convert(scope.postponed.pop(index))
+                    structural.get(source.name, self._convert)(source)
         return integers(scope.source.outputs)
 
     def _convert(self, source: SourceOperator) -> None:
         if source.name not in CONVERTERS:
             emit_opaque(source, "nndriver does not model this operator")
             return
-        try:
-            with source.builder.attempt():
-                CONVERTERS[source.name](source)
-        except NotModelled as reason:
-            emit_opaque(source, str(reason))
+        # Weights of a type that the model lacks can still be widened at once.
+        fallbacks = [widen_constant] if widens_constant(source) else []
+        for convert in (CONVERTERS[source.name], *fallbacks):
+            try:
+                with source.builder.attempt():
+                    return convert(source)
+            except NotModelled as error:
+                reason = str(error)
+        emit_opaque(source, reason)
 
     def _name_variable(self, source: SourceOperator) -> None:
         options = source.options("VarHandle")
@@ -189,10 +212,12 @@ class _Importer:
             if len(self._referenced) > referenced:
                 raise NotModelled("its initializer has branches or loops")
 
-    def _inline(self, source: SourceOperator) -> None:
+    def _composite(self, source: SourceOperator) -> None:
         inner = self._scope(
             source.options("StableHLOComposite").decompositionSubgraphIndex, source.builder
         )
+        if source.builder is self._fixed and emit_composite(source, inner):
+            return
         inner.operands.update(zip(integers(inner.source.inputs), source.inputs(), strict=True))
         for outer, result in zip(source.output_tensors, self._run_through(inner), strict=True):
             source.builder.emit("IDENTITY", [inner.read(result)], [source.scope.write(outer)])

@@ -107,6 +107,8 @@ class TfliteFile:
         self.charge = Charge()
         """For what is decoded or copied from the content, and not for the content itself."""
         self.root = decode(content, self.charge)
+        self.runs_alike_in_litert = True
+        """False once the importer has met weights that LiteRT would read differently."""
         self._constants: dict[int, Operand] = {}
         require(
             self.root.version == _SCHEMA_VERSION,

@@ -29,6 +29,8 @@ class Scope:
     """The operand of each tensor that is an input or has been written."""
     resources: dict[int, str] = field(default_factory=dict)
     """The variable that each resource tensor names."""
+    postponed: dict[int, "SourceOperator"] = field(default_factory=dict)
+    """By its result, each operator that widens a constant which its readers may take narrow."""
 
     @property
     def source(self) -> Any:

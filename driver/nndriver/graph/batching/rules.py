@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from math import prod
 
 from nndriver.errors import invalid, require
-from nndriver.graph.ir import Node
+from nndriver.graph.ir import OMITTED, Node
 from nndriver.model.types import Shape
 from nndriver.operators import elementwise
 from nndriver.operators.attributes import (
     Axis,
     Blocks,
     Gather,
+    NarrowWeights,
     Pad,
     Reduce,
     Slice,
@@ -114,6 +115,28 @@ def _fully_connected(one: Node, many: Node, rows: Placed) -> int:
     return outer
 
 
+def _weight_only(one: Node, many: Node, rows: Placed) -> int:
+    data = one.inputs[0]
+    outer = _only(rows).outer(data.shape)
+    if one.op == "WEIGHT_ONLY_FULLY_CONNECTED":
+        require(data.size // outer % one.attributes_as(NarrowWeights).depth == 0, MIXES_ROWS)
+    return outer
+
+
+def _norm(one: Node, many: Node, rows: Placed) -> int:
+    require(_only(rows).axis < len(one.output.shape) - 1, MIXES_ROWS)
+    return _only(rows).outer(one.output.shape)
+
+
+def _attention(one: Node, many: Node, rows: Placed) -> int:
+    """Rows lie along the first axis of the queries, keys and values. They may share a mask."""
+    found, mask = _common(rows[:3]), one.inputs[3]
+    is_shared = rows[3] is None and (mask is OMITTED or mask.shape[0] == 1)
+    is_alike = rows[3] == found and mask.shape[0] == one.output.shape[0]
+    require(found.axis == 0 and (is_shared or is_alike), MIXES_ROWS)
+    return found.groups
+
+
 def _reduce(one: Node, many: Node, rows: Placed) -> int:
     found, axes = _only(rows), one.attributes_as(Reduce).axes
     require(found.axis not in axes, MIXES_ROWS)
@@ -203,6 +226,9 @@ _RULES: dict[str, Rule] = {
     **{operator.node_name: _elementwise for operator in elementwise.OPERATORS},
     **dict.fromkeys(_BY_FIRST_AXIS, _first_axis),
     **dict.fromkeys(_REDUCTIONS, _reduce),
+    **dict.fromkeys(("WEIGHT_ONLY_FULLY_CONNECTED", "WEIGHT_ONLY_GATHER"), _weight_only),
+    **dict.fromkeys(("RMS_NORM", "LAYER_NORM"), _norm),
+    "ATTENTION": _attention,
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "CONCATENATION": _concatenation,
     "FULLY_CONNECTED": _fully_connected,

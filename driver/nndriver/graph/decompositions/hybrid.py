@@ -1,7 +1,7 @@
 """Hybrid layers, which have float data and int8 weights.
 
-LiteRT rounds the data to 8 bits first, which moves results by about 1%. These decompositions
-imitate that rounding in float.
+They are computed in float on the dequantized weights. LiteRT rounds the data to 8 bits first, which
+moves results by about 1%, and only recurrent layers imitate that.
 """
 
 import numpy as np
@@ -9,7 +9,6 @@ import numpy as np
 from nndriver.graph.builder import NodeBuilder, constant
 from nndriver.graph.decompositions.registry import decomposes
 from nndriver.graph.ir import Node, Tensor
-from nndriver.operators.attributes import Dense
 
 HYBRID_OPS = (
     *("DEQUANTIZE", "REDUCE_MAX", "REDUCE_MIN", "MAXIMUM", "MINIMUM"),
@@ -51,14 +50,11 @@ def rounded_to_8_bits(
     return build.reshape(apply("MUL", apply("SUB", stored, zero), scale), data.shape)
 
 
-@decomposes("FULLY_CONNECTED", into=[*HYBRID_OPS, "FULLY_CONNECTED"], when=is_hybrid)
+@decomposes("FULLY_CONNECTED", into=["DEQUANTIZE", "FULLY_CONNECTED"], when=is_hybrid)
 def _fully_connected(build: NodeBuilder, node: Node) -> Tensor:
     data, weights, bias = node.inputs
-    rows = rounded_to_8_bits(
-        build, data, weights.shape[1], node.attributes_as(Dense).asymmetric_inputs
-    )
     return build.dense(
-        build.reshape(rows, (-1, weights.shape[1])), dequantized(build, weights), bias
+        build.reshape(data, (-1, weights.shape[1])), dequantized(build, weights), bias
     )
 
 
@@ -67,7 +63,7 @@ def _fully_connected(build: NodeBuilder, node: Node) -> Tensor:
     "DEPTHWISE_CONV_2D",
     "TRANSPOSE_CONV_2D",
     into=[
-        *HYBRID_OPS,
+        "DEQUANTIZE",
         "CONV_2D",
         "DEPTHWISE_CONV_2D",
         "PAD",
@@ -80,9 +76,5 @@ def _fully_connected(build: NodeBuilder, node: Node) -> Tensor:
 )
 def _convolution(build: NodeBuilder, node: Node) -> Tensor:
     data, weights, bias = node.inputs
-    assert weights.quantization is not None
-    one_scale = len(set(weights.quantization.scales)) == 1
-    symmetric = node.op == "CONV_2D" and one_scale and data.shape[3] == weights.shape[3]
-    image = rounded_to_8_bits(build, data, data.size // data.shape[0], not symmetric)
-    inputs = [image, dequantized(build, weights), bias]
+    inputs = [data, dequantized(build, weights), bias]
     return build.add(node.op, inputs, node.output, node.output.shape, node.attributes)

@@ -7,12 +7,7 @@ from dataclasses import replace
 from nndriver import limits
 from nndriver.budget import OBJECT_BYTES, check_room
 from nndriver.graph.builder import NodeBuilder
-from nndriver.graph.decompositions.hybrid import (
-    HYBRID_OPS,
-    dequantized,
-    is_hybrid,
-    rounded_to_8_bits,
-)
+from nndriver.graph.decompositions.hybrid import dequantized, is_hybrid
 from nndriver.graph.decompositions.registry import decomposes
 from nndriver.graph.ir import OMITTED, Node, Quantization, Tensor
 from nndriver.operators.attributes import Dense, MatrixProduct, Window
@@ -111,7 +106,7 @@ def _transposed_convolution(build: NodeBuilder, node: Node) -> Tensor:
     return build.take(build.take(image, 1, range(top, top + height)), 2, range(left, left + width))
 
 
-@decomposes("BATCH_MATMUL", into=[*HYBRID_OPS, "TRANSPOSE", "TILE", "FULLY_CONNECTED", "MATMUL"])
+@decomposes("BATCH_MATMUL", into=["DEQUANTIZE", "TRANSPOSE", "TILE", "FULLY_CONNECTED", "MATMUL"])
 def _batch_matmul(build: NodeBuilder, node: Node) -> Tensor:
     """MATMUL is a fully connected layer for each batch: [B, M, K] by [B, N, K], with no bias."""
     (first, second), output, options = node.inputs, node.output, node.attributes_as(MatrixProduct)
@@ -123,7 +118,6 @@ def _batch_matmul(build: NodeBuilder, node: Node) -> Tensor:
     rows = swapped(first) if options.transpose_first else first
     weights = second if options.transpose_second else swapped(second)
     if is_hybrid(node):
-        rows = rounded_to_8_bits(build, rows, rows.shape[-1], options.asymmetric_inputs)
         weights = dequantized(build, weights)
     if weights.is_float and math.prod(weights.shape[:-2]) == 1:
         inputs = [rows, build.reshape(weights, weights.shape[-2:]), OMITTED]

@@ -243,3 +243,16 @@ def _dequantize(source: SourceOperator) -> None:
     source.builder.operands[target] = replace(
         result, shape=stored.shape, lifetime=Lifetime.CONSTANT_COPY, data=data
     )
+
+
+@converts("DYNAMIC_UPDATE_SLICE")
+def _update_slice(source: SourceOperator) -> None:
+    (operand, update, starts), builder = source.inputs(3), source.builder
+    if (wide := source.operand(starts)).type is OperandType.TENSOR_INT64:
+        # Starts are clamped anyway, so those past int32 may saturate.
+        for name, bound in (("MAXIMUM", 0), ("MINIMUM", np.iinfo(np.int32).max)):
+            inputs, starts = [starts, builder.constant(wide.type, [bound])], builder.like(wide)
+            builder.emit(name, inputs, [starts])
+        inputs, starts = [starts], builder.like(replace(wide, type=OperandType.TENSOR_INT32))
+        builder.emit("CAST", inputs, [starts])
+    source.emit(source.name, [operand, update, starts])
