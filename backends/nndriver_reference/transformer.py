@@ -37,7 +37,8 @@ def attention(node: Node, queries: Array, keys: Array, values: Array, mask: Arra
         scores = options.scale * (queries[row, :, head].astype(np.float64) @ keys[row, :, group].T)
         if options.logit_cap:
             scores = options.logit_cap * np.tanh(scores / options.logit_cap)
-        scores += masks[row, head]
+        # Rounded as a model's own sum is, in which a mask such as -1e9 swallows the score.
+        scores = (scores + masks[row, head]).astype(np.float32).astype(np.float64)
         powers = np.exp(scores - scores.max(-1, keepdims=True))
         result[row, :, head] = powers / powers.sum(-1, keepdims=True) @ values[row, :, group]
     return encode(node.output, result)

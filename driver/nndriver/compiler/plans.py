@@ -20,6 +20,7 @@ from nndriver.graph.footprint import constant_bytes, total_bytes
 from nndriver.graph.ir import Graph, Tensor, Variable
 from nndriver.graph.lowering import Lowering
 from nndriver.graph.passes import simplify
+from nndriver.graph.patterns import fuse_patterns
 from nndriver.graph.validation import Facts, ValidSubgraph
 from nndriver.model.types import Array, Shape
 
@@ -163,6 +164,7 @@ class PlanCache:
         results = tuple(tensors[index] for index in outputs)
         offered = tuple(offered_to(self._backend, nodes))
         graph = simplify(Graph(tuple(sources), offered, results, self._half))
+        graph = fuse_patterns(graph, lambda node: self._backend.refusal(node) is None)
         if self._valid.variables:
             read = {sources[each]: each for each in graph.inputs}
             written = dict(zip(outputs, results, strict=True))
