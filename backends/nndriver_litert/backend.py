@@ -5,6 +5,7 @@ import os
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from nndriver.backend.context import RunLimits
 from nndriver.backend.contract import Backend, DeviceType, Workload
 from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus
-from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
+from nndriver.formats.tflite.reader import Tables, TfliteFile, reporting_damage
 from nndriver.formats.tflite.writer import LARGE_FILE_BYTES
 from nndriver.graph.footprint import constant_bytes, total_bytes, working_bytes
 from nndriver.graph.ir import OMITTED, Graph, Node, Tensor
@@ -31,7 +32,7 @@ from nndriver_litert.loading import (
 )
 from nndriver_litert.sandbox import Crash, try_in_sandbox
 from nndriver_litert.session import InterpreterSession, blank, one_line
-from nndriver_litert.traits import LiteRTFile, traits_of
+from nndriver_litert.traits import LiteRTFile, Traits, traits_of
 from nndriver_litert.widening import widened
 
 _TRANSLATORS = {
@@ -44,6 +45,8 @@ _REMEMBERED_FILES = 4096
 _MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.
 
 _passed_trials: set[Hashable] = set()
+_traits: WeakKeyDictionary[Tables, dict[int, Traits]] = WeakKeyDictionary()
+"""Of a file's subgraphs, for as long as a model of that file lives."""
 
 
 class _FileWorkload(Workload):
@@ -72,9 +75,14 @@ class _FileWorkload(Workload):
 
 
 def _file_of(node: Node) -> LiteRTFile:
-    content = node.attributes_as(Opaque).shared_content
+    opaque = node.attributes_as(Opaque)
     with reporting_damage():
-        return LiteRTFile(content, traits_of(TfliteFile(content).root))
+        file = TfliteFile(opaque.shared_content, shared=True)
+        file.subgraph(opaque.subgraph)
+        known = _traits.setdefault(file.tables, {})
+        if opaque.subgraph not in known:
+            known[opaque.subgraph] = traits_of(file.root, opaque.subgraph)
+    return LiteRTFile(file.content, known[opaque.subgraph])
 
 
 class LiteRTBackend(Backend):
@@ -82,6 +90,7 @@ class LiteRTBackend(Backend):
 
     preference = 50
     runs_tflite = True
+    runs_any_subgraph = True
     uncharged_weight_copies = 0
     device = f"LiteRT {version('ai-edge-litert')} with XNNPACK"
     device_type = DeviceType.CPU
@@ -166,16 +175,18 @@ def _trial_key(node: Node) -> Hashable:
         identity = status.st_ino, status.st_ctime_ns, status.st_size
     else:
         identity = hashlib.sha256(content).digest()
-    return identity, node.late, *((each.dtype, each.shape) for each in node.inputs)
+    subgraph = node.attributes_as(Opaque).subgraph
+    return identity, subgraph, node.late, *((each.dtype, each.shape) for each in node.inputs)
 
 
 def _try_file(node: Node) -> None:
     if (key := _trial_key(node)) in _passed_trials:
         return
-    if (working := node.attributes_as(Opaque).working_bytes) is None:
+    working, file = node.attributes_as(Opaque).working_bytes, _file_of(node)
+    if working is None or file.traits.has_other_custom_operators:
         _try_unvouched(node)
     elif not node.late:  # A late node's placeholder shapes could fail a sound file.
-        _try_vouched(_file_of(node), node.inputs, working)
+        _try_vouched(file, node.inputs, working)
     if len(_passed_trials) >= _REMEMBERED_FILES:
         _passed_trials.clear()
     _passed_trials.add(key)
@@ -187,6 +198,8 @@ def _try_vouched(file: LiteRTFile, inputs: Sequence[Tensor], working: int) -> No
         try:
             InterpreterSession(file, inputs, xnnpack=False)
         except (RuntimeError, ValueError):
+            if file.traits.has_other_subgraphs:  # XNNPACK would be set on them too.
+                return try_in_sandbox(file, inputs)
             charge.add(file.traits.weight_bytes, "a trial on LiteRT")
             InterpreterSession(file, inputs)
 
@@ -194,7 +207,7 @@ def _try_vouched(file: LiteRTFile, inputs: Sequence[Tensor], working: int) -> No
 def _try_unvouched(node: Node) -> None:
     content = node.attributes_as(Opaque).shared_content
     with reporting_damage():
-        names = TfliteFile(content).operator_names()
+        names = TfliteFile(content, shared=True).operator_names()
     for name in sorted(names):
         if name.startswith("custom:Flex"):
             raise Unsupported(

@@ -1,36 +1,38 @@
-"""Runs a file with large weights through LiteRT's C API.
+"""Runs a file with large weights, or with several signatures, through LiteRT's C API.
 
 LiteRT's Python interpreter holds the GIL while XNNPACK packs weights, which would stall every other
-model in the process, and it packs them anew for each session. The C API does neither, but costs
-more for each call and takes only fixed shapes.
+model in the process. It packs them anew for each session, and for every signature in the file. The
+C API does none of this, but costs more for each call and takes only fixed shapes.
 """
 
-import fcntl
-import os
+import re
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
-from typing import Any
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Protocol
 
+import ai_edge_litert
 import numpy as np
 
-from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.graph.ir import Tensor
-from nndriver.model.content import SEALS
 from nndriver.model.types import Array, Shape
 from nndriver_litert import c_api
 from nndriver_litert.session import Session
 from nndriver_litert.traits import LiteRTFile
 
+_KNOWN_VERSIONS = ("2.4.",)  # Releases have changed its signatures, and a wrong one would crash.
+_PLAIN_KEY = re.compile(r"[\w./:-]+", re.ASCII)  # A key goes into TOML, and LiteRT has no escapes.
 _ELEMENT_TYPES = {
     **{1: "float32", 2: "int32", 3: "uint8", 4: "int64", 6: "bool", 7: "int16", 9: "int8"},
     **{10: "float16", 16: "uint32", 17: "uint16"},
 }
 _ALIGNMENT = 64
 _UNWRITTEN = 0xA5
-_COLLECT_ERRORS = "error_reporter_mode = 2\n"
 
 
 class Declined(DriverError):
@@ -40,58 +42,42 @@ class Declined(DriverError):
         super().__init__(ErrorStatus.GENERAL_FAILURE, f"LiteRT's C API declines it: {reason}")
 
 
+class Cache(Protocol):
+    """A file of packed weights, which must outlive the sessions that map it."""
+
+    path: str
+
+
+@cache
+def library_path() -> str | None:
+    """Opens the library. None unless this is a release whose C API is known."""
+    path = Path(ai_edge_litert.__file__).with_name("libLiteRt.so")
+    if not version("ai-edge-litert").startswith(_KNOWN_VERSIONS) or not path.exists():
+        return None
+    c_api.open_library(str(path))
+    return str(path)
+
+
+def check_is_taken(file: LiteRTFile) -> None:
+    """Raises Declined unless the API can load the file's subgraph, and leave the others alone."""
+    traits = file.traits
+    if library_path() is None or traits.signature is None:
+        raise Declined("this release is unknown, or the subgraph has no signature")
+    if traits.has_other_subgraphs and not _PLAIN_KEY.fullmatch(traits.signature_key or ""):
+        raise Declined("its signature cannot be selected")
+
+
 def compile_model(
     owner: ExitStack, file: LiteRTFile, threads: int = 1, xnnpack: bool = True, cache_path: str = ""
 ) -> tuple[c_void_p, c_void_p]:
     """The model and the compiled model, which live until `owner` closes."""
-    if c_api.library() is None or file.traits.signature is None:
-        raise Declined("this release is unknown, or the first subgraph has no signature")
+    check_is_taken(file)
     content = np.frombuffer(file.content, np.uint8)
     owner.callback(len, content)  # LiteRT reads it in place, so it must live as long.
-    environment = c_api.create_environment(owner)
-    place = c_void_p(content.ctypes.data), c_size_t(content.size)
-    model = c_api.create(owner, "Model", environment, *place, source="FromBuffer")
-    options = c_api.create(owner, "Options")
-    c_api.call("SetOptionsHardwareAccelerators", options, c_api.CPU)
-    settings = [f"num_threads = {threads}"]
-    settings += [] if xnnpack else ['kernel_mode = "builtin"']
-    settings += [f'weight_cache_file_path = "{cache_path}"'] if cache_path else []
-    c_api.add_options(options, "cpu_options", "\n".join(settings))
-    c_api.add_options(options, "runtime_options_string", _COLLECT_ERRORS)
-    return model, c_api.create(owner, "CompiledModel", environment, model, options)
-
-
-class WeightCache:
-    """A file's packed weights in sealed memory, which its sessions map whatever their shapes."""
-
-    def __init__(self, file: LiteRTFile) -> None:
-        self._content = file.content  # The registry's key is its id.
-        packing, subject = file.traits.packing, "the packed weights"
-        # XNNPACK packs each layer in a buffer of its own, and then appends that to the cache.
-        self._charge = Charge(packing.packed_bytes + packing.largest_bytes, subject)
-        try:
-            descriptor = os.memfd_create("weights", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            weakref.finalize(self, os.close, descriptor).atexit = False
-            self.path = f"/proc/self/fd/{descriptor}"
-            with ExitStack() as owner:
-                compile_model(owner, file, cache_path=self.path)
-            if not (size := os.fstat(descriptor).st_size):
-                raise RuntimeError("it has ignored the weight cache")
-            # XNNPACK truncates a cache that it finds stale, though other sessions have it mapped.
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, SEALS)
-        except (OSError, RuntimeError) as error:
-            self._charge.release()
-            raise Declined(error) from None
-        self._charge.resize(size, subject)
-
-
-_caches: weakref.WeakValueDictionary[int, WeightCache] = weakref.WeakValueDictionary()
-
-
-def weight_cache(file: LiteRTFile) -> WeightCache:
-    """The one for the file's content. It is freed with its last user."""
-    key = id(file.content)
-    return _caches.get(key) or _caches.setdefault(key, WeightCache(file))
+    key = file.traits.signature_key if file.traits.has_other_subgraphs else None
+    return c_api.compile_model(
+        owner, content.ctypes.data, content.size, threads, xnnpack, cache_path, key or ""
+    )
 
 
 class CompiledSession(Session):
@@ -103,7 +89,7 @@ class CompiledSession(Session):
         inputs: Sequence[Tensor],
         threads: int = 1,
         xnnpack: bool = True,
-        cache: WeightCache | None = None,
+        cache: Cache | None = None,
     ) -> None:
         self._cache, owner = cache, ExitStack()
         weakref.finalize(self, owner.close).atexit = False
@@ -111,18 +97,37 @@ class CompiledSession(Session):
             cache_path = cache.path if cache else ""
             model, self._model = compile_model(owner, file, threads, xnnpack, cache_path)
             self._signature = c_size_t(file.traits.signature or 0)
-            self._bind(owner, model, [each.shape for each in inputs], file.traits.output_count)
-            self._check_outputs_are_written()
+            self._bind(owner, model, [each.shape for each in inputs], len(file.traits.outputs))
         except RuntimeError as error:
             owner.close()
             raise Declined(error) from None
         self.output_dtypes = [each.dtype for each in self._outputs]
+        self._is_proven = False
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """The first one may raise Declined."""
+        self._write(inputs)
+        if self._is_proven:
+            self._invoke()
+        else:
+            self._invoke_first(inputs)
+        return [each.copy() for each in self._outputs]
+
+    def _write(self, inputs: Sequence[Array | int]) -> None:
         for buffer, array in zip(self._inputs, inputs, strict=True):
             buffer[...] = array
+
+    def _invoke_first(self, inputs: Sequence[Array]) -> None:
+        """A run on zeros tells whether a failure is the API's fault or that of the inputs."""
+        with suppress(RuntimeError):
+            return self._invoke_and_prove()
+        self._write([0] * len(inputs))
+        try:
+            self._invoke_and_prove()
+        except RuntimeError as error:
+            raise Declined(error) from None
+        self._write(inputs)
         self._invoke()
-        return [each.copy() for each in self._outputs]
 
     def _invoke(self) -> None:
         if self._run_model(*self._arguments):
@@ -144,7 +149,7 @@ class CompiledSession(Session):
             *(c_size_t(len(sources)), sources, c_size_t(len(targets)), targets),
         )
 
-    def _check_outputs_are_written(self) -> None:
+    def _invoke_and_prove(self) -> None:
         """LiteRT ignores the buffer of an output that it sizes during the run, and says nothing."""
         views = [each.reshape(-1).view(np.uint8) for each in self._outputs]
         for view in views:
@@ -153,6 +158,7 @@ class CompiledSession(Session):
         shapes = c_api.output_shapes(self._model, self._signature, len(views))
         if shapes != self._shapes or any((view == _UNWRITTEN).all() for view in views):
             raise RuntimeError("it sizes an output during the run")
+        self._is_proven = True
 
 
 def _stated_type(signature: c_void_p, side: str, position: int) -> c_api.TensorType:

@@ -49,10 +49,8 @@ class _ClearedSession(InterpreterSession):
         outputs = super().run(inputs)
         if not self._has_run:
             # Tensors inside XNNPACK never have a view. An empty one may have one after a later run.
-            details = self._interpreter.get_tensor_details()
-            filled = {each["index"] for each in details if 0 not in each["shape"]}
             self._rewritten = [
-                i for i in self._rewritten if i not in filled or self._view(i) is not None
+                i for i in self._rewritten if self._view(i) is not None or self._is_empty(i)
             ]
             self._has_run = True
         return outputs
@@ -62,9 +60,15 @@ class _ClearedSession(InterpreterSession):
             if view is not None:
                 view.fill(0)
 
+    def _is_empty(self, index: int) -> bool:
+        try:
+            return 0 in self._shape(index)
+        except ValueError:
+            return True
+
     def _view(self, index: int) -> Array | None:
         try:
-            view: Array = self._interpreter.tensor(index)()
+            view: Array = self._native.tensor(self._native, index, self._subgraph)
         except ValueError:
             return None
         return view

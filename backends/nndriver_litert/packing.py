@@ -2,13 +2,15 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from nndriver.formats.tflite.dataflow import computed_from_inputs
 from nndriver.formats.tflite.reader import integers, operator_name, type_name
 
-_LAYERS = (
+LAYERS = (
     *("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL"),
     "custom:Convolution2DTransposeBias",
 )
@@ -18,6 +20,9 @@ _BITS = {"FLOAT32": 32, "FLOAT16": 16, "INT4": 4, "INT2": 2}
 
 class Packing(NamedTuple):
     packed_bytes: int
+    """Of the subgraphs that are to run."""
+    cached_bytes: int
+    """Of the whole file, where layers with the same weights share them."""
     largest_bytes: int
     """Of one layer."""
     expanded_bytes: int
@@ -27,12 +32,12 @@ class Packing(NamedTuple):
     that pack one buffer in different ways would both get the first one's."""
 
 
-def packing_of(root: Any) -> Packing:
-    """`root` is the schema's ModelT."""
-    sizes: list[int] = []
-    expanded, is_cacheable = 0, True
+def packing_of(root: Any, running: Collection[int]) -> Packing:
+    """`root` is the schema's ModelT, and `running` the positions of some of its subgraphs."""
+    sizes: dict[int, int] = {}
+    packed, expanded, is_cacheable = 0, 0, True
     uses: defaultdict[int, set[Hashable]] = defaultdict(set)
-    for subgraph in root.subgraphs:
+    for position, subgraph in enumerate(root.subgraphs):
         tensors, varying = subgraph.tensors or (), computed_from_inputs(subgraph)
         # For each computed constant, the stored tensor that it is an expansion of, if any.
         origins: dict[int, int | None] = {}
@@ -42,12 +47,12 @@ def packing_of(root: Any) -> Packing:
             if constants and inputs and name in ("DEQUANTIZE", "DENSIFY"):
                 origins.update(dict.fromkeys(constants, origins.get(inputs[0], inputs[0])))
                 source = tensors[inputs[0]]
-                if name == "DENSIFY" or type_name(source) != "FLOAT16":
+                if position in running and (name == "DENSIFY" or type_name(source) != "FLOAT16"):
                     expanded += 4 * math.prod(integers(source.shape))
                 is_cacheable &= name != "DENSIFY"
             else:
                 origins.update(dict.fromkeys(constants))
-            if name not in _LAYERS or len(inputs) < 2 or inputs[1] in varying:
+            if name not in LAYERS or len(inputs) < 2 or inputs[1] in varying:
                 continue
             stored = [origins.get(index, index) for index in inputs if index >= 0]
             if None in stored:
@@ -56,19 +61,34 @@ def packing_of(root: Any) -> Packing:
             weights = tensors[inputs[1] if origin is None else origin]
             involved = [i for i in (*stored, *integers(operator.outputs)) if i is not None]
             use = _use(name, operator, weights, [tensors[index] for index in involved])
-            uses[weights.buffer].add(use)
+            uses[weights.buffer].add((use, _blocks(weights, tensors)))
             bits = _BITS.get(type_name(tensors[inputs[1]]), 8)
-            sizes.append(max(math.prod(integers(weights.shape)), 0) * bits // 8)
+            size = sizes[weights.buffer] = max(math.prod(integers(weights.shape)), 0) * bits // 8
+            packed += size * (position in running)
     is_cacheable &= all(len(each) == 1 for each in uses.values())
-    return Packing(sum(sizes), max(sizes, default=0), max(expanded, 0), is_cacheable)
+    largest = max(sizes.values(), default=0)
+    return Packing(packed, sum(sizes.values()), largest, max(expanded, 0), is_cacheable)
 
 
 def _use(name: str, operator: Any, weights: Any, tensors: list[Any]) -> Hashable:
     """All that may decide how a layer's weights are packed."""
     options = repr(operator.builtinOptions and vars(operator.builtinOptions))
     parameters = [
-        (each.type, q and (integers(q.scale), integers(q.zeroPoint), q.quantizedDimension))
+        (each.type, q and (_bytes(q.scale), _bytes(q.zeroPoint), q.quantizedDimension))
         for each in tensors
         for q in [each.quantization]
     ]
     return name, options, integers(operator.customOptions), integers(weights.shape), *parameters
+
+
+def _bytes(vector: Any) -> bytes:
+    return b"" if vector is None else np.asarray(vector).tobytes()
+
+
+def _blocks(weights: Any, tensors: Any) -> Hashable:
+    """Blockwise scales and zero points are tensors, which each subgraph numbers in its own way."""
+    details = weights.quantization and weights.quantization.details
+    return details and tuple(
+        tensors[value].buffer if name in ("scales", "zeroPoints") and value >= 0 else _bytes(value)
+        for name, value in vars(details).items()
+    )

@@ -31,8 +31,9 @@ from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
 from nndriver_litert import messages
 from nndriver_litert.messages import Header
+from nndriver_litert.threads import asked_threads
 from nndriver_litert.traits import LiteRTFile
-from nndriver_litert.workload import asked_threads, most_sessions
+from nndriver_litert.workload import most_sessions
 
 _CHECK_SECONDS = 0.05
 _PROCESS_BYTES = 2**23

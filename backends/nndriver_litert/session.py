@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from nndriver.budget import Charge
 from nndriver.graph.ir import Tensor
 from nndriver.model.content import SealedBytes
-from nndriver.model.types import Array
+from nndriver.model.types import Array, Shape
 from nndriver_litert.exporter import file_dtype
 from nndriver_litert.traits import LiteRTFile
 
@@ -29,6 +30,7 @@ class Session(ABC):
 
     output_dtypes: list[np.dtype[Any]]
     charge: Charge
+    threads: int
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -48,51 +50,56 @@ class InterpreterSession(Session):
             if xnnpack and file.traits.allows_xnnpack
             else OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         )
-        details = self._interpreter.get_input_details()
-        if len(details) != len(inputs):
-            raise ValueError(f"the file has {len(details)} inputs, not {len(inputs)}")
-        for detail, tensor in zip(details, inputs, strict=True):
-            if tuple(detail["shape"]) != tensor.shape:
-                self._interpreter.resize_tensor_input(detail["index"], tensor.shape)
-        self._interpreter.allocate_tensors()
-        self._inputs = [detail["index"] for detail in details]
+        # The public methods know only the first subgraph, and add a fifth to a small model's run.
+        native = self._native = self._interpreter._interpreter
+        subgraph = self._subgraph = file.traits.subgraph
+        self._inputs, self._outputs = file.traits.inputs, file.traits.outputs
+        if len(self._inputs) != len(inputs):
+            raise ValueError(f"the file has {len(self._inputs)} inputs, not {len(inputs)}")
+        for index, tensor in zip(self._inputs, inputs, strict=True):
+            if self._shape(index) != tensor.shape:
+                native.ResizeInputTensor(index, np.array(tensor.shape, np.int32), False, subgraph)
+        native.AllocateTensors(subgraph)
         dtypes = [
-            file_dtype(t) if d["dtype"] == np.float32 else t.dtype
-            for d, t in zip(details, inputs, strict=True)
+            file_dtype(tensor) if self._dtype(index) == np.float32 else tensor.dtype
+            for index, tensor in zip(self._inputs, inputs, strict=True)
         ]
         # NumPy has two equal types for 64-bit integers, of which LiteRT knows one.
         as_given = all(t.dtype == d and d.itemsize < 8 for t, d in zip(inputs, dtypes, strict=True))
         self._conversions = None if as_given else dtypes
-        details = self._interpreter.get_output_details()
-        self._outputs = [detail["index"] for detail in details]
-        self.output_dtypes = [np.dtype(detail["dtype"]) for detail in details]
+        self.output_dtypes = [*map(self._dtype, self._outputs)]
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        # The public methods only forward to these, and add a fifth to a small model's run.
-        native = self._interpreter._interpreter
+        native, subgraph = self._native, self._subgraph
         if self._conversions:
             inputs = [*map(_converted, inputs, self._conversions)]
         for position, index in enumerate(self._inputs):
-            native.SetTensor(index, inputs[position])  # It takes any strides.
-        native.Invoke()
+            native.SetTensor(index, inputs[position], subgraph)  # It takes any strides.
+        native.Invoke(subgraph)
         try:
-            return [*map(native.GetTensor, self._outputs)]
+            return [*map(native.GetTensor, self._outputs, repeat(subgraph))]
         except ValueError:
-            return [*map(self._output, range(len(self._outputs)))]
+            return [*map(self._output, self._outputs)]
 
     def _open(self, file: LiteRTFile, **options: Any) -> Any:
         if isinstance(file.content, SealedBytes):
             return Interpreter(model_path=f"/proc/self/fd/{file.content.descriptor}", **options)
         return Interpreter(model_content=file.content, **options)
 
-    def _output(self, position: int) -> Array:
+    def _shape(self, index: int) -> Shape:
+        return tuple(self._native.TensorSize(index, self._subgraph).tolist())
+
+    def _dtype(self, index: int) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = np.dtype(self._native.TensorType(index, self._subgraph))
+        return dtype
+
+    def _output(self, index: int) -> Array:
         try:
-            array: Array = self._interpreter.get_tensor(self._outputs[position])
+            array: Array = self._native.GetTensor(index, self._subgraph)
         except ValueError:  # LiteRT will not hand out a tensor that has no elements.
-            detail = self._interpreter.get_output_details()[position]
-            if 0 not in detail["shape"]:
+            if 0 not in self._shape(index):
                 raise
-            return np.zeros(detail["shape"], detail["dtype"])
+            return np.zeros(self._shape(index), self._dtype(index))
         return array
 
 

@@ -12,28 +12,18 @@ from nndriver import budget
 from nndriver.backend.context import RunLimits
 from nndriver.backend.contract import Workload
 from nndriver.backend.pool import Pool, Slot
-from nndriver.errors import OverLimit, invalid, require
+from nndriver.errors import invalid
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver_litert.session import InterpreterSession, Session, blank, one_line
+from nndriver_litert.threads import ThreadSearch
 from nndriver_litert.traits import LARGE_WEIGHTS_BYTES, LiteRTFile
 
-_THREAD_COUNTS = (1, 2, 4, 8, 16)
-_WORTH_THREADS_SECONDS = 60e-6
-_TRIAL_SECONDS = 0.04
-_LEAST_GAIN = 1.03
-_MOST_IDLE_GROWTH = 4  # Two doublings that gain nothing end the search.
 _MAX_SESSIONS = 4
+_LONGEST_TRIAL_RUN_SECONDS = 0.02
 
 OpenSession = Callable[[LiteRTFile, Sequence[Tensor], int, bool], Session]
 """Takes the file, its inputs, the number of threads and whether to use XNNPACK."""
-
-
-def asked_threads() -> int:
-    """The user's number of threads for a run, or 0 to choose it by measurement."""
-    asked = os.environ.get("NNDRIVER_CPU_THREADS") or "0"
-    require(asked.isdecimal(), f"NNDRIVER_CPU_THREADS must be a number, not {asked!r}")
-    return int(asked)
 
 
 def most_sessions(weight_bytes: int, threads: int = 1) -> int:
@@ -56,7 +46,7 @@ class LiteRTWorkload(Workload):
         weight_bytes: int,
         session_bytes: int = 0,
     ) -> None:
-        """With 0 `threads`, `may_try` allows runs on blank inputs, to find the best number.
+        """With 0 `threads`, `may_try` allows a search for the best number, also on blank inputs.
 
         Each session keeps `weight_bytes` of weights to itself, and is charged `session_bytes`.
         """
@@ -64,7 +54,10 @@ class LiteRTWorkload(Workload):
         self._open_session = partial(open_session, file, inputs)
         self._dtypes = [tensor.dtype for tensor in outputs]
         self._is_reusable = file.traits.is_reusable
-        self.threads, self._xnnpack = threads or 1, True
+        self._weight_bytes, self._xnnpack, self._opening_seconds = weight_bytes, True, 0.0
+        is_searching = may_try and self._is_reusable and not threads
+        search = self._search = ThreadSearch(file.traits.work) if is_searching else None
+        self.threads = search.threads if search else threads or 1
         first: Slot[Session] = Slot()
         try:
             first.resource = self._new_session()
@@ -73,11 +66,13 @@ class LiteRTWorkload(Workload):
         first.resource = first.resource or self._new_session()
         if len(first.resource.output_dtypes) != len(outputs):
             raise ValueError(f"the file has {len(first.resource.output_dtypes)} outputs")
-        if may_try and self._is_reusable and not threads:
-            keeps_two = file.traits.weight_bytes < LARGE_WEIGHTS_BYTES
-            self._choose_threads(first, [*map(blank, inputs)], keeps_two)
-        self._sessions: Pool[Session] = Pool(most_sessions(weight_bytes, self.threads))
+        if search and search.is_light:
+            self._time_blank_runs(search, first, [*map(blank, inputs)])
+        self._most_sessions = most_sessions(weight_bytes, self.threads)
+        self._sessions: Pool[Session] = Pool(self._most_sessions)
         self._sessions.use(_fill, first.resource or self._new_session())
+        if search and search.is_over:
+            self._search = None
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self._sessions.use(self._run, inputs)
@@ -89,9 +84,14 @@ class LiteRTWorkload(Workload):
     def _run(self, slot: Slot[Session], inputs: Sequence[Array]) -> list[Array]:
         session, slot.resource = slot.resource, None  # A session that fails is not used again.
         try:
-            session = session or self._new_session()
+            if session is None or session.threads != self.threads:
+                del session  # Two at once could be over the limit on memory.
+                session = self._new_session()
             try:
-                outputs = session.run(inputs)
+                search = self._search
+                outputs = (
+                    self._timed_run(search, session, inputs) if search else session.run(inputs)
+                )
             except RuntimeError as error:
                 if "xnnpack" not in str(error).lower():
                     raise
@@ -106,38 +106,43 @@ class LiteRTWorkload(Workload):
             return outputs
         return [*map(_in_type, outputs, self._dtypes)]
 
-    def _new_session(self, threads: int = 0) -> Session:
+    def _new_session(self) -> Session:
         with budget.charging(self._account):
             charge = budget.Charge(self._session_bytes, "the weights and tensors of a run")
-        session = self._open_session(threads or self.threads, self._xnnpack)
-        session.charge = charge
+        threads, start = self.threads, time.perf_counter()
+        session = self._open_session(threads, self._xnnpack)
+        self._opening_seconds = time.perf_counter() - start
+        session.charge, session.threads = charge, threads
         return session
 
-    def _choose_threads(self, best: Slot[Session], blanks: list[Array], keeps_two: bool) -> None:
-        """No rule tells the best count: it depends on the layers, the caches and other tenants.
-
-        `best` ends with the fastest session, or empty if that had to make room for a later one.
-        """
-        assert best.resource
-        try:
-            least = _typical_seconds(best.resource, blanks)
-        except (RuntimeError, ValueError):  # Zeros are not legal for every model.
-            return
-        cores = len(os.sched_getaffinity(0))
-        for threads in _THREAD_COUNTS[1:]:
-            gains_nothing = threads > _MOST_IDLE_GROWTH * self.threads
-            if threads > cores or least < _WORTH_THREADS_SECONDS or gains_nothing:
-                break
-            if not keeps_two:
-                best.resource = None
+    def _time_blank_runs(
+        self, search: ThreadSearch, slot: Slot[Session], blanks: list[Array]
+    ) -> None:
+        """Ends with a session for the best count so far in the slot, or with none."""
+        seconds = 0.0
+        while not search.is_over and seconds < _LONGEST_TRIAL_RUN_SECONDS:
+            slot.resource = slot.resource or self._new_session()
+            start = time.perf_counter()
             try:
-                rival = self._new_session(threads)
-            except OverLimit:
-                break
-            seconds = _typical_seconds(rival, blanks)
-            if seconds * _LEAST_GAIN < least:
-                best.resource, least, self.threads = rival, seconds, threads
-            del rival  # Its idle threads spin, and would slow the next trial.
+                slot.resource.run(blanks)
+            except (RuntimeError, ValueError):  # Zeros are not legal for every model.
+                return
+            search.record(self.threads, seconds := time.perf_counter() - start)
+            if search.threads != self.threads:
+                slot.resource, self.threads = None, search.threads
+
+    def _timed_run(
+        self, search: ThreadSearch, session: Session, inputs: Sequence[Array]
+    ) -> list[Array]:
+        start = time.perf_counter()
+        outputs = session.run(inputs)
+        search.record(session.threads, time.perf_counter() - start, self._opening_seconds)
+        self.threads = search.threads
+        if search.is_over:
+            self._search, self.threads = None, search.threads
+            if (most := most_sessions(self._weight_bytes, self.threads)) != self._most_sessions:
+                self._sessions, self._most_sessions = Pool(most), most
+        return outputs
 
 
 def _fill(slot: Slot[Session], session: Session) -> None:
@@ -149,12 +154,3 @@ def _in_type(array: Array, dtype: np.dtype[Any]) -> Array:
         return array
     with np.errstate(over="ignore"):  # Beyond float16's range lies infinity.
         return array.astype(dtype)
-
-
-def _typical_seconds(session: Session, inputs: list[Array]) -> float:
-    samples: list[float] = []
-    while len(samples) < 3 or (sum(samples) < _TRIAL_SECONDS and len(samples) < 40):
-        start = time.perf_counter()
-        session.run(inputs)
-        samples.append(time.perf_counter() - start)
-    return float(np.median(samples[len(samples) // 3 :]))

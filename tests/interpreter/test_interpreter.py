@@ -10,8 +10,9 @@ from ai_edge_litert.interpreter import OpResolverType
 
 import nndriver
 from tests.formats.tflite.stateful import accumulator, sequence_lstm, two_signatures
+from tests.support.decoders import summing_file
 from tests.support.models import noise
-from tests.support.nets import INT8, built
+from tests.support.nets import INT8, VALID, built
 from tests.support.service import running_service
 
 DIGITS = str(files("nndriver.demo") / "digits.tflite")
@@ -59,6 +60,33 @@ def resize(make):
         yield interpreter.get_input_details(), interpreter.get_output_details()
         yield run(interpreter, noise(shape))
     yield failure(interpreter.resize_tensor_input, 0, [1, 6, 5, 2], strict=True)
+
+
+def allocate_before_resizing(make):
+    def build(n):
+        return n.conv(n.input((1, -1, -1, 2)), (3, 2, 2, 2), padding=VALID)
+
+    interpreter = make(model_content=built(build)[0])
+    interpreter.allocate_tensors()
+    yield interpreter.get_input_details()
+    interpreter.resize_tensor_input(0, (1, 6, 5, 2))
+    interpreter.resize_tensor_input(interpreter.get_output_details()[0]["index"], (1, 7))
+    yield interpreter.get_output_details(), failure(interpreter.invoke)
+    interpreter.allocate_tensors()
+    yield interpreter.get_output_details(), run(interpreter, noise((1, 6, 5, 2)))
+
+
+def large_tensors_of_a_signature(make):
+    interpreter = make(model_content=summing_file(width=2**14))
+    x, other = noise((1, 2**14)), noise((1, 2**14), seed=1)
+    first = interpreter.get_signature_runner("step")(total=x, x=x, other=other)
+    yield interpreter.get_signature_runner("fill")(x=other, total=first["total"])
+    source, target = interpreter.get_input_details()[0], interpreter.get_output_details()[0]
+    yield interpreter.get_tensor(source["index"]), interpreter.get_tensor(target["index"])
+    interpreter.set_tensor(source["index"], other)
+    interpreter.tensor(target["index"])().fill(0)
+    interpreter.invoke()
+    yield x, first, interpreter.get_tensor(interpreter.get_output_details()[1]["index"])
 
 
 def quantized(make):
@@ -140,7 +168,13 @@ def make(request):
         yield nndriver.Interpreter
 
 
-@pytest.mark.parametrize("script", [classify, resize, quantized, mistakes, variables, signatures])
+@pytest.mark.parametrize(
+    "script",
+    [
+        *(classify, resize, allocate_before_resizing, quantized, mistakes, variables),
+        *(signatures, large_tensors_of_a_signature),
+    ],
+)
 def test_the_same_script(make, script):
     # XNNPACK wants the shapes of variables stated, and these nets leave them out.
     plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES

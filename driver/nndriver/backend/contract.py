@@ -148,6 +148,8 @@ class Backend(ABC):
     """Whether integer results equal the reference's bit for bit, and not only within a step."""
     runs_tflite: ClassVar[bool] = False
     """Whether it is offered OPAQUE nodes, each as a graph of its own."""
+    runs_any_subgraph: ClassVar[bool] = False
+    """Whether it honours `Opaque.subgraph`, and so runs a file's other signatures too."""
     uncharged_weight_copies: ClassVar[int] = 2
     """How many copies of a graph's constants the driver counts against the limit during `compile`.
 

@@ -11,6 +11,7 @@ from nndriver.graph.ir import Node
 from nndriver.graph.lowering import Lowering
 from nndriver.graph.validation import ValidSubgraph
 from nndriver.interface import OperationSupport
+from nndriver.operators.binding import Binding
 
 Failures = dict[tuple[int, str], str]
 """Reasons by operation and backend, found only when compiling."""
@@ -53,7 +54,7 @@ def ask_backends(
         binding = valid.bindings[position]
         if binding is None:
             return "nndriver does not implement this operator"
-        if binding.operator.name == "OPAQUE" and not backends[name].runs_tflite:
+        if binding.operator.name == "OPAQUE" and not _runs_file(backends[name], binding):
             why = valid.subgraph.operands[binding.parameters[0][1]].name
             return f"it needs the litert backend: {why}"
         if failures and (position, name) in failures:
@@ -74,6 +75,11 @@ def ask_backends(
             refusals[name] = reason
         answers.append(OperationSupport(operation.type, taker, refusals))
     return answers
+
+
+def _runs_file(backend: Backend, binding: Binding) -> bool:
+    names_subgraph = len(binding.parameters) > 1
+    return backend.runs_tflite and (backend.runs_any_subgraph or not names_subgraph)
 
 
 def _ask_about_callees(

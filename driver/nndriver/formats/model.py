@@ -10,7 +10,7 @@ from nndriver.budget import Charge
 from nndriver.errors import invalid, located, require
 from nndriver.formats import operation_list
 from nndriver.formats.files import read_model_file
-from nndriver.formats.tflite.reader import TfliteFile, has_identifier, reporting_damage
+from nndriver.formats.tflite.reader import Tables, TfliteFile, has_identifier, reporting_damage
 from nndriver.model.content import Content, charge_once, content_of
 from nndriver.model.subgraph import Subgraph, Variables
 from nndriver.model.types import Shape
@@ -34,10 +34,12 @@ class ModelCharge:
     own: Charge = field(default_factory=Charge)
     content: Charge = field(default_factory=Charge)
     """For the file's bytes. All models that are read from one content share it."""
+    tables: Tables | None = None
+    """They share these too, so that a file is decoded once for its signatures and backends."""
 
     @property
     def size(self) -> int:
-        return self.own.size + self.content.size
+        return self.own.size + self.content.size + (self.tables.charge.size if self.tables else 0)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,7 +105,7 @@ class Model:
         held = content if isinstance(content, Content) else content_of(content)
         source, content_charge = TfliteSource(held, signature, shapes), charge_once(held)
         with reporting_damage():
-            file = TfliteFile(source.content)
+            file = TfliteFile(source.content, shared=True)
             known = ", ".join(map(repr, file.signatures)) or "none"
             require(
                 signature in (None, *file.signatures), f"no signature {signature!r}; it has {known}"
@@ -121,7 +123,7 @@ class Model:
             variables=found.variables,
             whole_file=found.whole_file,
             signatures=tuple(file.signatures),
-            charge=ModelCharge(file.charge, content_charge),
+            charge=ModelCharge(file.charge, content_charge, file.tables),
             input_names=input_names,
             output_names=output_names,
         )

@@ -115,7 +115,10 @@ class Lowering:
         )
         outputs = tuple(tensor_for(operands[index], ()) for index in binding.outputs)
         op = binding.operator.node_name
-        file = Opaque(content_behind(values[binding.parameters[0][1]])) if op == "OPAQUE" else None
+        file = None
+        if op == "OPAQUE":
+            content, *subgraph = (values[index] for _, index in binding.parameters)
+            file = Opaque(content_behind(content), subgraph=int(subgraph[0]) if subgraph else 0)
         nodes = [Node(op, inputs, outputs, file, position, late=True)]
         for parameter, index in binding.parameters:
             implied = {"activation": "CLAMP", "nchw": "TRANSPOSE"}.get(parameter.name)

@@ -12,7 +12,10 @@ from nndriver.graph.validation import Facts, ValidSubgraph
 from nndriver.model.types import Shape, fits
 
 _MAX_RANK, _MAX_MOVED_RANK = 4, 5  # Above them, some of LiteRT's kernels abort the process.
-_ONLY_MOVE = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "CONCATENATION")
+_ONLY_MOVE = (
+    *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "CONCATENATION", "IDENTITY"),
+    *("BROADCAST_TO", "TILE", "GATHER_ND", "DYNAMIC_UPDATE_SLICE"),
+)
 _MAX_SHAPE_ELEMENTS = 64
 _LEAST_SCALE, _MOST_SCALE, _MOST_SCALE_RATIO = 2**-22, 2**8, 2**13
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV_2D")
@@ -41,7 +44,9 @@ def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None
         return None
     for each in subgraph.operations:
         most = _MAX_MOVED_RANK if each.type in _ONLY_MOVE else _MAX_RANK
-        present = [i for i in each.inputs + each.outputs if facts.shapes[i] is not None]
+        # A scalar's shape is an empty vector, which is no empty tensor to a kernel.
+        inputs = each.inputs[:1] if each.type == "RESHAPE" else each.inputs
+        present = [i for i in inputs + each.outputs if facts.shapes[i] is not None]
         tensors = [tensor_for(subgraph.operands[i], facts.shapes[i] or ()) for i in present]
         if any(len(x.shape) > most for x in tensors) or not are_ordinary(each.type, tensors):
             return None

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from nndriver.client.device import connect
 from nndriver.engine.device import open_device
+from nndriver.errors import DriverError, ErrorStatus, detached
 from nndriver.formats.files import read_model_file
 from nndriver.formats.model import Model
 from nndriver.formats.tflite.reader import TfliteFile, reporting_damage
@@ -41,10 +42,12 @@ class _Engine:
 
     def __init__(self, content: Content, device: Device) -> None:
         with reporting_damage():
-            self.file = TfliteFile(content)
+            self.file = TfliteFile(content, shared=True)
             self.tensors = [Tensors(self.file, i) for i in range(len(self.file.root.subgraphs))]
         names = {each.subgraph: name for name, each in self.file.signatures.items()}
         self._streams: dict[int, Stream] = {}
+        self._refusals: dict[int, DriverError] = {}
+        """For subgraphs that cannot run at their placeholder shapes: why not."""
 
         @lru_cache(_PREPARED_MODELS)
         def prepare(subgraph: int, shapes: tuple[Shape, ...]) -> PreparedModel:
@@ -59,8 +62,16 @@ class _Engine:
         tensors = self.tensors[subgraph]
         if tensors.buffers:
             return
+        self._refusals.pop(subgraph, None)
         with raised_as(DriverRuntimeError):
-            prepared = self._prepare(subgraph, tuple(tensors.shapes[i] for i in tensors.inputs))
+            try:
+                prepared = self._prepare(subgraph, tuple(tensors.shapes[i] for i in tensors.inputs))
+            except DriverError as error:
+                # Scripts allocate before they resize, and LiteRT finds some misfits only in a run.
+                if error.status is not ErrorStatus.INVALID_ARGUMENT or not tensors.has_placeholders:
+                    raise
+                self._refusals[subgraph] = detached(error)
+                return tensors.allocate()
             was_allocated = subgraph in self._streams
             self._streams[subgraph] = prepared.stream(next(iter(self._streams.values()), None))
             if was_allocated:
@@ -75,6 +86,8 @@ class _Engine:
         if not tensors.buffers:
             raise runtime_error("Invoke called on model that is not ready; call allocate_tensors()")
         with raised_as(DriverRuntimeError):
+            if refusal := self._refusals.get(subgraph):
+                raise refusal
             tensors.keep(
                 self._streams[subgraph].execute([tensors.buffers[i] for i in tensors.inputs])
             )
@@ -101,9 +114,9 @@ class SignatureRunner:
             self._tensors.resize(signature.inputs[name], np.shape(value), strict=False)
         self._engine.allocate(signature.subgraph)
         for name, value in inputs.items():
-            self._tensors.write(signature.inputs[name], value)
+            self._tensors.write(signature.inputs[name], value, may_borrow=True)
         self._engine.invoke(signature.subgraph)
-        return {name: self._tensors.view(index).copy() for name, index in signature.outputs.items()}
+        return {name: self._tensors.hand_out(index) for name, index in signature.outputs.items()}
 
     def get_input_details(self) -> dict[str, Details]:
         return {name: self._tensors.details(i) for name, i in self._signature.inputs.items()}
@@ -182,7 +195,7 @@ class Interpreter:
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
         """A function that gives the tensor's own buffer, which is good until the next run."""
-        return lambda: self._tensors.view(int(tensor_index))
+        return lambda: self._tensors.own_view(int(tensor_index))
 
     def resize_tensor_input(
         self, input_index: int, tensor_size: Sequence[int], strict: bool = False

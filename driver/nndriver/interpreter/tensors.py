@@ -11,6 +11,8 @@ from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, pl
 from nndriver.interpreter.errors import runtime_error, value_error
 from nndriver.model.types import UNKNOWN, Array, Shape, fits, shape_text
 
+_LEAST_BORROWED_BYTES = 2**16
+
 
 class Tensors:
     """The shapes of one subgraph's tensors, and the arrays of its inputs and outputs."""
@@ -23,6 +25,17 @@ class Tensors:
         self.shapes = [integers(table.shape) for table in self._tables]
         self.buffers: dict[int, Array] = {}
         """The arrays of the inputs and outputs, by tensor index. Empty until they are allocated."""
+        self._borrowed: set[int] = set()
+        """Buffers that the caller of a signature has too. Copies of caches would slow each step."""
+
+    @property
+    def has_placeholders(self) -> bool:
+        """Whether an input with a free extent still has the shape that the file states."""
+        tables = ((self._tables[index], self.shapes[index]) for index in self.inputs)
+        return any(
+            UNKNOWN in integers(table.shapeSignature) and shape == integers(table.shape)
+            for table, shape in tables
+        )
 
     def details(self, index: int) -> dict[str, Any]:
         table = self._table(index)
@@ -50,22 +63,26 @@ class Tensors:
         }
 
     def resize(self, index: int, shape: Shape, strict: bool) -> None:
-        if index not in self.inputs:
-            raise runtime_error(f"tensor {index} is not an input, and cannot be resized")
-        free = integers(self._table(index).shapeSignature) or self.shapes[index]
+        """As in LiteRT, a computed tensor takes any shape, until allocation works out its own."""
+        table = self._table(index)
+        if shape == self.shapes[index]:
+            return
+        if index not in self.inputs and self._file.stored_bytes(table):
+            raise runtime_error(f"tensor {index} is a constant, and cannot be resized")
+        free = integers(table.shapeSignature) or self.shapes[index]
         if UNKNOWN in shape or (strict and not fits(shape, free)):
             raise runtime_error(
                 f"tensor {index} is {shape_text(free)}, and cannot become {list(shape)}"
             )
-        if shape != self.shapes[index]:
-            self.shapes[index] = shape
-            self.buffers = {}
+        self.shapes[index] = shape
+        self.buffers, self._borrowed = {}, set()
 
     def allocate(self) -> None:
         for index in (*self.inputs, *self.outputs):
             dtype = plain_type(self._table(index)).dtype
-            self.buffers[index] = np.full(
-                self.shapes[index], b"" if dtype.kind == "O" else 0, dtype
+            shape = self.shapes[index]
+            self.buffers[index] = (
+                np.full(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype)
             )
 
     def view(self, index: int) -> Array:
@@ -78,8 +95,24 @@ class Tensors:
             raise value_error(f"tensor {index} is intermediate, and nndriver does not keep those")
         return self._file.constant(table).value()
 
-    def write(self, index: int, value: ArrayLike) -> None:
-        if index not in self.inputs + self.outputs:
+    def own_view(self, index: int) -> Array:
+        """One that may be written without changing any other array."""
+        if index in self._borrowed:
+            self.buffers[index] = self.buffers[index].copy()
+            self._borrowed.remove(index)
+        return self.view(index)
+
+    def hand_out(self, index: int) -> Array:
+        """An output that the caller may keep."""
+        buffer = self.view(index)
+        is_new = index in self.outputs and index not in self._borrowed
+        if not is_new or buffer.nbytes < _LEAST_BORROWED_BYTES:
+            return buffer.copy()
+        self._borrowed.add(index)
+        return buffer
+
+    def write(self, index: int, value: ArrayLike, may_borrow: bool = False) -> None:
+        if index not in self.buffers and index not in self.inputs + self.outputs:
             raise value_error(f"Cannot set tensor: {index} is not an input of the model")
         buffer = self.view(index)
         try:
@@ -91,11 +124,16 @@ class Tensors:
             raise value_error(
                 f"Cannot set tensor {index}: Dimension mismatch: it is {wanted}, not {found}"
             )
-        np.copyto(buffer, array)
+        if may_borrow and array.nbytes >= _LEAST_BORROWED_BYTES:
+            self.buffers[index] = array
+            self._borrowed.add(index)
+        else:
+            np.copyto(self.own_view(index), array)
 
     def keep(self, results: list[Array]) -> None:
         for index, array in zip(self.outputs, results, strict=True):
             self.buffers[index], self.shapes[index] = array, array.shape
+        self._borrowed.difference_update(self.outputs)
 
     def _table(self, index: int) -> Any:
         if not 0 <= index < len(self._tables):

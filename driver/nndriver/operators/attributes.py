@@ -288,6 +288,8 @@ class Opaque:
     """The file with no copy made: `bytes`, or a read-only mapping if it is large."""
     working_bytes: int | None = None
     """What its tensors take in a run, if the driver's own rules have checked all that is in it."""
+    subgraph: int = 0
+    """The one to run. Only a backend with `runs_any_subgraph` is offered another than the first."""
 
     def __init__(
         self,
@@ -295,10 +297,12 @@ class Opaque:
         working_bytes: int | None = None,
         *,
         shared_content: Content | None = None,
+        subgraph: int = 0,
     ) -> None:
         """`content` is the released name. `dataclasses.replace` passes the field's own."""
         object.__setattr__(self, "shared_content", content or shared_content or b"")
         object.__setattr__(self, "working_bytes", working_bytes)
+        object.__setattr__(self, "subgraph", subgraph)
 
     @cached_property
     def content(self) -> bytes:

@@ -5,6 +5,7 @@ from nndriver.operators.attributes import Opaque
 from nndriver.operators.declaration import BOOL8, Data, Inferred, Operator, Parameter
 
 _ARGUMENTS = Data("argument", optional=True, repeated=True)
+_FILE = Parameter("file", (OperandType.TENSOR_UINT8,))
 
 
 def _subgraphs(*names: str) -> tuple[Parameter, ...]:
@@ -32,9 +33,14 @@ OPERATORS = (
 
 OPAQUE = Operator(
     name="OPAQUE",
-    signatures=((Parameter("file", (OperandType.TENSOR_UINT8,)), _ARGUMENTS),),
+    signatures=(
+        (_FILE, Parameter("subgraph", minimum=0, default=0), _ARGUMENTS),
+        (_FILE, _ARGUMENTS),
+    ),
     types=lambda call: call.extended,
     output_counts=None,
     runs_alone=True,
-    infer=lambda call: Inferred(None, Opaque(call.parameters["file"])),
+    infer=lambda call: Inferred(
+        None, Opaque(call.parameters["file"], subgraph=call.parameters["subgraph"])
+    ),
 )

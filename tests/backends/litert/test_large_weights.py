@@ -12,7 +12,7 @@ import nndriver
 from nndriver import budget, limits
 from nndriver.formats.tflite import schema
 from nndriver.model.content import content_of
-from nndriver_litert import c_api, compiled_session, loading, sandbox
+from nndriver_litert import compiled_session, loading, sandbox, weight_cache
 from nndriver_litert.session import InterpreterSession
 from tests.support.litert import run_litert
 from tests.support.models import assert_agree, noise, refused
@@ -94,7 +94,7 @@ def test_one_dominant_layer_is_packed_with_no_cache(device):
 
 
 def test_packing_is_refused_before_it_starts(device, monkeypatch):
-    monkeypatch.setattr(compiled_session, "compile_model", None)
+    monkeypatch.setattr(weight_cache, "compile_model", None)
     model = nndriver.Model.from_tflite(built(lambda n: layers(n, 1))[0])
     gc.collect()
     with (
@@ -110,7 +110,7 @@ def test_a_graph_that_is_taken_apart(litert, large):
 
 
 def test_an_unknown_release_maps_the_file_in_a_sandbox(device, large, monkeypatch):
-    monkeypatch.setattr(c_api, "library", lambda: None)
+    monkeypatch.setattr(compiled_session, "library_path", lambda: None)
     sent, send = [], sandbox.messages.send
     monkeypatch.setattr(
         sandbox.messages,

@@ -49,8 +49,8 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
     names = file.operator_names()
     tensors = (tensor for each in file.root.subgraphs for tensor in each.tensors or ())
     is_stateful = "VAR_HANDLE" in names or any(tensor.isVariable for tensor in tensors)
-    # LiteRT would keep the state itself, runs only the first subgraph, and has no loop timeout.
-    can_run_whole = subgraph == 0 and not is_stateful
+    # LiteRT would keep the state itself, and has no loop timeout.
+    can_run_whole = not is_stateful
     try:
         imported = _Importer(file).main(subgraph, input_shapes)
         can_run_whole &= file.runs_alike_in_litert
@@ -60,16 +60,16 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
         # XNNPACK and LiteRT's IF can leave such an output unwritten. Taken apart, it is a constant.
         if any(map(has_folded_output, file.root.subgraphs)):
             return imported
-        whole = _whole_file(file, input_shapes, "it is the whole file")
+        whole = _whole_file(file, subgraph, input_shapes, "it is the whole file")
         return replace(imported, whole_file=_typed_like(imported.main, whole))
     except NotModelled as reason:
         if not can_run_whole:
-            why = "has variables" if is_stateful else "is not its first subgraph"
             raise invalid(
-                f"the model can neither be split ({reason}) nor run whole, as it {why}"
+                f"the model can neither be split ({reason}) nor run whole, as it has variables"
             ) from None
         try:
-            return Imported(_whole_file(file, input_shapes, str(reason)), (), Variables(), None)
+            whole = _whole_file(file, subgraph, input_shapes, str(reason))
+            return Imported(whole, (), Variables(), None)
         except NotModelled as error:
             raise invalid(f"the model's inputs or outputs are not supported: {error}") from None
 
@@ -99,11 +99,14 @@ def _declare_inputs(scope: Scope, shapes: Sequence[Shape] | None) -> list[int]:
     return inputs
 
 
-def _whole_file(file: TfliteFile, input_shapes: Sequence[Shape] | None, reason: str) -> Subgraph:
-    scope = Scope(file, 0, SubgraphBuilder(), SubgraphBuilder())
+def _whole_file(
+    file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] | None, reason: str
+) -> Subgraph:
+    scope = Scope(file, subgraph, SubgraphBuilder(), SubgraphBuilder())
     inputs = _declare_inputs(scope, input_shapes)
     outputs = [scope.write(index) for index in integers(scope.source.outputs)]
-    emit_file(scope.builder, "MODEL", reason, file.content, inputs, outputs)
+    choice = scope.builder.ints(subgraph) if subgraph else []
+    emit_file(scope.builder, "MODEL", reason, file.content, choice + inputs, outputs)
     return scope.builder.finish(inputs, outputs)
 
 

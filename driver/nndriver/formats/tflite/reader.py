@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -95,18 +96,37 @@ def plain_type(tensor: Any) -> OperandType:
         raise NotModelled(f"it has a tensor of type {name}") from None
 
 
-class TfliteFile:
-    """A decoded .tflite file. Its buffers stay views of the content."""
+class Tables:
+    """A file's flatbuffer as the schema's objects, and their charge."""
 
     def __init__(self, content: Content) -> None:
         # Not at the top, since importing it loads the schema.
         from nndriver.formats.tflite.decoding import decode
 
         require(has_identifier(content), "not a .tflite file: it lacks the identifier TFL3")
-        self.content = content
-        self.charge = Charge()
-        """For what is decoded or copied from the content, and not for the content itself."""
+        self.content, self.charge = content, Charge()
         self.root = decode(content, self.charge)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """They only save time, so a copy of a model does without."""
+        return type(None), ()
+
+
+_shared_tables: WeakValueDictionary[int, Tables] = WeakValueDictionary()
+"""By the id of their content, which they keep alive."""
+
+
+class TfliteFile:
+    """A decoded .tflite file. Its buffers stay views of the content."""
+
+    def __init__(self, content: Content, *, shared: bool = False) -> None:
+        """All `shared` files of one content have the same `root`, which nobody may change."""
+        self.tables = (shared and _shared_tables.get(id(content))) or Tables(content)
+        if shared:
+            _shared_tables[id(content)] = self.tables
+        self.content, self.root = content, self.tables.root
+        self.charge = Charge()
+        """For what is imported or copied from the content, and not for the content itself."""
         self.runs_alike_in_litert = True
         """False once the importer has met weights that LiteRT would read differently."""
         self._constants: dict[int, Operand] = {}

@@ -79,6 +79,6 @@ def has_batch_axis(
 def _stated_shapes(model: Model) -> dict[int, Shape | None]:
     if not isinstance(model.source, TfliteSource):
         return {}
-    graph = TfliteFile(model.source.content).subgraph(0)
+    graph = TfliteFile(model.source.content, shared=True).subgraph(0)
     tensors = (graph.tensors[index] for index in integers(graph.outputs))
     return dict(enumerate(integers(t.shapeSignature) or integers(t.shape) or None for t in tensors))

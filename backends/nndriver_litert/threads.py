@@ -1,0 +1,77 @@
+"""Finds how many threads a file runs best on, by timing its runs.
+
+No rule tells the best count: it depends on the layers, the caches and the machine's other tenants.
+"""
+
+import math
+import os
+import statistics
+
+from nndriver.errors import require
+from nndriver.forking import new_lock
+
+_THREAD_COUNTS = (1, 2, 4, 8, 16)
+_WORK_PER_THREAD = 2**25
+_MOST_GUESSED_THREADS = 8
+_LIGHT_WORK = 2**27
+_WORTH_THREADS_SECONDS = 60e-6
+_TRIAL_SECONDS = 0.04
+_LEAST_RUNS, _MOST_RUNS = 3, 40
+_LEAST_GAIN = 1.03  # For each doubling.
+_RUNNING_PER_OPENING = 4
+
+
+def asked_threads() -> int:
+    """The user's number of threads for a run, or 0 to choose it by measurement."""
+    asked = os.environ.get("NNDRIVER_CPU_THREADS") or "0"
+    require(asked.isdecimal(), f"NNDRIVER_CPU_THREADS must be a number, not {asked!r}")
+    return int(asked)
+
+
+class ThreadSearch:
+    """Times one count after another, until none near the best is left.
+
+    A light file starts from one thread, and can afford trial runs before it is used. A heavy one
+    starts from a guess, and is timed in the runs that its callers ask for anyway.
+    """
+
+    def __init__(self, work: int) -> None:
+        """`work` is an estimate of one run, in multiplications."""
+        cores = len(os.sched_getaffinity(0))
+        self._counts = [count for count in _THREAD_COUNTS if count <= cores]
+        self.is_light = work < _LIGHT_WORK
+        most = 1 if self.is_light else min(work // _WORK_PER_THREAD, _MOST_GUESSED_THREADS)
+        self.threads = max(count for count in self._counts if count <= most)
+        """The count for the next run."""
+        self.is_over = len(self._counts) == 1
+        self._typical_seconds: dict[int, float] = {}
+        self._samples: list[float] = []
+        self._lock = new_lock()
+
+    def record(self, threads: int, seconds: float, opening_seconds: float = 0) -> None:
+        """Notes one run. Another count needs a new session, which takes `opening_seconds`.
+
+        A count is kept for several times that long, so that the search never costs much.
+        """
+        with self._lock:
+            if self.is_over or threads != self.threads:
+                return
+            samples = self._samples
+            samples.append(seconds)
+            total = sum(samples)
+            is_enough = len(samples) >= _MOST_RUNS or total >= _TRIAL_SECONDS
+            has_paid = total >= _RUNNING_PER_OPENING * opening_seconds
+            if len(samples) >= _LEAST_RUNS and is_enough and has_paid:
+                self._typical_seconds[threads] = statistics.median(samples[len(samples) // 3 :])
+                self._samples = []
+                self._move_on()
+
+    def _move_on(self) -> None:
+        timed = self._typical_seconds
+        best = min(timed, key=lambda count: timed[count] * _LEAST_GAIN ** math.log2(count))
+        # Two doublings, since a second thread alone often gains nothing.
+        more = (2 * best, 4 * best) if timed[best] >= _WORTH_THREADS_SECONDS else ()
+        left = [
+            count for count in (best // 2, *more) if count in self._counts and count not in timed
+        ]
+        self.threads, self.is_over = left[0] if left else best, not left
