@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 from nndriver import DriverError, ErrorStatus, limits
-from tests.fuzz import fronts, models, requests
+from tests.fuzz import delegate, fronts, models, requests
 from tests.fuzz.harness import WHERE_SIGNAL
 
 BUDGET_BYTES, CAP_BYTES = 2**29, 2**31
@@ -32,6 +32,7 @@ KINDS = (
     *[fronts.http_request] * 2,
     fronts.frigate_message,
     fronts.frigate_outputs,
+    delegate.delegate_graph,
 )
 # A library's exception in place of a cause, or an allocation that no limit had stopped.
 LEAKED = re.compile(r"(^|: )(\w*(Error|Exception)|error|StopIteration|out of memory): ")

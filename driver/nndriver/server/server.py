@@ -17,6 +17,7 @@ from nndriver.server.access.inherited import InheritedListeners
 from nndriver.server.access.local_socket import listening_locally
 from nndriver.server.access.tokens import FrontCheck, TokenCheck
 from nndriver.server.calls.awaiting import free_in_background
+from nndriver.server.calls.delegate.service import DelegateService
 from nndriver.server.calls.inference.service import InferenceService
 from nndriver.server.calls.service import DriverService
 from nndriver.server.frontends.driver.servicer import DriverServicer
@@ -77,6 +78,8 @@ class Server:
         self.service = DriverService(
             device, self.models, self.inference.find, settings.unsupported_operations
         )
+        delegate = DelegateService(self.service, settings.unsupported_operations)
+        self.service.other_methods |= delegate.methods()
         self._stops: list[Callable[[float], Awaitable[None]]] = []
         """Of the optional front ends. Each takes the seconds that calls have to finish."""
         self.address = self.on_loop(self._start(address, settings, is_later_worker, inherited))

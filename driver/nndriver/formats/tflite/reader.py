@@ -81,7 +81,11 @@ def operator_name(root: Any, operator: Any) -> str:
     builtin = max(code.builtinCode, code.deprecatedBuiltinCode)
     if builtin == schema.BuiltinOperator.CUSTOM:
         return f"custom:{text(code.customCode)}"
-    return _names(schema.BuiltinOperator).get(builtin, f"BUILTIN_{builtin}")
+    return builtin_name(builtin)
+
+
+def builtin_name(code: int) -> str:
+    return _names(schema.BuiltinOperator).get(code, f"BUILTIN_{code}")
 
 
 def type_name(tensor: Any) -> str:

@@ -80,6 +80,8 @@ class Scope:
         """An output for the new value of a variable tensor."""
         tensor = self.tensor(index)
         require(tensor.isVariable, f"its state, tensor {index}, is not a variable")
+        if index in self.operands:  # It is an input, so the caller keeps the state.
+            return self.write(index)
         name = self._variable_name(index)
         self.builder.variables[name] = self.builder.add(self.file.computed(tensor))
         return self.builder.variables[name]

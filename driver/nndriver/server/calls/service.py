@@ -1,10 +1,10 @@
 """The calls of `driver.proto`. gRPC and shared memory both hand their messages to these."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from nndriver.engine.buffers import Buffer, Role, cleared_on_failure
@@ -50,16 +50,22 @@ class DriverService:
         self.scheduler, self.sessions, self.models = device.scheduler, Sessions(), models
         self._device, self._find_named, self._unsupported = device, find_named, unsupported
         self.local_socket = self.local_secret = ""
+        self.other_methods: dict[str, tuple[type[Message], Callable[..., Awaitable[Message]]]] = {}
+        """Those that only a `Call` can name: the type of each one's request, and its coroutine."""
 
     async def call(self, call: pb.Call, caller: Caller) -> pb.Reply:
         """One that names its method itself."""
-        if call.method not in UNARY_METHODS:
+        if call.method in UNARY_METHODS:
+            kind, answer = UNARY_METHODS[call.method], getattr(self, call.method)
+        elif call.method in self.other_methods:
+            kind, answer = self.other_methods[call.method]
+        else:
             raise invalid(f"a Call can be {', '.join(UNARY_METHODS)}, and not {call.method[:40]!r}")
         try:
-            request = UNARY_METHODS[call.method].FromString(call.request)
+            request = kind.FromString(call.request)
         except DecodeError:
             raise invalid(f"it is no request for {call.method}") from None
-        response = await getattr(self, call.method)(request, caller)
+        response = await answer(request, caller)
         return pb.Reply(response=response.SerializeToString())
 
     async def Execute(self, message: pb.ExecuteRequest, caller: Caller) -> pb.ExecuteResponse:
