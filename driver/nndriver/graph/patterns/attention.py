@@ -37,7 +37,7 @@ def weighted_values(build: NodeBuilder, node: Node, flow: Dataflow) -> Tensor | 
     options, shape = softmax.attributes_as(Softmax), softmax.output.shape
     is_over_keys = (options.axis, shape[-1]) == (len(shape) - 1, span)
     scores = _scores(flow, softmax.inputs[0], options.beta) if is_over_keys else None
-    first = scores and _extents(scores.product)
+    first = _extents(scores.product) if scores else None
     if scores is None or first is None or first[:3] != (stacks, rows, span):
         return None
     depth, (queries, keys, _) = first[3], scores.product.inputs
