@@ -47,7 +47,8 @@ ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
     "SELECT_BOXES": detection.selection_kernel,
     **dict.fromkeys(NORMS, norm_kernel),
     attention.OPERATOR: attention.attention_kernel,
-    update.OPERATOR: update.update_kernel,
+    update.SLICE: update.slice_kernel,
+    update.MASKED: update.masked_kernel,
 }
 
 _REFUSALS = {

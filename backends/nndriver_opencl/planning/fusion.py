@@ -25,6 +25,8 @@ _MAX_INPUTS = 48
 _MAX_CONCATENATED = 16
 _MAX_COPIES = 32
 _LONGEST_BRANCHING = 10
+_SHARING_THREADS = 8
+"""About how many read each element of an update's mask."""
 _LAUNCH_WORTH = 4_000_000
 """Evaluations that may be repeated to save one launch."""
 
@@ -82,7 +84,7 @@ class _Fuser:
 
     def _claim_epilogue(self, anchor: Node) -> None:
         draft = self.drafts[anchor] = _Draft([anchor], anchor, anchor)
-        longest = 0 if anchor.op == update.OPERATOR else _LONGEST_BRANCHING
+        longest = 0 if anchor.op in update.UPDATES else _LONGEST_BRANCHING
         while (nodes := self._until_one_result(draft, longest)) and draft.has_room_for(nodes):
             self.drafts.update(dict.fromkeys(nodes, draft))
             draft.root = nodes[-1]
@@ -124,9 +126,10 @@ class _Fuser:
         if not readers or not all(_may_compute(each, tensor) for each in readers):
             return False
         draft = self.drafts[readers[0]]
-        # Rotary embeddings read each slice twice.
-        is_free = draft.nodes[0].op in (attention.OPERATOR, update.OPERATOR) and _keeps_rows(node)
-        if len(readers) > 1 and not (is_free and all(self.drafts[r] is draft for r in readers)):
+        # Rotary embeddings read each slice twice, and a step of its own would cost far more.
+        repeats = draft.nodes[0].op in (attention.OPERATOR, *update.UPDATES)
+        is_free = repeats and _keeps_rows(node)
+        if len(readers) > 1 and not (repeats and all(self.drafts[r] is draft for r in readers)):
             return False
         reads, sites = 0.0, 0
         for reader in readers:
@@ -167,6 +170,7 @@ class _Fuser:
 
 def fuse(graph: Graph, hardware: Hardware) -> list[Group]:
     """The graph's kernels, in execution order."""
+    graph = replace(graph, nodes=tuple(_with_masked_updates(graph)))
     nodes = [part for node in _with_own_norms(graph) for part in _expanded(node, hardware)]
     drafts = _Fuser(replace(graph, nodes=tuple(nodes))).drafts
     return [
@@ -179,6 +183,16 @@ def fuse(graph: Graph, hardware: Hardware) -> list[Group]:
         for node in nodes
         if (draft := drafts[node]).root is node
     ]
+
+
+def _with_masked_updates(graph: Graph) -> Iterator[Node]:
+    """A SELECT that keeps most of a variable's old value may need to write only the rest."""
+    olds = {each.old for each in graph.variables if each.new is not None}
+    for node in graph.nodes:
+        if node.op == "RESHAPE" and node.inputs[0] in olds:
+            olds.add(node.output)
+        keeps_old = node.op == "SELECT" and node.inputs[2] in olds
+        yield (update.as_masked(node) if keeps_old else None) or node
 
 
 def _with_own_norms(graph: Graph) -> Iterator[Node]:
@@ -218,7 +232,7 @@ def _narrowed(node: Node) -> list[Node]:
 
 def _may_compute(reader: Node, tensor: Tensor) -> bool:
     """Whether the reader can call a function for that input, or needs it in memory."""
-    if reader.op == update.OPERATOR:
+    if reader.op in update.UPDATES:
         return tensor is not reader.inputs[0]
     needs_others = is_anchor(reader) and reader.op != attention.OPERATOR
     return not needs_others or tensor not in reader.inputs[1:]
@@ -238,7 +252,7 @@ def _reads_every_element(reader: Node) -> bool:
         "GATHER_ND",
         "BATCH_TO_SPACE_ND",
         "RESIZE_BILINEAR",
-        update.OPERATOR,
+        *update.UPDATES,
     )
     return reader.op not in picks and not isinstance(reader.attributes, Window | Regions)
 
@@ -259,10 +273,10 @@ def _reads_for_each_output(reader: Node, tensor: Tensor) -> tuple[float, int]:
         return attention.reads_of(reader, tensor) / reader.output.size, 4
     if reader.op == attention.MERGE:
         return tensor.shape[3], tensor.shape[3]
-    if reader.op == update.OPERATOR:
-        return reader.inputs[1].size / reader.output.size, len(
-            reader.output.shape
-        ) if tensor is reader.inputs[2] else 1
+    if reader.op == update.MASKED:
+        return _SHARING_THREADS * tensor.size / reader.output.size, 1
+    if reader.op == update.SLICE:
+        return reader.inputs[1].size / reader.output.size, 1
     if reader.op in PRODUCTS:
         depth = depth_of(reader)
         return depth / min(reader.output.shape[-1], 32), 4  # A group's channels share each read.

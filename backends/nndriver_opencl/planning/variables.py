@@ -16,7 +16,7 @@ from nndriver_opencl.kernels.writer import Group, Kernel
 def patches_in_place(
     graph: Graph, groups: Sequence[Group], owners: Mapping[Tensor, Tensor]
 ) -> dict[Tensor, Variable]:
-    """The results of the updates that need write only their slice, each with its variable.
+    """The results of the updates that need write only what changes, each with its variable.
 
     Nothing else reads the old value, so a run that is redone after a stall writes the same again.
     """
@@ -31,7 +31,7 @@ def patches_in_place(
         node.output: variable
         for group in groups
         if (node := group.anchor)
-        and node.op == update.OPERATOR
+        and node.op in update.UPDATES
         and (variable := by_result.get(node.output))
         and owner(node.inputs[0]) is variable.old
         and node.inputs[1].size

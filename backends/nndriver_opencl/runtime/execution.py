@@ -19,7 +19,7 @@ from nndriver_opencl.runtime.memory import zeroed_buffer
 from nndriver_opencl.runtime.replay import Interval, Weights, bind
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.transfers import Staging
-from nndriver_opencl.runtime.variables import VariableBuffers
+from nndriver_opencl.runtime.variables import StreamVariables, VariableBuffers, copied_at_commit
 from nndriver_opencl.runtime.zero_copy import runs_in_host_memory
 
 _log = logging.getLogger(__name__)
@@ -55,6 +55,7 @@ class ExecutionContext:
         self.inputs = Staging(self.queue, self.arena, memory, plan.inputs)
         self.outputs = Staging(self.queue, self.arena, memory, plan.outputs, zero_copy)
         self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
+        self._last_stream: object = None
         self._launches = list(
             bind(plan.launches, loaded.programs, self.arena, loaded.constants, loaded.weights)
         )
@@ -70,9 +71,7 @@ class ExecutionContext:
         if not slots:
             return self._run_bound(inputs, targets, times)
         bindings = self.variables.bind(inputs, targets)
-        buffers = [tensor.buffer for pair in bindings for tensor in pair]
-        for launch in self._launches:
-            launch.bind_variables(buffers)
+        self._bind_variables([tensor.buffer for pair in bindings for tensor in pair], None)
         read = {slot.input for slot in slots}
         written = {s.output: new for s, (_, new) in zip(slots, bindings, strict=True)}
         written.pop(None, None)
@@ -83,11 +82,25 @@ class ExecutionContext:
             times,
         )
         if not fault:
-            self.variables.commit(bindings)
+            self.variables.commit(copied_at_commit(slots, [new for _, new in bindings]))
         others = iter(arrays)
         count = len(targets) or len(arrays) + len(written)
         wanted = (n for n in range(count) if not targets or targets[n] is None)
         return [written[n].read() if n in written else next(others) for n in wanted], fault
+
+    def step(self, inputs: Sequence[Array], variables: StreamVariables) -> tuple[list[Array], int]:
+        """As `run`, given only the inputs that are not variables."""
+        if self._last_stream is not variables.identity:
+            self._bind_variables(variables.buffers, variables.identity)
+        arrays, fault = self._run_bound(inputs, (), None)
+        if not fault:
+            self.variables.commit(variables.copied)
+        return arrays, fault
+
+    def _bind_variables(self, buffers: Sequence[cl.Buffer], stream: object) -> None:
+        for launch in self._launches:
+            launch.bind_variables(buffers)
+        self._last_stream = stream
 
     def _run_bound(
         self,

@@ -14,6 +14,24 @@ Binding = tuple[OpenCLTensor, OpenCLTensor]
 """Where a variable's old value is read, and where its new one is written. Often they are one."""
 
 
+class StreamVariables:
+    """Tensors that many runs read and update in place, with the work for each done only once."""
+
+    def __init__(self, slots: Sequence[VariableSlot], tensors: Sequence[OpenCLTensor]) -> None:
+        self.identity = object()
+        """By which a context knows its last user, without keeping that one's tensors alive."""
+        self.tensors = tensors
+        self.buffers = [tensor.buffer for tensor in tensors for _ in ("old", "new")]
+        self.copied = copied_at_commit(slots, tensors)
+
+
+def copied_at_commit(
+    slots: Sequence[VariableSlot], news: Sequence[OpenCLTensor]
+) -> list[tuple[OpenCLTensor, int]]:
+    """The new values that no kernel could write in place, and their offsets in the arena."""
+    return [(new, s.offset) for s, new in zip(slots, news, strict=True) if s.offset is not None]
+
+
 class VariableBuffers:
     """Of one execution context. A variable that the caller keeps on the host gets a stand-in."""
 
@@ -46,16 +64,13 @@ class VariableBuffers:
             bindings.append((new, new))
         return bindings
 
-    def commit(self, bindings: Sequence[Binding]) -> None:
-        """After a run that succeeded: copies the new values that no kernel could write in place."""
-        copies = [
+    def commit(self, copied: Sequence[tuple[OpenCLTensor, int]]) -> None:
+        """After a run that succeeded."""
+        for new, at in copied:
             cl.enqueue_copy(
-                self._queue, new.buffer, self._arena, src_offset=slot.offset, byte_count=new.nbytes
+                self._queue, new.buffer, self._arena, src_offset=at, byte_count=new.nbytes
             )
-            for slot, (_, new) in zip(self._slots, bindings, strict=True)
-            if slot.offset is not None
-        ]
-        if copies:
+        if copied:
             self._queue.finish()
 
     def _stand_in(self, slot: VariableSlot) -> OpenCLTensor:

@@ -1,13 +1,13 @@
 """A plan on a device, ready to run for many threads."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyopencl as cl
 
 from nndriver.backend.context import RunLimits
-from nndriver.backend.contract import DeviceTensor, KernelTime, Workload
+from nndriver.backend.contract import BoundRun, DeviceTensor, KernelTime, Workload
 from nndriver.backend.pool import Pool, Slot
 from nndriver.budget import Charge
 from nndriver.errors import invalid
@@ -20,13 +20,13 @@ from nndriver_opencl.runtime.execution import ExecutionContext, LoadedPlan
 from nndriver_opencl.runtime.memory import upload
 from nndriver_opencl.runtime.replay import with_places
 from nndriver_opencl.runtime.tensors import OpenCLTensor
+from nndriver_opencl.runtime.variables import StreamVariables
 
 # A second context lets one request's copies overlap another's kernels.
 _MOST_CONTEXTS = 2
 
-_Arguments = tuple[
-    Sequence[Array | OpenCLTensor], Sequence[OpenCLTensor | None], list[KernelTime] | None
-]
+_Result = tuple[list[Array], int]
+_Job = Callable[[ExecutionContext], _Result]
 
 
 def _zero_inputs(plan: Plan) -> list[Array]:
@@ -55,7 +55,8 @@ class OpenCLWorkload(Workload):
         self._plan = replace(plan, constants=plan.constants[:0].copy())
         self.loaded = LoadedPlan(self._plan, programs, constants, weights)
         self.contexts = Pool[ExecutionContext](_MOST_CONTEXTS)
-        weight_bytes = sum(each.packing.nbytes for each in plan.weights)
+        sizes = zip(weights, (each.packing.nbytes for each in plan.weights), strict=True)
+        weight_bytes = sum(dict(sizes).values())  # A tied embedding is one weight in the store.
         self.device_bytes = weight_bytes + constants.size + self.contexts.use(self._warm_up, plan)
         """With one run in flight. Other workloads may share the weights."""
 
@@ -79,6 +80,25 @@ class OpenCLWorkload(Workload):
                 target.write(result)
         return [target or result for target, result in zip(targets, results, strict=True)]
 
+    def bind(
+        self, inputs: Sequence[DeviceTensor | None], targets: Sequence[DeviceTensor | None]
+    ) -> BoundRun:
+        slots = self._plan.variables
+        olds = {at: self._own(each) for at, each in enumerate(inputs) if each is not None}
+        news = {at: self._own(each) for at, each in enumerate(targets) if each is not None}
+        tensors = []
+        for slot in slots:
+            sides = ((olds, slot.input), (news, slot.output))
+            given = {side.pop(at, None) for side, at in sides if at is not None}
+            if len(given) == 1 and (tensor := given.pop()):
+                tensors.append(tensor)
+        if olds or news or len(tensors) < len(slots):  # Not just variables that stay in place.
+            return super().bind(inputs, targets)
+        variables = StreamVariables(slots, tensors)
+        return lambda arrays: self._checked(
+            *self._in_a_context(lambda context: context.step(arrays, variables))
+        )
+
     def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
         kernels: list[KernelTime] = []
         return self._checked(*self.attempt(inputs, kernels)), kernels
@@ -90,16 +110,19 @@ class OpenCLWorkload(Workload):
         targets: Sequence[OpenCLTensor | None] = (),
     ) -> tuple[list[Array], int]:
         """The outputs that have no target, and the code of a fault or 0. It fills `times`."""
+        return self._in_a_context(lambda context: context.run(inputs, targets, times))
+
+    def _in_a_context(self, job: _Job) -> _Result:
         forking.refuse_if_inherited()
         try:
-            return self.contexts.use(self._run_in, (inputs, targets, times))
+            return self.contexts.use(self._run_in, job)
         except cl.Error as error:
             raise as_driver_error(error) from error
 
-    def _run_in(self, slot: Slot[ExecutionContext], given: _Arguments) -> tuple[list[Array], int]:
+    def _run_in(self, slot: Slot[ExecutionContext], job: _Job) -> _Result:
         context = slot.resource or ExecutionContext(self._device, self.loaded)
         slot.resource = None  # A failure may leave work in its queue, and wrong counters.
-        result = context.run(*given)
+        result = job(context)
         slot.resource = context
         return result
 

@@ -91,12 +91,42 @@ def return_a_view(n, x, pick, a, b):
     return [n.add("RESHAPE", [new], new, (new.size,))], [new]
 
 
+def _patch(n, operand, x):
+    rows, starts = n.take(x, 0, range(3)), n.cast(n.apply("MUL", n.take(x, 0, range(1)), 30), "i")
+    inputs = [operand, rows, n.take(n.reshape(starts, (-1,)), 0, range(2))]
+    return n.add("DYNAMIC_UPDATE_SLICE", inputs, operand, SHAPE)
+
+
+def _patch_rows(n, operand, x):
+    chosen = n.apply("GREATER", n.take(x, 1, range(1)), 0)
+    return n.apply("SELECT", chosen, n.take(x, 0, range(1)), operand)
+
+
+def patch_then_use(n, x, pick, a, b):
+    picked = pick(x)
+    news = [_patch(n, a, x), _patch_rows(n, b, x)]
+    return [picked, n.apply("ADD", *news)], news
+
+
+def patch_before_a_fault(n, x, pick, a, b):
+    news = [_patch(n, a, x), _patch_rows(n, b, x)]
+    return [pick(n.apply("ADD", *news))], news
+
+
+def patch_and_read_the_old_value(n, x, pick, a, b):
+    new = _patch(n, a, x)
+    return [n.apply("SUB", new, a)], [new]
+
+
 STEPS = {
     step.__name__: (graph_of(step), copies)
     for step, copies in {
         accumulate: 0,
         add_then_use: 0,
         overwrite_from_a_read_only_one: 0,
+        patch_then_use: 0,
+        patch_before_a_fault: 2,
+        patch_and_read_the_old_value: 1,
         swap: 1,
         scale_then_use: 1,
         use_the_new_value: 1,
@@ -108,6 +138,10 @@ STEPS = {
     }.items()
 }
 """Each with the number of new values that lone kernels cannot write in place."""
+
+
+def _on_device(argument):
+    return None if isinstance(argument, np.ndarray) else argument
 
 
 def assert_streams_agree(backend, graph):
@@ -126,6 +160,7 @@ def assert_streams_agree(backend, graph):
         ]
 
     targets = [{each.new: held[each] for each in held}.get(t) for t in graph.outputs]
+    bound = workload.bind([*map(_on_device, inputs(held, 0))], targets)
     for seed in range(3):
         if not all(each.is_float for each in graph.inputs):
             with refused("out of range"):
@@ -133,7 +168,12 @@ def assert_streams_agree(backend, graph):
             assert_agree([each.read() for each in held.values()], expected.values())
         wanted = judge.run(inputs(expected, seed))
         assert_agree(workload.run(inputs(expected, seed)), wanted)
-        results = workload.run_on_device(inputs(held, seed), targets)
+        arguments = inputs(held, seed)
+        if seed:
+            others = iter(bound([each for each in arguments if not _on_device(each)]))
+            results = [target or next(others) for target in targets]
+        else:
+            results = workload.run_on_device(arguments, targets)
         assert_agree(
             [r if t is None else t.read() for r, t in zip(results, targets, strict=True)], wanted
         )
