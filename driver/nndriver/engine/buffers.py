@@ -58,6 +58,19 @@ class Role:
         return operands[self.index]
 
 
+def shape_for_roles(shape: Shape | None, roles: Sequence[Role]) -> Shape | None:
+    """All that they say of a buffer's shape. They must agree on its type and quantization."""
+    first = _encoding(roles[0].operand())
+    for role in roles:
+        with located(f"the role as {'input' if role.is_input else 'output'} {role.index}"):
+            operand = role.operand()
+            require(
+                _encoding(operand) == first, "its type or quantization is unlike the first role's"
+            )
+            shape = combined(shape, operand.shape)
+    return shape
+
+
 class Buffer:
     """A tensor that the driver keeps. If runs overlap, it may end up with the value of either."""
 
@@ -68,17 +81,10 @@ class Buffer:
         self.token = next(_tokens)
         self._roles = {role.key for role in roles}
         require(len(self._roles) == len(roles), "a role is repeated")
-        self.shape, first = from_dimensions(dimensions), roles[0].operand()
+        self.shape = shape_for_roles(from_dimensions(dimensions), roles)
         """As far as the descriptor and the roles fix it."""
-        for position, role in enumerate(roles):
-            with located(f"role {position}"):
-                operand = role.operand()
-                require(
-                    _encoding(operand) == _encoding(first),
-                    "its type or quantization is unlike the first role's",
-                )
-                self.shape = combined(self.shape, operand.shape)
-        self.dtype = first.type.dtype
+        first = roles[0].operand()
+        self.dtype, self.encoding = first.type.dtype, _encoding(first)
         require(not self.dtype.hasobject, "a buffer cannot hold strings")
         self._backends = [
             backend for role in roles for backend in role.executable.backends_in_use()
@@ -92,6 +98,10 @@ class Buffer:
 
     def check_role(self, role: Role) -> None:
         require(role.key in self._roles, "the buffer was not allocated for this role")
+
+    @property
+    def is_empty(self) -> bool:
+        return self._value is None
 
     def value(self) -> Resident:
         value = self._value

@@ -188,7 +188,7 @@ def _validate_operations(
             bindings.append(binding)
             if operation.type in ("IF", "WHILE"):
                 callees[position] = tuple(map(callee, subgraph.callees(position)))
-                _check_call(
+                check_call(
                     subgraph, operation, [each.subgraph for each in callees[position]], extended
                 )
     valid = ValidSubgraph(subgraph, tuple(bindings), extended, callees)
@@ -196,7 +196,7 @@ def _validate_operations(
     return valid
 
 
-def _check_call(
+def check_call(
     caller: Subgraph, operation: Operation, callees: list[Subgraph], extended: bool
 ) -> None:
     match = partial(_check_match, exactly=not extended)

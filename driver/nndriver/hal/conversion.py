@@ -16,11 +16,13 @@ from nndriver.hal.types import (
     Operand,
     OperandLifeTime,
     OperandType,
+    Operation,
     OperationType,
     OutputShape,
     Request,
     RequestArgument,
     Subgraph,
+    SymmPerChannelQuantParams,
     Timing,
     TokenValuePair,
 )
@@ -62,6 +64,33 @@ def _fill_subgraph(message: model_pb2.Subgraph, subgraph: Subgraph, model: Model
         if operand.extraParams is not None:
             added.channel_quant.scales.extend(operand.extraParams.scales)
             added.channel_quant.channel_dim = operand.extraParams.channelDim
+
+
+def hal_model(message: model_pb2.OperationList) -> Model:
+    """The inverse of `driver_model`, for a valid list with no pooled constants."""
+    values = bytearray()
+
+    def operand(each: model_pb2.Operand) -> Operand:
+        lifetime, data, channels = OperandLifeTime[each.lifetime], each.data, None
+        location = DataLocation(0, len(values), len(data))
+        if lifetime is OperandLifeTime.SUBGRAPH:
+            location = DataLocation(offset=int.from_bytes(data, "little"))
+        else:
+            values.extend(data)
+        if each.HasField("channel_quant"):
+            given = each.channel_quant
+            channels = SymmPerChannelQuantParams([*given.scales], given.channel_dim)
+        kind, dimensions = OperandType[each.type], [*each.dimensions]
+        return Operand(kind, dimensions, each.scale, each.zero_point, lifetime, location, channels)
+
+    def subgraph(each: model_pb2.Subgraph) -> Subgraph:
+        operations = [
+            Operation(OperationType[op.type], [*op.inputs], [*op.outputs]) for op in each.operations
+        ]
+        return Subgraph([*map(operand, each.operands)], operations, [*each.inputs], [*each.outputs])
+
+    main, *referenced = map(subgraph, (message.main, *message.referenced))
+    return Model(main, referenced, bytes(values), [], message.relaxed)
 
 
 def _name(enum: type[IntEnum], code: int) -> str:

@@ -31,8 +31,12 @@ def check_structure(main: Subgraph, referenced: Sequence[Subgraph], extended: bo
     called_extent(-1, describe)
 
 
-def check_size(shape: Shape, itemsize: int) -> None:
+def check_rank(shape: Sequence[int]) -> None:
     require(len(shape) <= MAX_RANK, f"rank {len(shape)} is above the limit of {MAX_RANK}")
+
+
+def check_size(shape: Shape, itemsize: int) -> None:
+    check_rank(shape)
     size, most = math.prod(max(n, 1) for n in shape) * itemsize, limits.active.tensor_bytes
     if size > most:
         message = f"shape {shape_text(shape)}: {size} is over the limit tensor_bytes={most}"
@@ -46,26 +50,24 @@ def _check_subgraph(subgraph: Subgraph, referenced_count: int, extended: bool) -
     require(subgraph.outputs, "the model has no outputs")
     for index, operand in enumerate(subgraph.operands):
         with located(subgraph.describe_operand(index)):
-            _check_type_and_shape(operand, extended)
-            _check_quantization(operand)
+            check_type(operand, extended)
+            check_channels(operand)
             _check_data(operand, referenced_count)
     _check_boundary(subgraph, subgraph.inputs, Lifetime.SUBGRAPH_INPUT, "inputs")
     _check_boundary(subgraph, subgraph.outputs, Lifetime.SUBGRAPH_OUTPUT, "outputs")
     _check_data_flow(subgraph)
 
 
-def _check_type_and_shape(operand: Operand, extended: bool) -> None:
+def check_type(operand: Operand, extended: bool = False) -> None:
+    """The type, shape, scale and zero point."""
     kind = operand.type
     require(extended or not kind.is_extension, f'{kind.name} needs "extended": true')
     require(kind.is_tensor or operand.shape == (), f"a scalar of type {kind.name} has dimensions")
-    require(
-        (kind is OperandType.SUBGRAPH) == (operand.lifetime is Lifetime.SUBGRAPH),
-        "the type SUBGRAPH and the lifetime SUBGRAPH go together",
-    )
     for shape in (operand.shape, operand.default_shape):
         if shape is not None:
             require(min(shape, default=0) >= UNKNOWN, f"shape {list(shape)} is negative")
             check_size(shape, kind.dtype.itemsize)
+    _check_quantization(operand)
 
 
 def _check_quantization(operand: Operand) -> None:
@@ -87,6 +89,9 @@ def _check_quantization(operand: Operand) -> None:
     else:
         require(operand.zero_point == 0, f"{kind.name} takes no zero point")
 
+
+def check_channels(operand: Operand) -> None:
+    per_channel = operand.type is OperandType.TENSOR_QUANT8_SYMM_PER_CHANNEL
     require(
         per_channel == (operand.channels is not None),
         "channel_quant and the type TENSOR_QUANT8_SYMM_PER_CHANNEL go together",
@@ -102,6 +107,10 @@ def _check_quantization(operand: Operand) -> None:
 
 
 def _check_data(operand: Operand, referenced_count: int) -> None:
+    require(
+        (operand.type is OperandType.SUBGRAPH) == (operand.lifetime is Lifetime.SUBGRAPH),
+        "the type SUBGRAPH and the lifetime SUBGRAPH go together",
+    )
     if operand.lifetime.is_constant:
         require(operand.type is not OperandType.TENSOR_STRING, "a string cannot be a constant")
         if not is_known(operand.shape):

@@ -19,6 +19,7 @@ from nndriver.server.access.tokens import FrontCheck, TokenCheck
 from nndriver.server.calls.awaiting import free_in_background
 from nndriver.server.calls.delegate.service import DelegateService
 from nndriver.server.calls.inference.service import InferenceService
+from nndriver.server.calls.ndk.service import NdkService
 from nndriver.server.calls.service import DriverService
 from nndriver.server.frontends.driver.servicer import DriverServicer
 from nndriver.server.frontends.grpc_calls import OpenStreams
@@ -34,6 +35,7 @@ from nndriver.server.monitoring.watch import Watch
 from nndriver.server.settings import DRAIN_SECONDS, Settings
 from nndriver.transport.address import Address
 from nndriver.transport.event_loop import background_loop
+from nndriver.v1.ndk_pb2 import NdkRequest
 
 _HOUSEKEEPING_SECONDS = 1
 
@@ -80,6 +82,7 @@ class Server:
         )
         delegate = DelegateService(self.service, settings.unsupported_operations)
         self.service.other_methods |= delegate.methods()
+        self.service.other_methods["Ndk"] = NdkRequest, NdkService(self.service).call
         self._stops: list[Callable[[float], Awaitable[None]]] = []
         """Of the optional front ends. Each takes the seconds that calls have to finish."""
         self.address = self.on_loop(self._start(address, settings, is_later_worker, inherited))

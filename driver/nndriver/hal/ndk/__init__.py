@@ -4,7 +4,7 @@ from nndriver.hal.ndk.compilation import Compilation
 from nndriver.hal.ndk.devices import Device, getDevices
 from nndriver.hal.ndk.execution import Burst, DurationCode, Execution
 from nndriver.hal.ndk.model import Model
-from nndriver.hal.ndk.results import NeuralNetworksError, ResultCode
+from nndriver.ndk_rules.results import NeuralNetworksError, ResultCode
 
 __all__ = [
     "Burst",

@@ -25,6 +25,7 @@ from nndriver.hal.types import (
     PerformanceInfo,
     PrepareModelConfig,
 )
+from nndriver.ndk_rules.compilation import check_device_list
 
 Prepared = IPreparedModel | CpuModel
 
@@ -153,6 +154,5 @@ def getDevices() -> list[Device]:
 
 
 def check_devices(devices: Sequence[Device]) -> None:
-    require(devices, "the list of devices is empty")
     require(all(isinstance(each, Device) for each in devices), "expected devices from getDevices")
-    require(len(set(devices)) == len(devices), "a device is listed twice")
+    check_device_list(devices)

@@ -1,9 +1,8 @@
 """ANeuralNetworksExecution and ANeuralNetworksBurst."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 from queue import SimpleQueue
@@ -13,11 +12,14 @@ from nndriver.errors import DriverError, ErrorStatus, as_driver_error, located, 
 from nndriver.hal.execution import IBurst, IPreparedModel
 from nndriver.hal.ndk.compilation import Compilation, deadline_after
 from nndriver.hal.ndk.plan import Step
-from nndriver.hal.ndk.results import NeuralNetworksError, require_state, with_result_code
 from nndriver.hal.ndk.run import Run, Tensor
-from nndriver.hal.ndk.tensors import Region, byte_size, bytes_of
-from nndriver.hal.types import ExecutionConfig, ExecutionResult, Memory, Operand, Request, Timing
+from nndriver.hal.ndk.tensors import Region, bytes_of
+from nndriver.hal.types import ExecutionConfig, ExecutionResult, Memory, Request, Timing
 from nndriver.model.types import Array
+from nndriver.ndk_rules.compilation import side
+from nndriver.ndk_rules.execution import ExecutionBuilder
+from nndriver.ndk_rules.operands import shape_of
+from nndriver.ndk_rules.results import NeuralNetworksError, require_state, with_result_code
 
 _ALIGNMENT = 64
 
@@ -31,7 +33,7 @@ class Burst:
     """Keeps a burst open on each driver of a compilation, for one execution at a time."""
 
     def __init__(self, compilation: Compilation) -> None:
-        compilation._finished()
+        compilation._builder.check_finished()
         self._compilation = compilation
         self._in_use = threading.Lock()
         self._opened: dict[IPreparedModel, IBurst] = {}
@@ -51,73 +53,59 @@ class _Argument:
 
 class Execution:
     def __init__(self, compilation: Compilation) -> None:
-        self._steps = compilation._finished()
+        self._builder = ExecutionBuilder(compilation._builder)
         self._compilation = compilation
-        self._graph = compilation._model._graph
+        self._graph = compilation._model._whole.main
         self._arguments: dict[int, _Argument] = {}
-        self._config = ExecutionConfig()
-        self._timeout_ns = 0
-        self._is_reusable = self._has_started = False
         self._running = threading.Lock()
         self._staged: dict[int, Region] = {}
         self._scratch: dict[int, Memory] = {}
         self._dimensions: list[list[int]] = []
         self._timing = Timing()
 
+    @with_result_code()
     def setInput(self, index: int, buffer: Any, dimensions: Sequence[int] = ()) -> None:
         """The buffer is read at each computation. None omits an optional input."""
-        with self._setting("input", index) as (number, operand):
-            place = None if buffer is None else bytes_of(buffer, operand)
-            self._arguments[number] = _argument(operand, place, dimensions, is_input=True)
+        self._set(True, index, self._bytes_of(True, index, buffer), dimensions)
 
+    @with_result_code()
     def setOutput(self, index: int, buffer: Any, dimensions: Sequence[int] = ()) -> None:
         """None discards the output."""
-        with self._setting("output", index) as (number, operand):
-            place = None if buffer is None else bytes_of(buffer, operand)
-            require(place is None or place.flags.writeable, "the buffer is read-only")
-            self._arguments[number] = _argument(operand, place, dimensions, is_input=False)
+        place = self._bytes_of(False, index, buffer)
+        require(place is None or place.flags.writeable, f"output {index}: the buffer is read-only")
+        self._set(False, index, place, dimensions)
 
+    @with_result_code()
     def setInputFromMemory(
         self, index: int, memory: Memory, offset: int, length: int, dimensions: Sequence[int] = ()
     ) -> None:
-        with self._setting("input", index) as (number, operand):
-            place = Region(memory, offset, length)
-            self._arguments[number] = _argument(operand, place, dimensions, is_input=True)
+        self._set(True, index, Region(memory, offset, length), dimensions)
 
+    @with_result_code()
     def setOutputFromMemory(
         self, index: int, memory: Memory, offset: int, length: int, dimensions: Sequence[int] = ()
     ) -> None:
-        with self._setting("output", index) as (number, operand):
-            place = Region(memory, offset, length)
-            self._arguments[number] = _argument(operand, place, dimensions, is_input=False)
+        self._set(False, index, Region(memory, offset, length), dimensions)
 
     def setReusable(self, reusable: bool) -> None:
-        self._check_open()
-        self._is_reusable = reusable
+        self._builder.set_reusable(reusable)
 
     @with_result_code()
     def setMeasureTiming(self, measure: bool) -> None:
-        self._check_open()
-        self._compilation._check_one_device("timing")
-        self._config.measureTiming = measure
+        self._builder.set_measure_timing(measure)
 
     @with_result_code()
     def setTimeout(self, duration: int) -> None:
-        self._check_open()
-        self._compilation._check_timeout(duration)
-        self._timeout_ns = duration
+        self._builder.set_timeout(duration)
 
     @with_result_code()
     def setLoopTimeout(self, duration: int) -> None:
-        self._check_open()
-        require(duration >= 0, "a duration cannot be negative")
-        longest = IPreparedModel.MAXIMUM_LOOP_TIMEOUT_DURATION_NS
-        self._config.loopTimeoutDurationNs = min(duration, longest)
+        self._builder.set_loop_timeout(duration)
 
     @with_result_code()
     def compute(self) -> None:
         self._start()
-        self._compute(deadline_after(self._timeout_ns), None)
+        self._compute(deadline_after(self._builder.timeout_ns), None)
 
     @with_result_code()
     def burstCompute(self, burst: Burst) -> None:
@@ -125,7 +113,7 @@ class Execution:
         require_state(burst._in_use.acquire(blocking=False), "the burst is in use")
         try:
             self._start()
-            self._compute(deadline_after(self._timeout_ns), burst)
+            self._compute(deadline_after(self._builder.timeout_ns), burst)
         finally:
             burst._in_use.release()
 
@@ -133,7 +121,7 @@ class Execution:
     def startCompute(self, dependencies: Sequence[Future[Any]] = ()) -> Future[None]:
         """Computes on another thread, once every dependency has a result."""
         self._start()
-        deadline, awaited = deadline_after(self._timeout_ns), list(dependencies)
+        deadline, awaited = deadline_after(self._builder.timeout_ns), list(dependencies)
         event: Future[None] = Future()
         event.set_running_or_notify_cancel()
 
@@ -164,48 +152,48 @@ class Execution:
         duration = (self._timing.timeOnDeviceNs, self._timing.timeInDriverNs)[durationCode]
         return None if duration < 0 else duration
 
-    @contextmanager
-    def _setting(self, role: str, index: int) -> Iterator[tuple[int, Operand]]:
-        self._check_open()
-        listed = self._graph.inputIndexes if role == "input" else self._graph.outputIndexes
-        with with_result_code():
-            require(0 <= index < len(listed), f"{role} {index} does not exist")
-        require_state(listed[index] not in self._arguments, f"{role} {index} is already set")
-        with with_result_code(), located(f"{role} {index}"):
-            yield listed[index], self._graph.operands[listed[index]]
+    def _bytes_of(self, is_input: bool, index: int, buffer: Any) -> Array | None:
+        dtype = self._builder.unset_operand(is_input, index).type.dtype
+        with located(f"{side(is_input)} {index}"):
+            return None if buffer is None else bytes_of(buffer, dtype)
 
-    def _check_open(self) -> None:
-        require_state(not self._has_started, "the execution has started")
+    def _set(
+        self, is_input: bool, index: int, place: Array | Region | None, dimensions: Sequence[int]
+    ) -> None:
+        length = None if place is None else len(place.array if isinstance(place, Region) else place)
+        self._builder.set_argument(is_input, index, shape_of(list(dimensions)), length)
+        number = (self._graph.inputIndexes if is_input else self._graph.outputIndexes)[index]
+        accepted = self._builder.arguments[is_input, index]
+        self._arguments[number] = _Argument(place, accepted.dimensions)
 
     def _check_computed(self) -> None:
         require_state(self._dimensions, "the execution has not been computed")
 
     def _start(self) -> None:
         """`_compute` must follow."""
-        graph = self._graph
-        for role, listed in (("input", graph.inputIndexes), ("output", graph.outputIndexes)):
-            for index, number in enumerate(listed):
-                require(number in self._arguments, f"{role} {index} is not set")
-        require_state(self._is_reusable or not self._has_started, "the execution is not reusable")
+        self._builder.start()
         require_state(self._running.acquire(blocking=False), "the execution is running")
-        self._has_started, self._dimensions = True, []
+        self._dimensions = []
 
     def _compute(
         self, deadline_ns: int, burst: Burst | None, awaited: Sequence[Future[Any]] = ()
     ) -> None:
+        loop_ns = self._builder.loop_timeout_ns
+        config = ExecutionConfig(self._builder.is_timed, -1 if loop_ns is None else loop_ns)
+
         def call(step: Step, request: Request, on_cpu: bool) -> ExecutionResult:
             prepared = (None if on_cpu else step.prepared) or step.on_cpu
             if burst is not None and isinstance(prepared, IPreparedModel):
                 return burst._of(prepared).executeSynchronouslyWithConfig(
-                    request, [-1] * len(request.pools), self._config, deadline_ns
+                    request, [-1] * len(request.pools), config, deadline_ns
                 )
-            return prepared.executeSynchronouslyWithConfig(request, self._config, deadline_ns)
+            return prepared.executeSynchronouslyWithConfig(request, config, deadline_ns)
 
         try:
             _await(awaited)
             given, may_fall_back = self._in_shared_memory(), self._compilation._may_fall_back
             run = Run(self._graph.operands, given, self._scratch, call, may_fall_back)
-            for step in self._steps:
+            for step in self._compilation._steps:
                 run.step(step)
             self._deliver(run, given)
         finally:
@@ -240,26 +228,6 @@ class Execution:
             if place is not None and not isinstance(place, Region):
                 place[: output.region.length] = output.region.array
         self._timing = run.timing
-
-
-def _argument(
-    operand: Operand, place: Array | Region | None, given: Sequence[int], *, is_input: bool
-) -> _Argument:
-    stated, dimensions = operand.dimensions, list(given) or operand.dimensions
-    is_scalar = not stated and byte_size(operand, ()) is not None
-    if stated or is_scalar:
-        require(
-            len(dimensions) == len(stated)
-            and all(own in (0, extent) for own, extent in zip(stated, dimensions, strict=True)),
-            f"dimensions {dimensions} do not fit the model's {stated}",
-        )
-    require(min(dimensions, default=0) >= 0, f"dimensions {dimensions} are negative")
-    if place is not None:
-        length = place.length if isinstance(place, Region) else place.size
-        wanted = byte_size(operand, dimensions)
-        require(wanted is not None or not is_input, "its dimensions are not fully known")
-        require(wanted in (None, length), f"it takes {wanted} bytes, not {length}")
-    return _Argument(place, dimensions)
 
 
 def _await(dependencies: Sequence[Future[Any]]) -> None:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 
@@ -13,8 +13,10 @@ from nndriver.hal import types
 from nndriver.hal.ndk.cpu import CpuModel
 from nndriver.hal.ndk.devices import CPU, Device, Prepared
 from nndriver.hal.ndk.model import Model
-from nndriver.hal.types import ExecutionPreference, OperandLifeTime, OperandType, OperationType
+from nndriver.hal.types import ExecutionPreference, OperandType, OperationType
 from nndriver.interface import FallbackWarning
+from nndriver.model.subgraph import Subgraph
+from nndriver.model.types import Lifetime
 
 _MISSED = (ErrorStatus.MISSED_DEADLINE_TRANSIENT, ErrorStatus.MISSED_DEADLINE_PERSISTENT)
 
@@ -50,7 +52,7 @@ def warn_of_fallback(device: Device, error: DriverError) -> None:
 
 def plan(model: Model, devices: Sequence[Device], preference: int, may_skip: bool) -> list[Step]:
     """With `may_skip`, a device that fails to answer takes nothing."""
-    whole, answers = model._whole(), {}
+    whole, answers = model._whole, {}
     for device in devices:
         try:
             answers[device] = device._supported(whole)
@@ -59,7 +61,7 @@ def plan(model: Model, devices: Sequence[Device], preference: int, may_skip: boo
                 raise
             warn_of_fallback(device, error)
 
-    valid, chosen = model._finished(), []
+    valid, chosen = model._valid, []
     for position, operation in enumerate(whole.main.operations):
         costs = {
             device: _cost(device._capabilities, whole, operation, preference)
@@ -102,22 +104,21 @@ def _cost(
 
 
 def _step(model: Model, device: Device, positions: list[int]) -> Step:
-    graph = model._graph
+    graph = model._builder.subgraph
     if len(positions) == len(graph.operations):
-        return Step(device, positions, graph.inputIndexes, graph.outputIndexes, model._whole())
+        return Step(device, positions, [*graph.inputs], [*graph.outputs], model._whole)
     members = set(positions)
     operations = [graph.operations[position] for position in positions]
     others = (each for position, each in enumerate(graph.operations) if position not in members)
-    wanted = {*graph.outputIndexes, *(index for each in others for index in each.inputs)}
+    wanted = {*graph.outputs, *(index for each in others for index in each.inputs)}
     read = dict.fromkeys(index for each in operations for index in each.inputs)
     written = dict.fromkeys(index for each in operations for index in each.outputs)
     inputs = [
         index
         for index in read
-        if index not in written
-        and graph.operands[index].lifetime == OperandLifeTime.TEMPORARY_VARIABLE
+        if index not in written and graph.operands[index].lifetime is Lifetime.TEMPORARY_VARIABLE
     ]
     # A model needs an output, even if nobody reads it.
-    outputs = [index for index in written if index in wanted] or operations[-1].outputs
-    part = replace(graph, operations=operations, inputIndexes=inputs, outputIndexes=outputs)
-    return Step(device, positions, inputs, outputs, model._hal_model(part, read | written))
+    outputs = [index for index in written if index in wanted] or [*operations[-1].outputs]
+    part = Subgraph(graph.operands, tuple(operations), tuple(inputs), tuple(outputs))
+    return Step(device, positions, inputs, outputs, model._part(part, read | written))

@@ -25,11 +25,10 @@ def byte_size(operand: Operand, dimensions: Sequence[int]) -> int | None:
     return math.prod(dimensions) * dtype_of(operand).itemsize
 
 
-def bytes_of(buffer: Any, operand: Operand) -> types.Array:
-    """A view. An array must have the operand's type, and any other buffer is taken as it is."""
+def bytes_of(buffer: Any, dtype: np.dtype[Any]) -> types.Array:
+    """A view. An array must have that type, and any other buffer is taken as it is."""
     if isinstance(buffer, np.ndarray):
-        wanted = dtype_of(operand)
-        require(buffer.dtype == wanted, f"the array must be {wanted}, not {buffer.dtype}")
+        require(buffer.dtype == dtype, f"the array must be {dtype}, not {buffer.dtype}")
         require(buffer.flags.c_contiguous, "the array must be contiguous")
         return np.asarray(buffer).reshape(-1).view(np.uint8)
     try:

@@ -42,6 +42,15 @@ class _Argument:
         return self.region is None and self.buffer is None
 
 
+@dataclass(frozen=True)
+class _Delivery:
+    """A response, with the shapes that it reports and the places of the outputs, by position."""
+
+    response: pb.ExecuteResponse
+    shapes: list[Shape]
+    views: list[tuple[int, Array]]
+
+
 def _check_overlaps(
     outputs: Sequence[_Argument | None], inputs: Sequence[_Argument | None]
 ) -> None:
@@ -120,6 +129,9 @@ class HalExecution(Execution):
         self._written = [each.buffer for each in self._outputs if each and each.buffer]
         self._has_buffers = any(each and each.buffer for each in (*self._inputs, *self._outputs))
         self._shared = [at for at, x in enumerate(self._inputs) if x and x.region is not None]
+        self.is_kept = False
+        """Under a handle, so that its runs must follow one another."""
+        self._repeatable: _Delivery | None = None
 
     def check_fenced(self) -> None:
         """A fence can report no shapes."""
@@ -144,12 +156,28 @@ class HalExecution(Execution):
                     inputs.append(None if argument is None else _read(argument, remaining))
         request = self._new_request(inputs, timeout)
         request.shared_inputs, request.message_bytes = self._shared, 2 * sum(lengths)
-        request.sequence, request.output_room = self, self._room if self._has_buffers else None
+        request.sequence = self if self.is_kept else None
+        request.output_room = self._room if self._has_buffers else None
         return request
 
     def response(self, request: Request) -> pb.ExecuteResponse:
+        """While the outputs keep their shapes, and lie in pools, it is the very same object."""
+        last = self._repeatable
+        if last and not request.error and last.shapes == [each.shape for each in request.outputs]:
+            for position, view in last.views:
+                view[...] = request.outputs[position]
+            return last.response
         with cleared_on_failure(self._written):
-            return self._annotated(self._deliver(request.result()), request)
+            response = self._annotated(self._deliver(results := request.result()), request)
+        is_sufficient = all(each.is_sufficient for each in response.output_shapes)
+        if is_sufficient and not (self._is_timed or self._has_buffers or response.contents):
+            views = [
+                (at, np.ndarray(results[at].shape, output.dtype, output.region))
+                for at, output in enumerate(self._outputs)
+                if output
+            ]
+            self._repeatable = _Delivery(response, [each.shape for each in results], views)
+        return response
 
     def _bind_all(
         self, message: pb.ExecuteRequest, sources: Sequence[_Source], is_input: bool

@@ -140,6 +140,7 @@ class DriverService:
     ) -> pb.CreateExecutionResponse:
         owner = self.sessions.find(request.handle, ClientModel)
         execution = HalExecution(self.sessions, owner, request)
+        execution.is_kept = True
         handle = self.sessions.add(self.sessions.named(request.session), execution)
         return pb.CreateExecutionResponse(handle=handle)
 

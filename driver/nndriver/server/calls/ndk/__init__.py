@@ -1,0 +1,1 @@
+"""The service's side of libneuralnetworks.so. See `ndk.proto`."""
