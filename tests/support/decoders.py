@@ -4,7 +4,8 @@ import numpy as np
 
 import nndriver
 from nndriver.formats.tflite import schema
-from tests.support.nets import FLOAT, built
+from tests.support.models import noise
+from tests.support.nets import FLOAT, INT32, built
 
 ROW = np.float32([[1, 2, 3]])
 
@@ -52,3 +53,42 @@ def summing_file(width=3, last="NEG", ballast=0):
 
 def summing(signature="step", **options):
     return nndriver.Model.from_tflite(summing_file(**options), signature=signature)
+
+
+CACHE, WORDS = 8, 5
+
+
+def decoder_file(prefill=2):
+    """The cache holds each token's embedding, and the logits mix it with the latest position.
+
+    Past the cache's end, and for a token that is not under WORDS, a step is refused.
+    """
+
+    def updated(n, length):
+        tokens, positions = n.input((1, length), INT32), n.input((length,), INT32)
+        words = n.op("GATHER", noise((WORDS, 4)), tokens, to=FLOAT, table="Gather")
+        first = n.op("RESHAPE", n.op("SLICE", positions, [0], [1]), np.int32([]))
+        starts = n.op("PACK", 0, first, 0, to=INT32, table="Pack", valuesCount=3)
+        return n.op("DYNAMIC_UPDATE_SLICE", n.input((1, CACHE, 4)), words, starts), positions
+
+    def decode(n):
+        second = n.subgraph(lambda inner: updated(inner, prefill)[0])
+        cache, position = updated(n, 1)
+        gains = n.op("GATHER", noise((CACHE, 4), seed=1), position, to=FLOAT, table="Gather")
+        flat = n.op("RESHAPE", n.binary("MUL", cache, gains), [1, 4 * CACHE])
+        weights = noise((WORDS, 4 * CACHE), seed=2)
+        n.end_subgraph(outputs := [n.op("FULLY_CONNECTED", flat, weights, None), cache])
+        inputs = ["tokens", "input_pos", "cache"]
+        signatures = {"decode": (0, inputs, ["logits", "cache"])}
+        sign(n, signatures | {f"prefill_{prefill}": (second, inputs, ["cache"])})
+        return outputs
+
+    return built(decode)[0]
+
+
+def decoder(signature="decode"):
+    return nndriver.Model.from_tflite(decoder_file(), signature=signature)
+
+
+def token_at(token, position):
+    return [np.int32([[token]]), np.int32([position])]

@@ -25,13 +25,26 @@ class OpenCLTensor(DeviceTensor):
         forking.keep_in_children(self)
 
     def read(self) -> Array:
-        array = np.empty(self.shape, self.dtype)
-        if self.nbytes:
-            with driver_errors():
-                cl.enqueue_copy(self._queue, array, self.buffer)
-        return array
+        return self._read(0, self.shape)
+
+    def read_part(self, start: int, length: int) -> Array:
+        return self._read(start, (length, *self.shape[1:]))
 
     def write(self, array: Array) -> None:
-        if self.nbytes:
+        self.write_part(0, array)
+
+    def write_part(self, start: int, array: Array) -> None:
+        if array.size:
+            source, offset = np.ascontiguousarray(array), self._offset(start)
             with driver_errors():
-                cl.enqueue_copy(self._queue, self.buffer, np.ascontiguousarray(array)).wait()
+                cl.enqueue_copy(self._queue, self.buffer, source, dst_offset=offset).wait()
+
+    def _read(self, start: int, shape: Shape) -> Array:
+        array = np.empty(shape, self.dtype)
+        if array.size:
+            with driver_errors():
+                cl.enqueue_copy(self._queue, array, self.buffer, src_offset=self._offset(start))
+        return array
+
+    def _offset(self, start: int) -> int:
+        return start * math.prod(self.shape[1:]) * self.dtype.itemsize

@@ -71,6 +71,16 @@ class DeviceTensor(ABC):
     def write(self, array: Array) -> None:
         """The array has the tensor's type and shape."""
 
+    def read_part(self, start: int, length: int) -> Array:
+        """As `read`, for a range of the first axis. The default reads all of it."""
+        return self.read()[start : start + length].copy()
+
+    def write_part(self, start: int, array: Array) -> None:
+        """As `write`, from this index of the first axis on. The default writes all of it."""
+        whole = self.read()
+        whole[start : start + len(array)] = array
+        self.write(whole)
+
 
 BoundRun = Callable[[Sequence[Array]], list[Array]]
 

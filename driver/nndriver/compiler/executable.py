@@ -19,6 +19,7 @@ from nndriver.compiler.runner import Runner
 from nndriver.errors import DriverError, invalid, require
 from nndriver.formats.model import Model
 from nndriver.graph.batching import with_batch
+from nndriver.graph.batching.steps import with_idle_steps
 from nndriver.graph.validation import Facts, ValidSubgraph, validate, validate_subgraphs
 from nndriver.graph.vouching import vouched_bytes
 from nndriver.interface import FallbackWarning, TensorInfo, Timing
@@ -98,11 +99,15 @@ class Executable:
         results = self.runner.run(inputs, context, room)
         return results[: len(self.outputs)] if self.is_stateful else results
 
-    def at_batch(self, size: int, client: Hashable) -> "Executable":
-        """On the backends that this one uses, so that no row is computed anywhere else."""
+    def at_batch(self, size: int, client: Hashable, of_streams: bool = False) -> "Executable":
+        """On the backends that this one uses, so that no row is computed anywhere else.
+
+        `of_streams` adds a last input, which has a 0 for each row whose variables must stay.
+        """
         used = {name: x for name, x in self._backends.items() if name in self.runner.placement}
         with budget.charging(budget.Account(client=client)):
-            batched = Executable(with_batch(self.model, size), used, self._half)
+            model = with_idle_steps(self.model) if of_streams else self.model
+            batched = Executable(with_batch(model, size), used, self._half)
         require({*batched.placement} == {*used}, f"at batch {size} it runs on other backends")
         return batched
 

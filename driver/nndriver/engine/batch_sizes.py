@@ -14,6 +14,7 @@ from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable
 from nndriver.engine.monitor import Monitor
 from nndriver.errors import OverLimit, detached
+from nndriver.forking import new_lock
 from nndriver.model.types import Array
 
 DEMANDS_BEFORE_COMPILING = 16
@@ -21,8 +22,8 @@ _DEFAULT_LARGEST = 32
 _MOST_INPUT_BYTES = 2**27
 _LEAST_FILL = 0.75
 
-_CLIENT = object()  # All batch sizes together take one client's share of memory.
-_compiling = threading.Lock()  # One at a time, since each takes the interpreter from runs.
+CLIENT = object()  # All batch sizes together take one client's share of memory.
+compiling = new_lock()  # One at a time, since each takes the interpreter from runs.
 
 _log = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ class BatchSizes:
 
         `warms` also runs it once, so that no request pays for a first run.
         """
-        with _compiling:
+        with compiling:
             fitting = [size for size in self.untried if size < requests]
             if not fitting:
                 self._demands = 0
@@ -114,7 +115,7 @@ class BatchSizes:
             self.untried = [each for each in self.untried if each != size]
             try:
                 with self._monitor.compiling() if self._monitor else nullcontext():
-                    executable = self.executables[1].at_batch(size, _CLIENT)
+                    executable = self.executables[1].at_batch(size, CLIENT)
                 if warms:
                     self._warm(executable, size)
                 self.executables = self.executables | {size: executable}

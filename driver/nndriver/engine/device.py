@@ -16,6 +16,7 @@ from nndriver.engine.capabilities import describe_driver
 from nndriver.engine.model import LoadedModel
 from nndriver.engine.prepared import LocalPreparedModel
 from nndriver.engine.scheduler import Scheduler
+from nndriver.engine.step_batches import StepBatches
 from nndriver.errors import DriverError, ErrorStatus, only_driver_errors, require
 from nndriver.formats.model import Model
 from nndriver.graph.rewiring import rewired
@@ -54,16 +55,19 @@ class LocalDevice(Device):
         fp16_enabled: bool = False,
         by_cost: bool = False,
         concurrent_runs: int | None = None,
+        max_batch: int | None = None,
     ) -> None:
         """`by_cost` keeps small models off a GPU. Without it, the order of `backends` is strict."""
         if concurrent_runs is None:
             on_cpu = next(iter(backends.values())).device_type is DeviceType.CPU
             concurrent_runs = max(len(os.sched_getaffinity(0)) * on_cpu, _LEAST_CONCURRENT_RUNS)
         require(concurrent_runs > 0, f"at least 1 run must be allowed, not {concurrent_runs}")
+        is_size = max_batch is None or (isinstance(max_batch, int) and max_batch > 0)
+        require(is_size, f"max_batch must be 1 or more, not {max_batch!r}")
         self.scheduler = Scheduler(concurrent_runs)
         self._backends = backends
         self._chooser = Chooser(backends) if by_cost else None
-        self._fp16_enabled = fp16_enabled
+        self._fp16_enabled, self._max_batch = fp16_enabled, max_batch
         self._prepared: weakref.WeakSet[LocalPreparedModel] = weakref.WeakSet()
         self._closed = False
 
@@ -94,9 +98,9 @@ class LocalDevice(Device):
         priority = level_of(Priority, priority)
         with only_driver_errors():
             model = rewired(model, Wiring.of(feedback, outputs))
-        prepared = LocalPreparedModel(
-            LoadedModel(self.compile(model, half)), self.scheduler, priority
-        )
+        loaded = LoadedModel(self.compile(model, half))
+        loaded.steps = StepBatches.if_worthwhile(loaded.executable, self._max_batch)
+        prepared = LocalPreparedModel(loaded, self.scheduler, priority)
         self._prepared.add(prepared)
         return prepared
 
@@ -132,10 +136,19 @@ class LocalDevice(Device):
 
 
 def open_device(
-    compute: str | Sequence[str] | None = None, *, fp16_enabled: bool = False
+    compute: str | Sequence[str] | None = None,
+    *,
+    fp16_enabled: bool = False,
+    max_batch: int | None = None,
 ) -> Device:
     """Starts the driver in this process. `compute` lists the only backends to use, best first.
 
     `fp16_enabled` runs in half precision the models that are marked as tolerating it.
+    `max_batch` is the most streams whose steps run as one: by default 32 on a GPU, and otherwise 1.
     """
-    return LocalDevice(start_backends(compute), fp16_enabled=fp16_enabled, by_cost=compute is None)
+    return LocalDevice(
+        start_backends(compute),
+        fp16_enabled=fp16_enabled,
+        by_cost=compute is None,
+        max_batch=max_batch,
+    )

@@ -11,6 +11,7 @@ from nndriver.engine.batch_sizes import run_rows
 from nndriver.engine.model import QUICK_RUN_NS
 from nndriver.engine.outputs import check_room
 from nndriver.engine.request import Request
+from nndriver.engine.step_batches import StepBatches
 from nndriver.errors import DriverError, detached
 from nndriver.model.types import Array
 
@@ -66,6 +67,23 @@ def run_batch(requests: list[Request], executable: Executable, rows: list[Array]
         request.outputs = [each[row] for each in by_row]
     requests[0].batch_size, requests[0].end_ns = len(requests), time.perf_counter_ns()
     return True
+
+
+def run_steps(requests: list[Request], batches: StepBatches) -> list[Request]:
+    """Each is of another stream. It gives those that no batch has run, and that have no error."""
+    start, by_stream = time.perf_counter_ns(), {}
+    for request in requests:
+        request.start_ns = start
+        if request.is_cancelled or request.deadline < math.inf:
+            request.error = _error_of(request.check)
+        if request.state and not request.error:
+            by_stream[request.state] = request
+    for batch in batches.run({stream: each.inputs for stream, each in by_stream.items()}):
+        for number, (stream, outputs) in enumerate(batch.items()):
+            (request := by_stream.pop(stream)).outputs = outputs
+            if number == 0:
+                request.batch_size, request.end_ns = len(batch), time.perf_counter_ns()
+    return [*by_stream.values()]
 
 
 def _private_inputs(request: Request) -> list[Array]:

@@ -7,6 +7,7 @@ from nndriver.compiler.executable import Executable
 from nndriver.engine.batch_sizes import BatchSizes
 from nndriver.engine.dumps import Dumps
 from nndriver.engine.monitor import Monitor
+from nndriver.engine.step_batches import StepBatches
 
 RUNS_IN_FLIGHT = 2
 """Of one model on a GPU. One's copies overlap the other's kernels, and more would only wait."""
@@ -30,6 +31,7 @@ class LoadedModel:
             batches,
             dumps,
         )
+        self.steps: StepBatches | None = None
         self.is_on_gpu = not executable.uses_cpu()
         usual = executable.usual_inputs or ()
         self.usual_bytes = sum(math.prod(shape) * dtype.itemsize for dtype, shape in usual)
@@ -45,9 +47,12 @@ class LoadedModel:
 
     @property
     def is_batched(self) -> bool:
-        return self.batches is not None and self.batches.largest > 1
+        has_rows = self.steps is not None and bool(self.steps.groups)
+        return has_rows or (self.batches is not None and self.batches.largest > 1)
 
     @property
     def concurrency(self) -> int:
         """How many of its runs may be in flight. Where it is batched, waiting fills the rows."""
+        if self.steps and self.steps.groups:  # A second run would take streams from the first.
+            return 1
         return RUNS_IN_FLIGHT if self.is_on_gpu or self.is_batched else sys.maxsize

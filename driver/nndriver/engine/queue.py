@@ -41,6 +41,15 @@ class RequestQueue:
         key = _group_of(request)
         return sum(len(groups.get(key, ())) for groups in self.clients.values())
 
+    def steps_of(self, model: object) -> list[Request]:
+        """For each stream that waits for this model, its oldest request."""
+        return [
+            group[0]
+            for groups in self.clients.values()
+            for group in groups.values()
+            if group and group[0].model is model and group[0].state
+        ]
+
     def add(self, request: Request) -> None:
         groups = self.clients.setdefault(request.client, {})
         groups.setdefault(_group_of(request), deque()).append(request)

@@ -67,6 +67,14 @@ class Request(RunContext):
     timing: Timing | None = None
     error: DriverError | None = None
 
+    @property
+    def is_batchable_step(self) -> bool:
+        state, model = self.state, self.model
+        if state is None or model.steps is None or not self.is_usual:
+            return False
+        is_plain = self.output_sizes is None and self.stopwatch is None
+        return is_plain and state.may_join_batch(model.executable)
+
     def result(self) -> list[Any]:
         """The outputs of a request that is done, or its error."""
         if self.error is None:

@@ -15,10 +15,11 @@ from typing import Any, Protocol
 from nndriver.backend.context import cancelled
 from nndriver.engine.admission import admit
 from nndriver.engine.batch_sizes import BatchSizes
-from nndriver.engine.execution import run_alone, run_batch
+from nndriver.engine.execution import run_alone, run_batch, run_steps
 from nndriver.engine.queue import RequestQueue
 from nndriver.engine.request import Request
 from nndriver.engine.rows import join_when_done
+from nndriver.engine.step_batches import LEAST_STREAMS, StepBatches
 from nndriver.errors import DriverError, detached, missed_deadline
 from nndriver.forking import new_lock, notify_after_fork
 
@@ -96,7 +97,8 @@ class Scheduler:
         try:
             if self._admit(request):
                 with self._lock:
-                    if not (starts_now := not self._queue.clients and self._try_start(request)):
+                    must_queue = self._queue.clients or (request.state and request.state.rows)
+                    if not (starts_now := not must_queue and self._try_start(request)):
                         done: SimpleQueue[Request] = SimpleQueue()
                         request.done = done.put
                         self._enqueue(request)
@@ -264,6 +266,8 @@ class Scheduler:
         batches = first.model.batches
         if batches and first.is_batchable and (len(requests) > 1 or batches.running.locked()):
             requests = self._run_as_batch(requests, batches)
+        elif (steps := first.model.steps) and self._begin_steps(first, steps):
+            requests = self._run_as_steps(first, steps)
         else:
             if source and not (first.model.is_quick or first.model.is_batched):
                 source.pause()
@@ -355,6 +359,61 @@ class Scheduler:
             if copied == len(requests):
                 has_turn = batches.running.acquire(timeout=_FILL_POLL_SECONDS)
             copied = len(requests)
+
+    def _begin_steps(self, first: Request, steps: StepBatches) -> bool:
+        """Whether a stream's step is to be batched with others. It then holds `steps.running`."""
+        if not (first.state and first.is_batchable_step):
+            return False
+        if first.state.rows is None:
+            with self._lock:
+                running = sum([each.model is first.model for each in self._running])
+                streams = running + len(self._queue.steps_of(first.model))
+                steps.note_demand(streams)
+            if not (steps.executables and (streams >= LEAST_STREAMS or steps.groups)):
+                return False
+        return steps.running.acquire()
+
+    def _run_as_steps(self, first: Request, steps: StepBatches) -> list[Request]:
+        """Finishes the steps that it takes along, and gives none for the caller to finish."""
+        try:
+            requests = self._gather_steps(first, steps)
+            alone = run_steps(requests, steps)
+        finally:
+            steps.running.release()
+        for request in (*(each for each in requests if each not in alone), *alone):
+            if request in alone:
+                run_alone(request)
+            self._finish(request)
+            if request is not first:
+                self._end(request, False)
+        return []
+
+    def _gather_steps(self, first: Request, steps: StepBatches) -> list[Request]:
+        """The waiting steps of other streams, and those that come while that is worth a wait."""
+        requests, source, queue = [first], self.source, self._queue
+        latest, waits, has_paid = time.perf_counter(), 0, False
+        while True:
+            arrivals, count = [*filter(self._admit, source.poll())] if source else (), len(requests)
+            with self._lock:
+                for request in arrivals:
+                    self._enqueue(request)
+                for request in queue.steps_of(first.model):
+                    if request.sequence not in self._sequences and request.is_batchable_step:
+                        queue.remove(request)
+                        requests.append(self._sequences.setdefault(request.sequence, request))
+                if queue.clients:
+                    self._wake_worker()
+            if len(requests) > count:
+                latest, has_paid = time.perf_counter(), waits > 0
+            if time.perf_counter() - latest >= steps.wait_seconds(x.state for x in requests):
+                break
+            time.sleep(_FILL_POLL_SECONDS)
+            waits += 1
+        with self._lock:
+            steps.note_demand(len(requests))
+        if waits and not has_paid:
+            steps.note_vain_wait()
+        return requests
 
     def _run_again_alone(self, requests: list[Request]) -> list[Request]:
         """So that only the request at fault fails."""

@@ -1,28 +1,37 @@
 """The variables that one stream carries from run to run."""
 
 import math
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
 from nndriver.backend.contract import BoundRun, DeviceTensor
-from nndriver.backend.residency import Resident, device_tensor, stays_on_device
+from nndriver.backend.residency import Resident, device_tensor, on_host, stays_on_device
 from nndriver.budget import Account, Charge
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable, variable_inputs
 from nndriver.compiler.program import Replay
 from nndriver.engine.outputs import check_room
-from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
+from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid, require
 from nndriver.forking import new_lock
 from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX
 from nndriver.model.types import Array, Shape, shape_text
 
+STEPS_BEFORE_BATCHING = 4
+_MOST_STEPS_PUT_OFF = 1024
 _SUBJECT = "the variables of a stream"
 _NONE = frozenset[str]()
+
+
+class Rows(Protocol):
+    """Holds some of the variables of several streams, while their steps are batched."""
+
+    def evict(self, stream: "StreamState", is_wanted: Callable[[str], bool] = ...) -> None:
+        """Gives the stream its variables back through `move_in`, or only those that it wants."""
 
 
 class _BoundStep(NamedTuple):
@@ -54,6 +63,25 @@ class StreamState:
         self._lock = new_lock()
         self._account = Account(client=client)
         self._host_charge = Charge(account=self._account)
+        self.rows: Rows | None = None
+        """Where the variables of its latest model are, if they are not here."""
+        self._latest_model: ref[Executable] | None = None
+        self._steps_of_model = 0
+        self._steps_before_batching = STEPS_BEFORE_BATCHING
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._undefined)
+
+    def may_join_batch(self, executable: Executable) -> bool:
+        """Joining and leaving copy the variables, so it must first have settled on this model."""
+        is_settled = self.rows is not None or self._steps_of_model >= self._steps_before_batching
+        return is_settled and self._latest_model is ref(executable)
+
+    def put_off_batching(self) -> None:
+        """For twice as long as the last time, so that copies cannot outweigh what batches save."""
+        self._steps_of_model = 0
+        self._steps_before_batching = min(2 * self._steps_before_batching, _MOST_STEPS_PUT_OFF)
 
     def step(
         self,
@@ -67,13 +95,13 @@ class StreamState:
 
         `is_usual` says that the inputs are as the executable's `usual_inputs`.
         """
+        if rows := self.rows:  # No batch takes them again while the stream has a step running.
+            rows.evict(self)
         with self._lock:
-            if self._undefined:
-                raise DriverError(
-                    ErrorStatus.GENERAL_FAILURE,
-                    "the stream has ended: the device failed, or a run was interrupted, while its "
-                    "variables were being updated. reset() starts it again",
-                )
+            self._check_defined()
+            if self._latest_model is not ref(executable):
+                self._latest_model, self._steps_of_model = ref(executable), 0
+            self._steps_of_model += 1
             is_plain = is_usual and output_sizes is None and context.stopwatch is None
             bound = self._bound.get(executable) if is_plain else None
             try:
@@ -86,14 +114,68 @@ class StreamState:
                 raise
 
     def reset(self, keep_resources: bool) -> None:
+        def stays(name: str) -> bool:
+            return keep_resources and not name.startswith(VARIABLE_TENSOR_PREFIX)
+
+        while True:  # A batch may take the variables again before the lock is held.
+            if rows := self.rows:
+                rows.evict(self, stays)
+            with self._lock:
+                if self.rows is None:
+                    self._values = {name: x for name, x in self._values.items() if stays(name)}
+                    self._undefined = frozenset(filter(stays, self._undefined))
+                    self._bound.clear()
+                    self._steps_before_batching = STEPS_BEFORE_BATCHING
+                    return
+
+    @contextmanager
+    def moving_out(self, executable: Executable, rows: Rows) -> Iterator[dict[str, Array]]:
+        """The model's variables, which are `rows`' once the block has ended without an error."""
         with self._lock:
-            self._values = {
-                name: value
-                for name, value in self._values.items()
-                if keep_resources and not name.startswith(VARIABLE_TENSOR_PREFIX)
-            }
-            self._undefined = self._undefined.intersection(self._values)
+            self._check_defined()
+            initial, names = executable.initial_variables, executable.model.variables.read
+            values = {name: on_host(self._values.get(name, initial[name])) for name in names}
+            is_usual = all(_is_alike(initial[name], each) for name, each in values.items())
+            require(is_usual, "a variable does not have its initial shape")
+            # They go on counting, so that there is room for them when they come back.
+            self._charge_host(self._values | values)
+            yield values
+            self.rows = rows
+            self._values = {name: x for name, x in self._values.items() if name not in values}
+            self._spares.clear()
             self._bound.clear()
+
+    def move_in(self, values: Mapping[str, Array], lost: Collection[str] = ()) -> None:
+        with self._lock:
+            self._values, self._undefined = self._values | dict(values), frozenset(lost)
+            self.rows = None
+            self.put_off_batching()
+
+    def read_part(self, name: str, start: int, length: int) -> Array:
+        """A range of the first axis of a variable that has been written."""
+        with self._lock:
+            self._check_defined()
+            held = self._values[name]
+            if isinstance(held, DeviceTensor):
+                return held.read_part(start, length)
+            return held[start : start + length].copy()
+
+    def write_part(self, name: str, initial: Mapping[str, Array], start: int, part: Array) -> None:
+        with self._lock:
+            held = self._values.get(name, initial[name])
+            if isinstance(held, DeviceTensor):
+                held.write_part(start, part)
+            else:  # The array may be an initial value, which all streams share.
+                self._values[name] = whole = held.copy()
+                whole[start : start + len(part)] = part
+
+    def _check_defined(self) -> None:
+        if self._undefined:
+            raise DriverError(
+                ErrorStatus.GENERAL_FAILURE,
+                "the stream has ended: the device failed, or a run was interrupted, while its "
+                "variables were being updated. reset() starts it again",
+            )
 
     def _run_bound(self, bound: _BoundStep, inputs: Sequence[Any]) -> list[Array]:
         values: dict[str, Any] = self._values
@@ -194,10 +276,12 @@ class StreamState:
         if output_sizes is not None:
             check_room(results[:count], output_sizes)
         changed = dict(zip(executable.model.variables.written, results[count:], strict=True))
-        values = (self._values | changed).values()
-        size = sum(each.nbytes for each in values if not isinstance(each, DeviceTensor))
-        self._host_charge.resize(size, _SUBJECT)
+        self._charge_host(self._values | changed)
         return changed
+
+    def _charge_host(self, values: Mapping[str, Resident]) -> None:
+        size = sum(each.nbytes for each in values.values() if not isinstance(each, DeviceTensor))
+        self._host_charge.resize(size, _SUBJECT)
 
     def _keep(self, changed: Mapping[str, Resident]) -> None:
         values, spares = {**self._values, **changed}, self._spares.copy()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from nndriver.errors import invalid, located, require
 from nndriver.formats.model import Model
-from nndriver.formats.tflite.builder import ImportedSubgraph
+from nndriver.graph.pruning import pruned
 from nndriver.graph.validation import validate
 from nndriver.model.subgraph import VARIABLE_TENSOR_PREFIX, Operand, Operation, Subgraph
 from nndriver.model.types import Lifetime, Shape, is_known, shape_text
@@ -159,21 +159,6 @@ class _Boundary:
             outputs[len(operands) - 1 if index in outputs else index] = None
         for index in {*old.outputs} - outputs.keys():
             operands[index] = replace(operands[index], lifetime=Lifetime.TEMPORARY_VARIABLE)
-
-        needed, kept = {*outputs}, []
-        for position, operation in reversed([*enumerate(old.operations)]):
-            if needed.intersection(operation.outputs):
-                needed.update(operation.inputs)
-                kept.append(position)
-            else:  # Its results become placeholders, so that no operand changes its number.
-                for index in operation.outputs:
-                    operands[index] = replace(operands[index], lifetime=Lifetime.NO_VALUE)
-        kept.reverse()
-        new = ImportedSubgraph(
-            tuple(operands),
-            (*(old.operations[position] for position in kept), *copies),
-            tuple(old.inputs[at] for at in self.inputs),
-            tuple(outputs),
-        )
-        new.bindings.update((n, each) for n, at in enumerate(kept) if (each := bindings[at]))
-        return new
+        inputs = tuple(old.inputs[at] for at in self.inputs)
+        new = Subgraph(operands, (*old.operations, *copies), inputs, tuple(outputs))
+        return pruned(new, dict(enumerate(bindings)))

@@ -18,6 +18,7 @@ from nndriver.engine.batch_sizes import BatchSizes, sizes_worth_trying
 from nndriver.engine.device import LocalDevice
 from nndriver.engine.dumps import DumpFolder, Dumps
 from nndriver.engine.model import LoadedModel
+from nndriver.engine.step_batches import StepBatches
 from nndriver.errors import DriverError, ErrorStatus, UnknownName, detached
 from nndriver.formats.model import Model
 from nndriver.graph.validation import validate
@@ -174,6 +175,7 @@ class ModelCache:
             model.dumps = Dumps(self._dumps, number)
         elif sizes := sizes_worth_trying(executable, self._max_batch):
             model.batches = BatchSizes(executable, sizes, self._device.host_array, monitor)
+            model.steps = StepBatches.if_worthwhile(executable, self._max_batch, monitor)
         if {*executable.placement} - {executable.first_choice} and not executable.warnings:
             metrics.FALLBACKS.labels("refused").inc()
         return model
