@@ -115,6 +115,18 @@ def test_a_session_has_few_slots_and_an_idle_model_gives_way(near, server, calls
     assert len(server.listener.slots) == slots.MOST_SLOTS
 
 
+def test_slots_of_a_spike_are_closed(near, server, calls, monkeypatch):
+    monkeypatch.setattr(slots, "TRIM_SECONDS", 0.05)
+    prepared = warm(near.prepare(negation()))
+    pool, handle = near._connection.session().slots, prepared.model.binding.handle.name
+    taken = [pool.take(handle) for _ in range(10)]
+    assert len(server.listener.slots) == 10
+    while taken:
+        taken.pop()._give_back()
+    assert eventually(lambda: sum(each.is_open for each in server.listener.slots) <= 2)
+    assert takes_a_slot(prepared, calls)
+
+
 def test_a_refused_slot_leaves_grpc(near, calls, monkeypatch):
     monkeypatch.setattr(sessions, "MAX_SESSION_DESCRIPTORS", 0)
     assert not takes_a_slot(warm(near.prepare(negation())), calls)

@@ -13,7 +13,7 @@ from tests.soak import cases
 
 MODEL_NAME = "dense"
 PATIENCE = 120
-_IN_FLIGHT = 8  # Always, since a session keeps as many trays as it has ever needed at once.
+_IN_FLIGHT = 8
 KINDS = {
     "execute_by_grpc": 30,
     "execute_by_shared_memory": 30,

@@ -98,9 +98,9 @@ def test_packing_is_refused_before_it_starts(device, monkeypatch):
     model = nndriver.Model.from_tflite(built(lambda n: layers(n, 1))[0])
     gc.collect()
     with (
+        budget.Charge(16 * LAYER_BYTES, "another model"),
         limits.applied(limits.Limits(memory_bytes=budget.bytes_in_use() + LAYER_BYTES)),
-        # Whether it is transient depends on what other tests still hold.
-        pytest.raises(nndriver.DriverError, match="memory_bytes"),
+        refused("memory_bytes", "RESOURCE_EXHAUSTED_TRANSIENT"),
     ):
         device.prepare(model)
 

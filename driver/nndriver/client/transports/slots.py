@@ -5,6 +5,7 @@ import socket
 import time
 import weakref
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,8 @@ MOST_SLOTS = 32
 _MOST_IDLE_BYTES = 2**28
 _MOST_UNASSIGNED_BYTES = 2**22
 _RETRY_SECONDS = 1.0
+TRIM_SECONDS = 2.0
+"""A model keeps one slot. Its others close once they have gone unused for so long."""
 
 _spinner = new_lock()  # Two spinners in one process would only pass the GIL back and forth.
 
@@ -75,6 +78,8 @@ class Slot(Transport):
         self._output_bytes = 0
         self.size = 0
         """Of the memory that it holds."""
+        self.was_used = True
+        """Since the last trim."""
 
     def call(self, method: str, request: Message, attachment: SealedBytes | None = None) -> Any:
         is_run = method == "Execute" and attachment is None
@@ -165,6 +170,7 @@ class Slot(Transport):
 
     def _give_back(self) -> None:
         """One that does not go back closes when it is dropped."""
+        self.was_used = True
         if (home := self.home()) is not None and self.size <= _MOST_IDLE_BYTES:
             home.append(self)
 
@@ -232,7 +238,7 @@ class Slots:
         """By model. Those of no model serve the other calls."""
         self._all = weakref.WeakSet[Slot]()
         self._lock = new_lock()
-        self._next_try = 0.0
+        self._next_try, self._will_trim = 0.0, False
 
     def take(self, model: str = "") -> Slot | None:
         """None if every slot is busy, and no more can be had."""
@@ -247,6 +253,7 @@ class Slots:
             slot = slot or next(filter(None, map(_pop, self._idle.values())), None)
             if slot:
                 slot.home = weakref.ref(home)
+            self._schedule_trim()
             return slot
 
     def forget(self, model: str) -> None:
@@ -257,6 +264,7 @@ class Slots:
                 if slot.size <= _MOST_UNASSIGNED_BYTES:
                     slot.home = weakref.ref(unassigned)
                     unassigned.append(slot)
+            self._schedule_trim()
 
     def close(self, *, is_inherited: bool = False) -> None:
         """Calls in flight fail. A forked child only closes its own copies of the sockets."""
@@ -264,6 +272,28 @@ class Slots:
             for slot in self._all:
                 slot.end.link.close() if is_inherited else slot.end.hang_up()
             self._next_try, self._idle = math.inf, {"": IdleSlots()}
+
+    def _schedule_trim(self) -> None:
+        if not self._will_trim and len(self._all) > len(self._idle):
+            self._will_trim, loop = True, background_loop("nndriver-client")
+            trim = weakref.WeakMethod(self._trim)
+            loop.call_soon_threadsafe(loop.call_later, TRIM_SECONDS, lambda: (x := trim()) and x())
+
+    def _trim(self) -> None:
+        """Or one spike of calls would hold its descriptors and pools for the session's life."""
+        closing = []  # They are dropped outside the lock, since a pool's release takes a slot.
+        with self._lock:
+            for idle in self._idle.values():
+                for slot in idle[:-1]:
+                    if not slot.was_used:
+                        with suppress(ValueError):  # Another thread has just taken it.
+                            idle.remove(slot)
+                            closing.append(slot)
+                    slot.was_used = False
+            self._all -= closing
+            self._will_trim = False
+            if self._next_try < math.inf:
+                self._schedule_trim()
 
     def _open(self) -> Slot | None:
         if len(self._all) >= MOST_SLOTS or time.monotonic() < self._next_try:
