@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from queue import Empty, SimpleQueue
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import nndriver
 from nndriver import Priority, limits
 from nndriver.backend import context
+from nndriver.engine import scheduler
 from nndriver.server.frontends.grpc_server import MOST_CALLS_OF_A_CONNECTION
 from tests.support.models import negation, noise, refused
 from tests.support.nets import BOOL, FLOAT, built
@@ -198,3 +200,22 @@ def test_the_asyncio_client(server, local, backend):
                 assert await asyncio.to_thread(eventually, lambda: not local.scheduler.waiting)
 
     asyncio.run(use())
+
+
+def test_a_thread_that_is_woken_as_it_times_out_does_not_stall_the_queue(local, monkeypatch):
+    prepared, late = local.prepare(negation()), []
+
+    class WokenTooLate(SimpleQueue):
+        def get(self, block=True, timeout=None):
+            try:
+                return super().get(block, timeout)
+            except Empty:
+                if not late:
+                    late.append(prepared.execute_async(marked(2)))
+                raise
+
+    monkeypatch.setattr(scheduler, "IDLE_SECONDS", 0.01)
+    monkeypatch.setattr(scheduler, "_Worker", WokenTooLate)
+    prepared.execute_async(marked(1)).result(20)
+    assert eventually(lambda: late and late[0].done() and not local.scheduler._workers)
+    assert prepared.execute_async(marked(3)).result(20)[0][0] == -3

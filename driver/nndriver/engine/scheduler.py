@@ -253,6 +253,7 @@ class Scheduler:
             while self._serve_next(worker) or self._sleep(worker):
                 pass
         finally:
+            self._searching.discard(worker)  # Or no other thread would ever be woken.
             self._workers.discard(worker)
 
     def _serve_next(self, worker: _Worker) -> bool:
@@ -312,7 +313,9 @@ class Scheduler:
         with self._lock:
             if worker in self._sleeping:
                 self._sleeping.remove(worker)
-            return not worker.empty()
+                return False
+        worker.get()  # It was woken just too late. That wake-up must not cut its next sleep short.
+        return True
 
     def _run_as_batch(self, requests: list[Request], batches: BatchSizes) -> list[Request]:
         """Gives those that are done. The others are back in the queue."""
