@@ -91,6 +91,7 @@ def persistent_source(
         stages=[_reading_settings(alike[0], varying[kind]) for kind, alike in kinds.items()],
         table=table,
         binding_count=len(numbers),
+        writes_variables=any(kernel.output in kernel.bindings for kernel in steps),
         places_offset=places_offset,
         local_starts=_local_starts,
         scratch_length=max(1, *(sum(_local_lengths(kernel)) for kernel in steps)),

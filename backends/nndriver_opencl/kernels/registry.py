@@ -1,6 +1,7 @@
 """Which function writes each operator."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from nndriver.graph.ir import Node
 from nndriver_opencl.kernels.operators import (
@@ -31,6 +32,7 @@ EMITTERS: dict[str, Emitter] = {
     **fixed_point.EMITTERS,
     **movement.EMITTERS,
     **regions.EMITTERS,
+    **update.EMITTERS,
     **dict.fromkeys(reduction.REDUCTIONS, reduction.emit),
     "DEPTHWISE_CONV_2D": depthwise.emit,
     "RESIZE_BILINEAR": resize.emit,
@@ -47,8 +49,8 @@ ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
     "SELECT_BOXES": detection.selection_kernel,
     **dict.fromkeys(NORMS, norm_kernel),
     attention.OPERATOR: attention.attention_kernel,
-    update.SLICE: update.slice_kernel,
-    update.MASKED: update.masked_kernel,
+    update.SLICE_PATCH: update.slice_kernel,
+    update.MASKED_PATCH: update.masked_kernel,
 }
 
 _REFUSALS = {
@@ -74,10 +76,12 @@ def is_anchor(node: Node) -> bool:
     """Whether the node decides how a kernel's work is divided."""
     if node.op in reduction.REDUCTIONS:
         return reduction.term_count(node) > _LONGEST_INLINE_REDUCTION
-    return node.op in ANCHORS
+    return node.op in ANCHORS and node.attributes is not update.PREVIEW
 
 
 def write_kernel(group: Group, target: Target) -> Kernel:
+    if group.anchor and group.anchor.op in update.PATCHES and group.output not in target.patched:
+        group = replace(group, anchor=None)  # It must write a whole copy.
     writer = KernelWriter(group, target, EMITTERS)
     if group.anchor is not None and is_matrix_vector(group.anchor):
         return matrix_vector_kernel(writer, group.anchor)

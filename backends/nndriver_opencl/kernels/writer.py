@@ -128,6 +128,8 @@ class KernelWriter:
         self.group = group
         self.target = target
         self.hardware = target.hardware
+        self.is_latency_bound = False
+        """Functions should then load more than they need, rather than load behind a branch."""
         self._emitters = emitters
         self._producers = {node.output: node for node in group.nodes}
         self._arguments: dict[Tensor, str] = {}

@@ -5,28 +5,27 @@ where the value is needed. At most one node, the anchor, needs a whole work grou
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from nndriver.graph.ir import Graph, Node, Tensor
-from nndriver.operators.attributes import Axis, Regions, Transpose, Window
-from nndriver_opencl.kernels.operators import attention, detection, narrow, update
+from nndriver.operators.attributes import Regions, Transpose, Window
+from nndriver_opencl.kernels.operators import attention, narrow, update
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS, depth_of
 from nndriver_opencl.kernels.operators.matrix_vector import can_fold, is_matrix_vector
 from nndriver_opencl.kernels.operators.norm import NORMS
 from nndriver_opencl.kernels.operators.reduction import term_count
 from nndriver_opencl.kernels.registry import ELEMENTWISE, is_anchor
 from nndriver_opencl.kernels.writer import Group
+from nndriver_opencl.planning.rewrites import rewritten
 from nndriver_opencl.targets.hardware import Hardware
 
 # These bound the source of a kernel, and keep its arguments within OpenCL's 1024 bytes.
 _MAX_NODES = 24
 _MAX_INPUTS = 48
-_MAX_CONCATENATED = 16
 _MAX_COPIES = 32
 _LONGEST_BRANCHING = 10
 _SHARING_THREADS = 8
-"""About how many read each element of an update's mask."""
+"""About how many read each element of a patch's update or mask."""
 _LAUNCH_WORTH = 4_000_000
 """Evaluations that may be repeated to save one launch."""
 
@@ -43,7 +42,8 @@ class _Draft:
     def has_room_for(self, nodes: list[Node]) -> bool:
         together = self.nodes + nodes
         inputs = sum(len(node.inputs) for node in together)
-        return len(together) <= _MAX_NODES and inputs <= _MAX_INPUTS
+        shares = 2 if self.nodes[0].op == attention.OPERATOR else 1  # For queries, and for keys.
+        return len(together) <= shares * _MAX_NODES and inputs <= shares * _MAX_INPUTS
 
 
 class _Fuser:
@@ -84,7 +84,7 @@ class _Fuser:
 
     def _claim_epilogue(self, anchor: Node) -> None:
         draft = self.drafts[anchor] = _Draft([anchor], anchor, anchor)
-        longest = 0 if anchor.op in update.UPDATES else _LONGEST_BRANCHING
+        longest = 0 if anchor.op in update.PATCHES else _LONGEST_BRANCHING
         while (nodes := self._until_one_result(draft, longest)) and draft.has_room_for(nodes):
             self.drafts.update(dict.fromkeys(nodes, draft))
             draft.root = nodes[-1]
@@ -127,8 +127,8 @@ class _Fuser:
             return False
         draft = self.drafts[readers[0]]
         # Rotary embeddings read each slice twice, and a step of its own would cost far more.
-        repeats = draft.nodes[0].op in (attention.OPERATOR, *update.UPDATES)
-        is_free = repeats and _keeps_rows(node)
+        repeats = draft.nodes[0].op in (attention.OPERATOR, *update.EMITTERS)
+        is_free = repeats and (_keeps_rows(node) or node.attributes is update.PREVIEW)
         if len(readers) > 1 and not (repeats and all(self.drafts[r] is draft for r in readers)):
             return False
         reads, sites = 0.0, 0
@@ -170,9 +170,8 @@ class _Fuser:
 
 def fuse(graph: Graph, hardware: Hardware) -> list[Group]:
     """The graph's kernels, in execution order."""
-    graph = replace(graph, nodes=tuple(_with_masked_updates(graph)))
-    nodes = [part for node in _with_own_norms(graph) for part in _expanded(node, hardware)]
-    drafts = _Fuser(replace(graph, nodes=tuple(nodes))).drafts
+    graph = rewritten(graph, hardware)
+    drafts = _Fuser(graph).drafts
     return [
         Group(
             tuple(draft.nodes),
@@ -180,59 +179,14 @@ def fuse(graph: Graph, hardware: Hardware) -> list[Group]:
             draft.anchor,
             frozenset(each.output for each in draft.epilogue),
         )
-        for node in nodes
+        for node in graph.nodes
         if (draft := drafts[node]).root is node
     ]
 
 
-def _with_masked_updates(graph: Graph) -> Iterator[Node]:
-    """A SELECT that keeps most of a variable's old value may need to write only the rest."""
-    olds = {each.old for each in graph.variables if each.new is not None}
-    for node in graph.nodes:
-        if node.op == "RESHAPE" and node.inputs[0] in olds:
-            olds.add(node.output)
-        keeps_old = node.op == "SELECT" and node.inputs[2] in olds
-        yield (update.as_masked(node) if keeps_old else None) or node
-
-
-def _with_own_norms(graph: Graph) -> Iterator[Node]:
-    """Where every reader of a norm can fold it in, each gets a copy."""
-    readers, outputs = graph.consumers(), set(graph.outputs)
-    shared: dict[Node, Node] = {}
-    for node in graph.nodes:
-        users = readers[node.outputs[0]]
-        if users and node.outputs[0] not in outputs and all(can_fold(node, u) for u in users):
-            shared.update(dict.fromkeys(users, node))
-        elif norm := shared.get(node):
-            own = replace(norm.output)
-            yield replace(norm, outputs=(own,))
-            yield replace(node, inputs=(own, *node.inputs[1:]))
-        else:
-            yield node
-
-
-def _expanded(node: Node, hardware: Hardware) -> list[Node]:
-    if node.op == attention.OPERATOR:
-        return attention.expanded(node, hardware)
-    return detection.expanded(node) if node.op == detection.OPERATOR else _narrowed(node)
-
-
-def _narrowed(node: Node) -> list[Node]:
-    """A very wide concatenation as a tree of narrow ones."""
-    if node.op != "CONCATENATION" or len(node.inputs) <= _MAX_CONCATENATED:
-        return [node]
-    axis, branches = node.attributes_as(Axis).axis, []
-    for start in range(0, len(node.inputs), _MAX_CONCATENATED):
-        parts, shape = node.inputs[start : start + _MAX_CONCATENATED], list(node.output.shape)
-        shape[axis] = sum(part.shape[axis] for part in parts)
-        joined = replace(node.output, shape=tuple(shape))
-        branches.append(replace(node, inputs=parts, outputs=(joined,)))
-    return branches + _narrowed(replace(node, inputs=tuple(each.output for each in branches)))
-
-
 def _may_compute(reader: Node, tensor: Tensor) -> bool:
     """Whether the reader can call a function for that input, or needs it in memory."""
-    if reader.op in update.UPDATES:
+    if reader.op in update.PATCHES:
         return tensor is not reader.inputs[0]
     needs_others = is_anchor(reader) and reader.op != attention.OPERATOR
     return not needs_others or tensor not in reader.inputs[1:]
@@ -252,7 +206,7 @@ def _reads_every_element(reader: Node) -> bool:
         "GATHER_ND",
         "BATCH_TO_SPACE_ND",
         "RESIZE_BILINEAR",
-        *update.UPDATES,
+        *update.EMITTERS,
     )
     return reader.op not in picks and not isinstance(reader.attributes, Window | Regions)
 
@@ -270,13 +224,11 @@ def _reads_for_each_output(reader: Node, tensor: Tensor) -> tuple[float, int]:
     if is_matrix_vector(reader):
         return depth_of(reader), 4  # Its reads lie between the wait and the result.
     if reader.op == attention.OPERATOR:
-        return attention.reads_of(reader, tensor) / reader.output.size, 4
+        return attention.reads_of(reader, tensor) / reader.output.size, 2
     if reader.op == attention.MERGE:
         return tensor.shape[3], tensor.shape[3]
-    if reader.op == update.MASKED:
+    if reader.op in update.PATCHES:  # A preview's threads each compute their part of it once.
         return _SHARING_THREADS * tensor.size / reader.output.size, 1
-    if reader.op == update.SLICE:
-        return reader.inputs[1].size / reader.output.size, 1
     if reader.op in PRODUCTS:
         depth = depth_of(reader)
         return depth / min(reader.output.shape[-1], 32), 4  # A group's channels share each read.

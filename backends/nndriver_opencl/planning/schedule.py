@@ -71,7 +71,7 @@ def schedule(
     weights = {tensor: number for number, tensor in enumerate(stored_constants(graph))}
     patches = patches_in_place(graph, groups, storage)
     while True:
-        buffers = _variable_buffers(graph, storage, written=set(patches.values()))
+        buffers = _variable_buffers(graph, storage, set(patches.values()))
         launched = Target(
             hardware, choose_tiling, graph.allows_half, halves, weights, buffers, frozenset(patches)
         )
@@ -99,14 +99,17 @@ def _write_all(groups: list[Group], launched: Target) -> list[Kernel]:
 
 
 def _variable_buffers(
-    graph: Graph, storage: dict[Tensor, Tensor], written: Collection[Variable]
+    graph: Graph,
+    storage: dict[Tensor, Tensor],
+    patched: Collection[Variable],
+    written: Collection[Variable] = (),
 ) -> dict[Tensor, VariableBuffer]:
-    """For every old value and the new values of `written`, and for their views."""
+    """For every old value and the new values of those two kinds, and for their views."""
     buffers = {}
     for number, each in enumerate(graph.variables):
-        if each.old is not None:
-            buffers[each.old] = VariableBuffer(number, is_new=False)
-        if each.new is not None and each in written:
+        if each.old is not None:  # The buffer of a patched one starts as its old value.
+            buffers[each.old] = VariableBuffer(number, is_new=each in patched)
+        if each.new is not None and (each in written or each in patched):
             buffers[storage.get(each.new, each.new)] = VariableBuffer(number, is_new=True)
     return buffers | {view: buffers[owner] for view, owner in storage.items() if owner in buffers}
 
@@ -116,7 +119,7 @@ def _writing_in_place(
 ) -> list[Kernel]:
     """Writes again, as lone kernels, all that touch a new value which is written in place."""
     order, in_place = updates_in_place(graph, kernels, storage)
-    buffers = _variable_buffers(graph, storage, set(in_place.values())) | dict(launched.variables)
+    buffers = _variable_buffers(graph, storage, (), set(in_place.values())) | {**launched.variables}
     target, moved = replace(launched, variables=buffers), buffers.keys() - launched.variables.keys()
     return [k if moved.isdisjoint(k.arguments) else write_kernel(k.group, target) for k in order]
 

@@ -18,7 +18,8 @@ def patches_in_place(
 ) -> dict[Tensor, Variable]:
     """The results of the updates that need write only what changes, each with its variable.
 
-    Nothing else reads the old value, so a run that is redone after a stall writes the same again.
+    Only its preview may also read the old value, so a run that is redone after a stall computes
+    the same, whether or not the patch was written.
     """
 
     def owner(tensor: Tensor) -> Tensor:
@@ -26,15 +27,19 @@ def patches_in_place(
 
     uses = Counter(map(owner, graph.outputs))
     by_result = {owner(each.new): each for each in graph.variables if each.new is not None}
-    reads = Counter(owner(t) for group in groups for node in group.nodes for t in node.inputs)
+    reads = Counter(
+        owner(tensor)
+        for group in groups
+        for node in group.nodes
+        for tensor in node.inputs[node.attributes is update.PREVIEW :]
+    )
     return {
         node.output: variable
         for group in groups
         if (node := group.anchor)
-        and node.op in update.UPDATES
+        and node.op in update.PATCHES
         and (variable := by_result.get(node.output))
         and owner(node.inputs[0]) is variable.old
-        and node.inputs[1].size
         and reads[variable.old] == uses[node.output] == 1
     }
 

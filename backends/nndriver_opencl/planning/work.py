@@ -10,18 +10,14 @@ from nndriver_opencl.kernels.operators.norm import NORMS
 from nndriver_opencl.kernels.operators.reduction import term_count
 from nndriver_opencl.kernels.registry import ELEMENTWISE
 from nndriver_opencl.kernels.writer import Group, Target
+from nndriver_opencl.targets.hardware import SHORT_ARITHMETIC, SHORT_BYTES
 
-# For each compute unit. With more than this, a kernel gains more from having many groups in
-# flight on a unit, which a persistent one has not, than it loses by a launch.
-_SHORT_ARITHMETIC = 10_000_000
-_SHORT_BYTES = 250_000
 _TENSOR_CORE_GAIN = 4
 
 
 def _arithmetic(node: Node) -> int:
     if node.op == attention.OPERATOR:
-        shape = attention.shape_of(node)
-        return 2 * shape.heads * shape.queries * shape.keys * (shape.depth + shape.value_depth)
+        return attention.shape_of(node).arithmetic
     if node.op in PRODUCTS:
         each = 2 * depth_of(node)
     elif node.op == "DEPTHWISE_CONV_2D":
@@ -61,5 +57,5 @@ def is_short(group: Group, target: Target) -> bool:
     # Attention's powers take as long as its products, and it needs more registers than a step has.
     is_narrow &= all(node.op != attention.OPERATOR for node in group.nodes)
     gain = _TENSOR_CORE_GAIN if is_narrow and hardware.has_tensor_cores else 1
-    units = arithmetic(group) / gain / _SHORT_ARITHMETIC
-    return units + bytes_moved(group, target) / _SHORT_BYTES < hardware.compute_units
+    units = arithmetic(group) / gain / SHORT_ARITHMETIC
+    return units + bytes_moved(group, target) / SHORT_BYTES < hardware.compute_units

@@ -4,6 +4,10 @@ from dataclasses import dataclass, replace
 
 ALIGNMENT = 128
 """Every tensor in device memory starts at a multiple of this many bytes."""
+SHORT_ARITHMETIC, SHORT_BYTES = 10_000_000, 250_000
+"""For each compute unit. With more than this, a kernel gains more from having many groups in
+flight on a unit, which a persistent one has not, than it loses by a launch.
+"""
 
 
 @dataclass(frozen=True)

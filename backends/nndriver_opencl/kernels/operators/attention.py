@@ -42,8 +42,8 @@ def shape_of(node: Node) -> AttentionShape:
     return AttentionShape(batches * heads, queries, value.shape[1], depth, value.shape[3], parts)
 
 
-def expanded(node: Node, hardware: Hardware) -> list[Node]:
-    parts, (*rows, depth) = key_parts(shape_of(node), hardware), node.output.shape
+def expanded(node: Node, hardware: Hardware, half: bool) -> list[Node]:
+    parts, (*rows, depth) = key_parts(shape_of(node), hardware, half), node.output.shape
     if parts == 1:
         return [node]
     partial = replace(node.output, shape=(*rows, parts, depth + 4))
@@ -110,6 +110,7 @@ def _functions(writer: KernelWriter, node: Node, shape: AttentionShape) -> dict[
 
 def attention_kernel(writer: KernelWriter, node: Node) -> Kernel:
     shape, hardware = shape_of(node), writer.hardware
+    writer.is_latency_bound = shape.has_few_queries
     values = {"shape": shape, **_functions(writer, node, shape)}
     tile = None if shape.has_few_queries else best_tile(shape, hardware, writer.target.half)
     if tile is not None:

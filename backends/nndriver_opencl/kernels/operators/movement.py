@@ -164,6 +164,16 @@ def _concatenation(writer: KernelWriter, node: Node, width: int) -> str | None:
         return None
     row, column = coordinates("i", (math.prod(output.shape[:axis]), sum(runs)))
     lines = [f"const uint row = {row}, column = {column};"]
+    if writer.is_latency_bound and len(runs) == 2 and output.quantization is None:
+        (first, second), kind = node.inputs, value_type(output, width)
+        early = f"row * {runs[0]}u + min(column, {runs[0] - width}u)"
+        late = f"row * {runs[1]}u + max(column, {runs[0]}u) - {runs[0]}u"
+        lines += [
+            f"const {kind} first = {writer.read(first, width, early)};",
+            f"const {kind} second = {writer.read(second, width, late)};",
+            f"return column < {runs[0]}u ? first : second;",
+        ]
+        return "\n".join(lines)
     start = 0
     for part, run in zip(node.inputs, runs, strict=True):
         value = writer.read(part, width, f"row * {run}u + column - {start}u")

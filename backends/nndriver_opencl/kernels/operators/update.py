@@ -1,4 +1,4 @@
-"""Updates of part of a tensor: a changed copy, or in a variable's own buffer just that part."""
+"""Updates of part of a tensor: as an index function, or as a patch in a variable's own buffer."""
 
 import math
 from dataclasses import replace
@@ -12,24 +12,31 @@ from nndriver_opencl.kernels.syntax import (
     value_type,
     widest,
 )
-from nndriver_opencl.kernels.writer import FAULT, Kernel, KernelWriter
+from nndriver_opencl.kernels.writer import FAULT, Emitter, Kernel, KernelWriter
 
-SLICE, MASKED = "DYNAMIC_UPDATE_SLICE", "MASKED_UPDATE"
-UPDATES = (SLICE, MASKED)
-"""Their inputs are the operand, the update, and where it goes."""
+OPERATOR = "DYNAMIC_UPDATE_SLICE"
+SLICE_PATCH, MASKED_PATCH = "PATCH_SLICE", "PATCH_MASKED"
+PATCHES = (SLICE_PATCH, MASKED_PATCH)
+"""Their inputs are a variable's old value, the update, and where it goes."""
+PREVIEW = "preview"
+"""The attributes of a node that gives an old value as a later patch will leave it."""
 _SHORTEST_RUN, _TURNS = 4, 4
 
 
-def as_masked(node: Node) -> Node | None:
-    """A SELECT that replaces whole runs of its last input, as a batch's cache updates do."""
+def as_patch(node: Node) -> Node | None:
+    """Also for a SELECT that replaces whole runs of its last input, as a batch's updates do."""
+    if node.op == OPERATOR:
+        return replace(node, op=SLICE_PATCH) if node.inputs[1].size else None
+    if node.op != "SELECT":
+        return None
     mask, update, operand = node.inputs
-    masked = replace(node, op=MASKED, inputs=(operand, update, mask))
+    patch = replace(node, op=MASKED_PATCH, inputs=(operand, update, mask))
     is_alike = operand.quantization == update.quantization == node.output.quantization
     fits = operand.shape == node.output.shape and is_alike
-    return masked if fits and _run_of(masked) >= _SHORTEST_RUN else None
+    return patch if fits and _masked_run(patch) >= _SHORTEST_RUN else None
 
 
-def _run_of(node: Node) -> int:
+def _masked_run(node: Node) -> int:
     """How many neighbouring elements share one element of the mask."""
     run, mask = 1, (1,) * len(node.output.shape) + node.inputs[2].shape
     for extent, own in zip(reversed(node.output.shape), reversed(mask), strict=False):
@@ -39,41 +46,85 @@ def _run_of(node: Node) -> int:
     return run
 
 
-def masked_kernel(writer: KernelWriter, node: Node) -> Kernel:
-    (operand, update, mask), run = node.inputs, _run_of(node)
-    width = widest(run)
-    lanes = power_of_two_at_most(run // width // _TURNS)
-    return writer.finish_items(
-        "masked_update",
-        operand.size // run * lanes,
-        operand=operand,
-        width=width,
-        run=run,
-        lanes=lanes,
-        fault=writer.pointer(FAULT) if node.output in writer.target.patched else None,
-        mask=broadcast(writer, mask, operand, 1),
-        update=broadcast(writer, update, operand, width),
+def _starts(writer: KernelWriter, node: Node) -> dict[int, str]:
+    """For each axis along which the slice can move."""
+    operand, update, starts = node.inputs
+    room = (whole - part for whole, part in zip(operand.shape, update.shape, strict=True))
+    return {
+        axis: f"(uint)clamp({writer.read(starts, 1, f'{axis}u')}, 0, {last})"
+        for axis, last in enumerate(room)
+        if last
+    }
+
+
+def _slice_width(node: Node, starts: dict[int, str]) -> int:
+    return widest(math.prod(node.output.shape[max(starts, default=-1) + 1 :]))
+
+
+def _emit_slice(writer: KernelWriter, node: Node, width: int) -> str | None:
+    """Both inputs are read wherever the slice is, so that no load is behind a branch."""
+    (operand, update, _), starts = node.inputs, _starts(writer, node)
+    if width > _slice_width(node, starts):
+        return None
+    position, lines, tests = coordinates("i", operand.shape), [], []
+    for axis, start in starts.items():
+        lines.append(f"const uint at{axis} = {position[axis]} - {start};")
+        tests.append(f"at{axis} < {update.shape[axis]}u")
+        position[axis] = f"min(at{axis}, {max(update.shape[axis] - 1, 0)}u)"
+    given = writer.read(update, width, flat_index(position, update.shape))
+    lines += [
+        f"const {value_type(operand, width)} kept = {writer.read(operand, width, 'i')};",
+        f"const {value_type(operand, width)} given = {given};",
+        f"return {' && '.join(tests) or 'true'} ? given : kept;",
+    ]
+    return "\n".join(lines)
+
+
+def _emit_masked(writer: KernelWriter, node: Node, width: int) -> str | None:
+    operand, update, mask = node.inputs
+    if _masked_run(node) % width:
+        return None
+    return (
+        f"const {value_type(operand, width)} kept = {writer.read(operand, width, 'i')};\n"
+        f"const {value_type(operand, width)} given = {broadcast(writer, update, operand, width)};\n"
+        f"return {broadcast(writer, mask, operand, 1)} ? given : kept;"
     )
 
 
+EMITTERS: dict[str, Emitter] = {
+    OPERATOR: _emit_slice,
+    SLICE_PATCH: _emit_slice,
+    MASKED_PATCH: _emit_masked,
+}
+
+
 def slice_kernel(writer: KernelWriter, node: Node) -> Kernel:
-    operand, update, starts = node.inputs
-    whole, part = operand.shape, update.shape
-    moving = [axis for axis in range(len(whole)) if part[axis] != whole[axis]]
-    width = widest(math.prod(part[max(moving, default=-1) + 1 :]))
-    in_place = node.output in writer.target.patched
-    position = coordinates("i", part if in_place else whole)
-    for axis in moving:
-        start = f"(uint)clamp({writer.read(starts, 1, f'{axis}u')}, 0, {whole[axis] - part[axis]})"
-        position[axis] = f"({position[axis]} {'+' if in_place else '-'} {start})"
+    (operand, update, _), starts = node.inputs, _starts(writer, node)
+    position, width = coordinates("i", update.shape), _slice_width(node, starts)
+    for axis, start in starts.items():
+        position[axis] = f"({position[axis]} + {start})"
     return writer.finish_items(
-        "slice_update",
-        (update if in_place else operand).size // width,
-        operand=operand,
+        "slice_patch",
+        update.size // width,
         update=update,
         width=width,
         kind=value_type(operand, width),
-        fault=writer.pointer(FAULT) if in_place else None,
-        index=flat_index(position, whole if in_place else part),
-        inside=" && ".join(f"{position[axis]} < {part[axis]}u" for axis in moving) or "true",
+        fault=writer.pointer(FAULT),
+        place=flat_index(position, operand.shape),
+    )
+
+
+def masked_kernel(writer: KernelWriter, node: Node) -> Kernel:
+    (operand, update, mask), run = node.inputs, _masked_run(node)
+    width = widest(run)
+    lanes = power_of_two_at_most(run // width // _TURNS)
+    return writer.finish_items(
+        "masked_patch",
+        operand.size // run * lanes,
+        width=width,
+        run=run,
+        lanes=lanes,
+        fault=writer.pointer(FAULT),
+        mask=broadcast(writer, mask, operand, 1),
+        update=broadcast(writer, update, operand, width),
     )

@@ -1,19 +1,19 @@
 """How attention is divided among groups and threads."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 
 from nndriver_opencl.kernels.syntax import ceil_div, power_of_two_at_most
 from nndriver_opencl.kernels.tiling.layouts import REGISTER_FILE, WARP
-from nndriver_opencl.targets.hardware import Hardware
+from nndriver_opencl.targets.hardware import SHORT_ARITHMETIC, Hardware
 
 _FEW_QUERIES = 4
 _LOCAL_BYTES, _MOST_REGISTERS = 45 * 1024, 192
-_MOST_PARTS, _FEWEST_KEYS, _FEWEST_TILED_KEYS = 16, 64, 256
-_LONG_SCORES = 40_000
-"""For each compute unit. With fewer, merging parts would cost more than idle units do."""
+_MOST_PARTS, _FEWEST_KEYS, _MERGE_CYCLES = 16, 64, 4000
+_MOST_PARTIAL_ROWS = 600
+"""For each compute unit. More would add to the memory, and fill no unit that is idle."""
 
 
 @dataclass(frozen=True)
@@ -36,19 +36,12 @@ class AttentionShape:
         return ceil_div(self.keys, self.parts)
 
     @property
+    def arithmetic(self) -> int:
+        return 2 * self.heads * self.queries * self.keys * (self.depth + self.value_depth)
+
+    @property
     def widest(self) -> int:
         return max(self.depth, self.value_depth)
-
-
-def key_parts(shape: AttentionShape, hardware: Hardware) -> int:
-    """Enough to give every compute unit work. No part is empty."""
-    rows, units = shape.heads * shape.queries, hardware.compute_units
-    if shape.has_few_queries:
-        wanted, most = units // rows, shape.keys // _FEWEST_KEYS
-    else:
-        wanted = 300 * units // rows if rows * shape.keys > _LONG_SCORES * units else 1
-        most = shape.keys // _FEWEST_TILED_KEYS
-    return max(min(wanted, most, _MOST_PARTS), 1)
 
 
 def query_lanes(shape: AttentionShape, hardware: Hardware) -> int:
@@ -170,8 +163,10 @@ def _estimated_cycles(tile: QueryTile, hardware: Hardware) -> float:
     groups, warps = ceil_div(tile.groups, hardware.compute_units), ceil_div(tile.threads, WARP)
     together = 1
     if not hardware.persistent:
-        by_registers = REGISTER_FILE // (tile.registers * tile.group_size)
+        taken = min(tile.registers * 3 // 2, 256)  # A compiler uses more where it has no limit.
+        by_registers = max(REGISTER_FILE // (taken * tile.group_size), 1)
         together = min(groups, by_registers, 4 * hardware.local_bytes // tile.local_bytes)
+        groups = together * ceil_div(groups, together)
     loaded = tile.keys * (tile.shape.depth + tile.shape.value_depth)
     # With fewer than eight warps at work, a unit waits for their results.
     working = tile.cycles_per_warp * max(warps, 8 / together)
@@ -182,10 +177,29 @@ def _estimated_cycles(tile: QueryTile, hardware: Hardware) -> float:
 @lru_cache(256)
 def best_tile(shape: AttentionShape, hardware: Hardware, half: bool) -> QueryTile | None:
     """None if the device has room for none."""
+    spare = 4096 if hardware.persistent else 1024  # For the frame, and for the driver.
     fitting = (
         tile
         for tile in _tiles(shape, hardware, half)
-        if tile.local_bytes <= min(hardware.local_bytes - 3 * 1024, _LOCAL_BYTES)
+        if tile.local_bytes <= min(hardware.local_bytes - spare, _LOCAL_BYTES)
         and tile.registers <= min(REGISTER_FILE // tile.group_size, _MOST_REGISTERS)
     )
     return min(fitting, key=lambda tile: _estimated_cycles(tile, hardware), default=None)
+
+
+def key_parts(shape: AttentionShape, hardware: Hardware, half: bool) -> int:
+    """The quickest number of them, with their merging. No part is empty."""
+    rows, units = shape.heads * shape.queries, hardware.compute_units
+    most = max(min(shape.keys // _FEWEST_KEYS, _MOST_PARTS), 1)
+    if shape.has_few_queries:
+        return max(min(units // rows, most), 1)
+    if hardware.resident_groups and shape.arithmetic < SHORT_ARITHMETIC * units:
+        hardware = hardware.within_persistent_kernel()
+
+    def cycles(parts: int) -> float:
+        tile = best_tile(replace(shape, parts=parts), hardware, half)
+        merging = _MERGE_CYCLES + parts * rows * shape.value_depth / units / 4
+        return (_estimated_cycles(tile, hardware) if tile else 0) + merging * (parts > 1)
+
+    fitting = (n for n in range(1, most + 1) if n == 1 or n * rows <= _MOST_PARTIAL_ROWS * units)
+    return min(fitting, key=cycles)

@@ -25,7 +25,7 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
     uint run, __global uint* counters, __global uint* times, uint first, uint last
 {%- if binding_count %},
     const __global uchar* restrict bound
-    {%- for block in range(binding_count) %}, const __global uchar* block{{ block }}{% endfor %}
+    {%- for block in range(binding_count) %}, {{ "const " if not writes_variables }}__global uchar* block{{ block }}{% endfor %}
 {% endif %})
 {
     __local long4 scratch[{{ scratch_length }}];
