@@ -142,3 +142,14 @@ def test_error_survives_a_process_pool():
     error = nndriver.DriverError(nndriver.ErrorStatus.GENERAL_FAILURE, "cause")
     copy = pickle.loads(pickle.dumps(error))
     assert (copy.status, str(copy)) == (error.status, "cause")
+
+
+def test_equal_operations_are_each_held_to_their_own_shapes_and_parameters(reference):
+    b = Builder()
+    wide, narrow = (b.op("NEG", b.input([2, size])) for size in (6, 4))
+    results = [b.op("RESHAPE", x, shape) for x, shape in [(wide, [-1, 2]), (wide, [-1, 3])]]
+    results.append(b.op("RESHAPE", narrow, [-1, 2]))
+    prepared = reference.prepare(b.model(*results))
+    assert [each.shape for each in prepared.outputs] == [(6, 2), (4, 3), (4, 2)]
+    with refused(r"operation 5 \(RESHAPE\)"):
+        reference.prepare(b.model(*results, b.op("RESHAPE", narrow, [-1, 3])))

@@ -26,7 +26,7 @@ from nndriver.model.types import (
     shape_text,
 )
 from nndriver.operators import find_operator
-from nndriver.operators.binding import Binding, Resolved, bind
+from nndriver.operators.binding import Binder, Binding, Resolved
 
 
 @dataclass(frozen=True)
@@ -75,20 +75,28 @@ class ValidSubgraph:
     @cached_property
     def _constants(self) -> Facts:
         facts = Facts({}, {})
-        for index, operand in enumerate(self.subgraph.operands):
-            if operand.lifetime.has_data:
-                facts.learn({index: operand.value()})
-            elif operand.lifetime is Lifetime.NO_VALUE:
-                facts.learn({index: None})
+        facts.learn(
+            {
+                index: operand.value() if operand.lifetime.has_data else None
+                for index, operand in enumerate(self.subgraph.operands)
+                if operand.lifetime.has_data or operand.lifetime is Lifetime.NO_VALUE
+            }
+        )
         return facts
 
     def resolve(self, position: int, facts: Facts) -> Resolved | None:
         """Adds the operation's output shapes to `facts`, or gives None if too little is known."""
         binding = self.bindings[position]
-        if binding is None or not _is_decided(binding, facts):
+        if binding is None:
             return None
-        shapes = [facts.shapes[index] for _, index in binding.data]
-        values = [facts.values.get(index) for _, index in binding.parameters]
+        try:
+            shapes = [facts.shapes[index] for _, index in binding.data]
+            values = [
+                None if facts.shapes.get(index, ()) is None else facts.values[index]
+                for _, index in binding.parameters
+            ]
+        except KeyError:
+            return None
         latest = self._latest.get(position)
         if latest and latest[0] == shapes and all(map(is_, latest[1], values)):
             resolved = latest[2]
@@ -141,13 +149,6 @@ class ValidSubgraph:
         return facts
 
 
-def _is_decided(binding: Binding, facts: Facts) -> bool:
-    return all(index in facts.shapes for _, index in binding.data) and all(
-        index in facts.values or facts.shapes.get(index, ()) is None
-        for _, index in binding.parameters
-    )
-
-
 _validated: WeakKeyDictionary[Model, ValidSubgraph] = WeakKeyDictionary()
 
 
@@ -176,7 +177,7 @@ def _validate_operations(
     subgraph: Subgraph, extended: bool, callee: Callable[[int], ValidSubgraph]
 ) -> ValidSubgraph:
     bindings: list[Binding | None] = []
-    callees = {}
+    callees, binder = {}, Binder(subgraph, extended)
     imported = subgraph.bindings if extended and isinstance(subgraph, ImportedSubgraph) else {}
     for position, operation in enumerate(subgraph.operations):
         with located(subgraph.describe_operation(position)):
@@ -184,7 +185,7 @@ def _validate_operations(
             require(operator or operation.type in HAL_OPERATION_CODES, "unknown operation type")
             binding = imported.get(position)
             if operator and not binding:
-                binding = bind(operator, operation, subgraph, extended)
+                binding = binder.bind(operator, operation)
             bindings.append(binding)
             if operation.type in ("IF", "WHILE"):
                 callees[position] = tuple(map(callee, subgraph.callees(position)))

@@ -48,7 +48,11 @@ def check_size(shape: Shape, itemsize: int) -> None:
 def _check_subgraph(subgraph: Subgraph, referenced_count: int, extended: bool) -> None:
     require(subgraph.operations, "the model has no operations")
     require(subgraph.outputs, "the model has no outputs")
+    checked = set()
     for index, operand in enumerate(subgraph.operands):
+        if operand.form in checked:
+            continue
+        checked.add(operand.form)
         with located(subgraph.describe_operand(index)):
             check_type(operand, extended)
             check_channels(operand)
@@ -131,7 +135,8 @@ def _check_data(operand: Operand, referenced_count: int) -> None:
 def _check_indexes(subgraph: Subgraph, indexes: tuple[int, ...]) -> None:
     count = len(subgraph.operands)
     for index in indexes:
-        require(0 <= index < count, f"operand {index} does not exist; there are {count}")
+        if not 0 <= index < count:
+            raise invalid(f"operand {index} does not exist; there are {count}")
 
 
 def _check_boundary(
@@ -157,9 +162,10 @@ def _check_data_flow(subgraph: Subgraph) -> None:
             for index in unwritten.intersection(operation.inputs):
                 raise invalid(f"it reads {subgraph.describe_operand(index)} before it is written")
             for index in operation.outputs:
-                name, lifetime = subgraph.describe_operand(index), subgraph.operands[index].lifetime
-                require(lifetime.is_computed, f"it writes {name}, a {lifetime.name}")
-                require(index in unwritten, f"it writes {name}, which is already written")
+                if index not in unwritten:
+                    held = subgraph.operands[index].lifetime
+                    fault = "which is already written" if held.is_computed else f"a {held.name}"
+                    raise invalid(f"it writes {subgraph.describe_operand(index)}, {fault}")
                 unwritten.remove(index)
     if unwritten:
         raise invalid(f"no operation writes {subgraph.describe_operand(min(unwritten))}")

@@ -1,6 +1,6 @@
 """Operands, operations and subgraphs, as the HAL has them."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from nndriver.model.types import Array, Lifetime, OperandType, Shape
 
 VARIABLE_TENSOR_PREFIX = "tensor:"
 """Starts the name of a variable that is a .tflite's variable tensor, and not a resource."""
+SMALL_CONSTANT_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,19 @@ class Operand:
     name: str = ""
     default_shape: Shape | None = None
     """The shape to expect where `shape` leaves it open."""
+
+    @cached_property
+    def form(self) -> Hashable:
+        """All that checks look at, so that a model's equal layers are checked once.
+
+        It leaves out the name, and a constant's value unless that is small.
+        """
+        size = len(self.data)
+        return (
+            *(self.type.code, self.lifetime._value_, self.shape, self.default_shape),
+            *(self.scale, self.zero_point, self.channels),
+            bytes(self.data) if size <= SMALL_CONSTANT_BYTES else size,
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         """Views can be neither pickled nor deep-copied."""

@@ -70,18 +70,9 @@ class OperandType(Enum):
     def __init__(self, code: int, dtype: str) -> None:
         self.code = code
         self.dtype: np.dtype[Any] = np.dtype(dtype)
-
-    @property
-    def is_tensor(self) -> bool:
-        return self.name.startswith("TENSOR_")
-
-    @property
-    def is_quantized(self) -> bool:
-        return "_QUANT" in self.name
-
-    @property
-    def is_asymmetric(self) -> bool:
-        return "_ASYMM" in self.name
+        self.is_tensor = self._name_.startswith("TENSOR_")
+        self.is_quantized = "_QUANT" in self._name_
+        self.is_asymmetric = "_ASYMM" in self._name_
 
     @property
     def is_opaque(self) -> bool:
@@ -103,14 +94,7 @@ class Lifetime(Enum):
     NO_VALUE = auto()
     SUBGRAPH = auto()
 
-    @property
-    def is_constant(self) -> bool:
-        return self in (Lifetime.CONSTANT_COPY, Lifetime.CONSTANT_POOL)
-
-    @property
-    def has_data(self) -> bool:
-        return self.is_constant or self is Lifetime.SUBGRAPH
-
-    @property
-    def is_computed(self) -> bool:
-        return self in (Lifetime.TEMPORARY_VARIABLE, Lifetime.SUBGRAPH_OUTPUT)
+    def __init__(self, code: int) -> None:
+        self.is_constant = self._name_.startswith("CONSTANT_")
+        self.has_data = self.is_constant or self._name_ == "SUBGRAPH"
+        self.is_computed = self._name_ in ("TEMPORARY_VARIABLE", "SUBGRAPH_OUTPUT")

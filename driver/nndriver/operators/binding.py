@@ -1,7 +1,7 @@
 """Holds one operation against its operator's declaration."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from nndriver.errors import invalid, located, require
 from nndriver.model.content import content_behind
 from nndriver.model.structure import check_size
-from nndriver.model.subgraph import Operand, Operation, Subgraph
+from nndriver.model.subgraph import SMALL_CONSTANT_BYTES, Operand, Operation, Subgraph
 from nndriver.model.types import Array, Lifetime, OperandType, Shape, fits, shape_text
 from nndriver.operators.declaration import (
     Call,
@@ -22,6 +22,7 @@ from nndriver.operators.declaration import (
 
 TO_NHWC = (0, 2, 3, 1)
 TO_NCHW = (0, 3, 1, 2)
+_REMEMBERED_SHAPES = 16
 
 
 def permuted(shape: Shape, order: tuple[int, ...]) -> Shape:
@@ -49,9 +50,21 @@ class Binding:
     parameters: tuple[tuple[Parameter, int], ...]
     outputs: tuple[int, ...]
     extended: bool
+    known: dict[tuple[Shape | None, ...], Resolved] | None = field(default=None, compare=False)
+    """Results by the data's shapes, where the parameters are fixed. Equal operations share it."""
 
     def resolve(self, shapes: Mapping[int, Shape | None], values: Mapping[int, Array]) -> Resolved:
         """Runs the shape rule. An omitted operand has the shape None and no value."""
+        if self.known is None:
+            return self._resolve(shapes, values)
+        key = tuple([shapes[index] for _, index in self.data])
+        if (resolved := self.known.get(key)) is None:
+            if len(self.known) >= _REMEMBERED_SHAPES:
+                self.known.clear()
+            resolved = self.known[key] = self._resolve(shapes, values)
+        return resolved
+
+    def _resolve(self, shapes: Mapping[int, Shape | None], values: Mapping[int, Array]) -> Resolved:
         parameters = self._defaults()
         for parameter, index in self.parameters:
             parameters[parameter.name] = self._read(parameter, index, values.get(index))
@@ -176,7 +189,42 @@ class Binding:
             raise invalid(f"it does not take ({given}) -> {made}")
 
 
+class Binder:
+    """Binds the operations of one subgraph. Those of one form share their checks and results."""
+
+    def __init__(self, subgraph: Subgraph, extended: bool) -> None:
+        self._subgraph, self._extended = subgraph, extended
+        self._forms: dict[Hashable, tuple[Signature, dict[Any, Resolved]]] = {}
+
+    def bind(self, operator: Operator, operation: Operation) -> Binding:
+        subgraph, extended, operands = self._subgraph, self._extended, self._subgraph.operands
+        forms = [operands[index].form for index in operation.inputs + operation.outputs]
+        key = operator.name, len(operation.inputs), *forms
+        if seen := self._forms.get(key):
+            return _binding(operator, operation, subgraph, extended, *seen)
+        slots = _signature(operator, operation, subgraph, extended)
+        binding = _binding(operator, operation, subgraph, extended, slots)
+        binding.check_declared()
+        if not all(_is_in_its_form(operands[index]) for _, index in binding.parameters):
+            return binding
+        known: dict[Any, Resolved] = {}
+        self._forms[key] = slots, known
+        return replace(binding, known=known)
+
+
+def _is_in_its_form(parameter: Operand) -> bool:
+    is_small = parameter.lifetime.has_data and len(parameter.data) <= SMALL_CONSTANT_BYTES
+    return is_small or parameter.lifetime is Lifetime.NO_VALUE
+
+
 def bind(operator: Operator, operation: Operation, subgraph: Subgraph, extended: bool) -> Binding:
+    return Binder(subgraph, extended).bind(operator, operation)
+
+
+def _signature(
+    operator: Operator, operation: Operation, subgraph: Subgraph, extended: bool
+) -> Signature:
+    """A slot for each of the operation's inputs."""
     require(operator.types or extended, 'this operator needs "extended": true')
     signatures = operator.signatures + (operator.extended_signatures if extended else ())
     operands = [subgraph.operands[index] for index in operation.inputs]
@@ -197,17 +245,27 @@ def bind(operator: Operator, operation: Operation, subgraph: Subgraph, extended:
             f"{subgraph.describe_operand(operation.inputs[position])}, "
             f"a {operand.type.name} {shape_text(operand.shape)}"
         )
+    return slots
+
+
+def _binding(
+    operator: Operator,
+    operation: Operation,
+    subgraph: Subgraph,
+    extended: bool,
+    slots: Signature,
+    known: dict[Any, Resolved] | None = None,
+) -> Binding:
     pairs = list(zip(slots, operation.inputs, strict=True))
-    binding = Binding(
+    return Binding(
         operator,
         subgraph,
-        tuple((slot, index) for slot, index in pairs if isinstance(slot, Data)),
-        tuple((slot, index) for slot, index in pairs if isinstance(slot, Parameter)),
+        tuple([(slot, index) for slot, index in pairs if isinstance(slot, Data)]),
+        tuple([(slot, index) for slot, index in pairs if isinstance(slot, Parameter)]),
         operation.outputs,
         extended,
+        known,
     )
-    binding.check_declared()
-    return binding
 
 
 def _expand(signature: Signature, count: int) -> Signature:

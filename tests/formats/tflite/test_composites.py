@@ -90,6 +90,16 @@ def test_the_body_decides(reference, name):
     assert_agree(reference.prepare(model).execute(inputs), run_litert(content, inputs))
 
 
+def test_bodies_that_differ_in_one_constant_are_told_apart(reference):
+    def other(n, x, gain):
+        return transformers.rms_norm(n, x, gain, epsilon=4.0)
+
+    content, inputs = built(lambda n: [norm()(n), norm(other)(n), norm()(n)])
+    model = nndriver.Model.from_tflite(content)
+    assert [each.type for each in model.main.operations].count("RMS_NORM") == 2
+    assert_agree(reference.prepare(model).execute(inputs), run_litert(content, inputs))
+
+
 def test_at_other_shapes_the_body_itself_runs(reference):
     """Averaging over an axis of 1 as well is an RMS norm only while that axis is 1."""
     content, _ = built(norm(lambda n, x, gain: transformers.rms_norm(n, x, gain, axes=[0, 2])))

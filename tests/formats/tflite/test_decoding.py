@@ -29,6 +29,17 @@ def test_common_fields():
     assert_decoded_alike(DIGITS.read_bytes())
 
 
+def test_common_options():
+    writer = TfliteWriter()
+    for name in ("Add", "Sub", "Mul"):
+        writer.operator(name.upper(), [], [], name, fusedActivationFunction=3)
+    for options in ({"keepNumDims": True}, {"weightsFormat": 1, "asymmetricQuantizeInputs": True}):
+        operator = writer.operator("FULLY_CONNECTED", [], [], "FullyConnected", **options)
+    operator.builtinOptions2Type = schema.BuiltinOptions2.StableHLOCompositeOptions
+    operator.builtinOptions2 = schema.StableHLOCompositeOptionsT("name", 2, [1, 2])
+    assert_decoded_alike(writer.to_bytes())
+
+
 def test_rare_fields():
     writer = TfliteWriter()
     x = writer.tensor([-1, 2], np.int8, scales=[0.5, 2], axis=1, variable=True)

@@ -188,6 +188,13 @@ def test_weights_that_something_needs_in_float_are_widened(reference, form, read
     assert_agree(reference.prepare(model).execute(net.arrays), [np.float32(expected)])
 
 
+def test_a_layer_with_a_scheme_of_its_own_is_left_to_litert():
+    net = Net()
+    result, _ = fully_connected(net, Form("INT8"))
+    net.last.builtinOptions.quantSpec = [1]
+    assert types_of(nndriver.Model.from_tflite(net.to_bytes(result))) == ["tflite:FULLY_CONNECTED"]
+
+
 def test_an_index_out_of_range_fails_the_run(reference):
     prepared = reference.prepare(nndriver.Model.from_tflite(built(lookup, Form("INT4"))[0]))
     with refused("an index is out of range"):

@@ -14,7 +14,7 @@ from nndriver.formats.tflite.reader import NotModelled
 from nndriver.model.subgraph import Operand, Operation, Subgraph
 from nndriver.model.types import Lifetime, OperandType
 from nndriver.operators import find_operator
-from nndriver.operators.binding import Binding, bind
+from nndriver.operators.binding import Binder, Binding
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class SubgraphBuilder:
         self.variables: MutableMapping[str, int] = {}
         self.incoming: dict[str, int] = {}
         """The inputs for variables that are read before they are written."""
+        self._binder = Binder(Subgraph(self.operands, (), (), ()), extended=True)
         self._bound: dict[int, tuple[Binding, Operation, list[Operand]]] = {}
         self._scalars: dict[tuple[OperandType, bytes], int] = {}
 
@@ -81,7 +82,7 @@ class SubgraphBuilder:
         operation, operator = Operation(kind, tuple(inputs), tuple(outputs)), find_operator(kind)
         assert operator is not None
         try:
-            binding = bind(operator, operation, Subgraph(self.operands, (), (), ()), extended=True)
+            binding = self._binder.bind(operator, operation)
         except DriverError as error:
             raise NotModelled(error.message) from None
         self._bound[len(self.operations)] = binding, operation, self._operands_of(operation)

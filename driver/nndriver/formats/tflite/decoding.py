@@ -31,6 +31,8 @@ class _File:
 
     def __init__(self, content: Content) -> None:
         self.content = content
+        self.layouts: dict[tuple[Any, int], _Layout] = {}
+        """By class and vtable, which most tables share with many others."""
         self._left = _MOST_GROWTH * len(content) + 2**20
 
     def count(self, size: int) -> None:
@@ -52,12 +54,14 @@ class _File:
 
     def vector(self, position: int) -> tuple[int, int]:
         """The position of a vector's first element, and its length."""
-        start = self.follow(position)
+        start = position + _OFFSET.unpack_from(self.content, position)[0]
         return start + 4, _OFFSET.unpack_from(self.content, start)[0]
 
 
 _Reader = Callable[[_File, int], Any]
 """Decodes the field at a position in the file."""
+_Layout = tuple[list[tuple[str, _Reader, int]], bool]
+"""The name, reader and offset of each common field of a table, and whether it has others."""
 
 
 def _scalar(code: str) -> _Reader:
@@ -93,20 +97,23 @@ def _table(kind: Any, **readers: _Reader) -> _Reader:
     """A reader for a table. A generated class lists its fields in the order of their slots."""
     names = list(vars(kind()))
 
-    def read(file: _File, position: int) -> Any:
-        content, start = file.content, file.follow(position)
-        vtable = start - _VTABLE_DISTANCE.unpack_from(content, start)[0]
+    def layout_at(content: Content, vtable: int) -> _Layout:
         if vtable < 0:
             raise ValueError("a table lies before the start of the file")
         count = max((_VTABLE_SIZE.unpack_from(content, vtable)[0] - 3) // 2, 0)
         offsets = struct.unpack_from(f"<{min(count, len(names))}H", content, vtable + 4)
-        fields, is_rare = {}, False
-        for name, offset in zip(names, offsets, strict=False):
-            if offset:
-                if name in readers:
-                    fields[name] = readers[name](file, start + offset)
-                else:
-                    is_rare = True
+        present = [pair for pair in zip(names, offsets, strict=False) if pair[1]]
+        common = [(name, readers[name], offset) for name, offset in present if name in readers]
+        return common, len(common) < len(present)
+
+    def read(file: _File, position: int) -> Any:
+        content = file.content
+        start = position + _OFFSET.unpack_from(content, position)[0]
+        vtable = start - _VTABLE_DISTANCE.unpack_from(content, start)[0]
+        if (layout := file.layouts.get((kind, vtable))) is None:
+            layout = file.layouts[kind, vtable] = layout_at(content, vtable)
+        common, is_rare = layout
+        fields = {name: reader(file, start + offset) for name, reader, offset in common}
         if not is_rare:
             return kind(**fields)
         table = kind.InitFromBuf(content, start)
@@ -116,7 +123,7 @@ def _table(kind: Any, **readers: _Reader) -> _Reader:
     return read
 
 
-_BYTE, _BOOL, _INT, _UINT = map(_scalar, "b?iI")
+_BYTE, _BOOL, _INT, _UINT, _LONG = map(_scalar, "b?iIQ")
 _INTS, _FLOATS, _BYTES = map(_vector, ("<i4", "<f4", "u1"))
 
 _QUANTIZATION = _table(
@@ -144,19 +151,55 @@ _OPERATOR = _table(
     inputs=_INTS,
     outputs=_INTS,
     builtinOptionsType=_scalar("B"),
-    builtinOptions=lambda file, position: Table(file.content, file.follow(position)),
+    builtinOptions=lambda file, position: position,
     customOptions=_BYTES,
     mutatingVariableInputs=_vector("?"),
     intermediates=_INTS,
     debugMetadataIndex=_INT,
+    builtinOptions2Type=_scalar("B"),
+    builtinOptions2=lambda file, position: position,
 )
+_COMMON_OPTIONS = {
+    schema.BuiltinOptions.AddOptions: _table(
+        schema.AddOptionsT, fusedActivationFunction=_BYTE, potScaleInt16=_BOOL
+    ),
+    schema.BuiltinOptions.SubOptions: _table(
+        schema.SubOptionsT, fusedActivationFunction=_BYTE, potScaleInt16=_BOOL
+    ),
+    schema.BuiltinOptions.MulOptions: _table(schema.MulOptionsT, fusedActivationFunction=_BYTE),
+    schema.BuiltinOptions.FullyConnectedOptions: _table(
+        schema.FullyConnectedOptionsT,
+        fusedActivationFunction=_BYTE,
+        keepNumDims=_BOOL,
+        asymmetricQuantizeInputs=_BOOL,
+    ),
+}
+_COMMON_OPTIONS_2 = {
+    schema.BuiltinOptions2.StableHLOCompositeOptions: _table(
+        schema.StableHLOCompositeOptionsT,
+        name=_string,
+        decompositionSubgraphIndex=_INT,
+        compositeAttributes=_BYTES,
+    )
+}
+
+
+def _options(file: _File, position: int, kind: int, common: dict[int, _Reader], create: Any) -> Any:
+    if kind in common:
+        return common[kind](file, position)
+    file.count_object(options := create(kind, Table(file.content, file.follow(position))))
+    return options
 
 
 def _operator(file: _File, position: int) -> Any:
     operator = _OPERATOR(file, position)
-    if isinstance(options := operator.builtinOptions, Table):
-        operator.builtinOptions = schema.BuiltinOptionsCreator(operator.builtinOptionsType, options)
-        file.count_object(operator.builtinOptions)
+    if type(place := operator.builtinOptions) is int:
+        operator.builtinOptions = _options(
+            file, place, operator.builtinOptionsType, _COMMON_OPTIONS, schema.BuiltinOptionsCreator
+        )
+    if type(place := operator.builtinOptions2) is int:
+        kind, create = operator.builtinOptions2Type, schema.BuiltinOptions2Creator
+        operator.builtinOptions2 = _options(file, place, kind, _COMMON_OPTIONS_2, create)
     return operator
 
 
@@ -169,14 +212,14 @@ _SUBGRAPH = _table(
     name=_string,
     debugMetadataIndex=_INT,
 )
-_NAMES = partial(_tables, _table(schema.TensorMapT))
+_NAMES = partial(_tables, _table(schema.TensorMapT, name=_string, tensorIndex=_UINT))
 _MODEL = _table(
     schema.ModelT,
     version=_UINT,
     operatorCodes=partial(_tables, _table(schema.OperatorCodeT)),
     subgraphs=partial(_tables, _SUBGRAPH),
     description=_string,
-    buffers=partial(_tables, _table(schema.BufferT, data=_BYTES)),
+    buffers=partial(_tables, _table(schema.BufferT, data=_BYTES, offset=_LONG, size=_LONG)),
     metadataBuffer=_INTS,
     metadata=partial(_tables, _table(schema.MetadataT)),
     signatureDefs=partial(_tables, _table(schema.SignatureDefT, inputs=_NAMES, outputs=_NAMES)),

@@ -5,7 +5,7 @@ and transposes, so bodies that only arrange their data differently come to the s
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from nndriver.formats.tflite.scope import Scope, SourceOperator
 from nndriver.model.types import Shape
 
 _MAX_OPERATORS = 40
+_MAX_CONSTANT_BYTES = 128
 _MAX_TERM_SIZE = 64
 
 
@@ -86,8 +87,25 @@ class Value:
     """One letter for each index of more than one value, in row-major order."""
 
 
+def fingerprint(scope: Scope) -> Hashable:
+    """All that an `Evaluator` reads of a subgraph, which leaves out its tensors' names."""
+    subgraph = scope.source
+    tensors, operators = subgraph.tensors or (), subgraph.operators or ()
+    _need(len(operators) <= _MAX_OPERATORS and len(tensors) <= 3 * _MAX_OPERATORS)
+    parts: list[Hashable] = [integers(subgraph.inputs), integers(subgraph.outputs)]
+    for each in tensors:
+        data = scope.file.stored_bytes(each)
+        _need(len(data) <= _MAX_CONSTANT_BYTES and not (each.sparsity or each.isVariable))
+        parts.append((each.type, integers(each.shape), bytes(data)))
+    for each in operators:
+        options = vars(each.builtinOptions).values() if each.builtinOptions else ()
+        parts.append((each.opcodeIndex, integers(each.inputs), integers(each.outputs)))
+        parts.append((each.builtinOptionsType, *(x for x in options if isinstance(x, int | float))))
+    return tuple(parts)
+
+
 class Evaluator:
-    """Follows the operators of one subgraph."""
+    """Follows the operators of one subgraph, which is small enough to have a `fingerprint`."""
 
     def __init__(self, scope: Scope, extents: Mapping[str, int], repeats: str = "") -> None:
         """`extents` has each name's. `repeats` names the index that BROADCAST_TO may add."""
@@ -103,7 +121,6 @@ class Evaluator:
 
     def result(self, inputs: Sequence[Value]) -> Value:
         subgraph = self._scope.source
-        _need(len(subgraph.operators or ()) <= _MAX_OPERATORS)
         self._values = dict(zip(integers(subgraph.inputs), inputs, strict=True))
         for table in subgraph.operators or ():
             source = SourceOperator(self._scope, table)
@@ -122,7 +139,7 @@ class Evaluator:
     def _constant(self, index: int, kinds: str) -> Any:
         _need(index >= 0 and index not in self._values and self._scope.is_stored(index))
         array = self._scope.file.constant(self._scope.tensor(index)).value()
-        _need(array.dtype.kind in kinds and array.size <= 16)
+        _need(array.dtype.kind in kinds)
         return array
 
     def _read(self, index: int) -> Value:

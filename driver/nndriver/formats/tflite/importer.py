@@ -6,7 +6,7 @@ from functools import cache, partial
 
 from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
-from nndriver.formats.tflite.composites import emit_composite
+from nndriver.formats.tflite.composites import Composites
 from nndriver.formats.tflite.converters import CONVERTERS
 from nndriver.formats.tflite.dataflow import check_order, has_folded_output
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
@@ -125,6 +125,7 @@ class _Importer:
         self._referenced: list[Subgraph] = []
         self._initializer = SubgraphBuilder()
         self._initialized_by: set[int] = set()
+        self._composites = Composites()
         self._fixed: SubgraphBuilder | None = None
         """The main subgraph's, if its inputs have the fixed shapes that the file states."""
 
@@ -219,7 +220,7 @@ class _Importer:
         inner = self._scope(
             source.options("StableHLOComposite").decompositionSubgraphIndex, source.builder
         )
-        if source.builder is self._fixed and emit_composite(source, inner):
+        if source.builder is self._fixed and self._composites.emit(source, inner):
             return
         inner.operands.update(zip(integers(inner.source.inputs), source.inputs(), strict=True))
         for outer, result in zip(source.output_tensors, self._run_through(inner), strict=True):

@@ -93,7 +93,11 @@ def type_name(tensor: Any) -> str:
 
 
 def plain_type(tensor: Any) -> OperandType:
-    name = type_name(tensor)
+    return _plain_type(type_name(tensor))
+
+
+@cache
+def _plain_type(name: str) -> OperandType:
     try:
         return OperandType[f"TENSOR_{_RENAMED_TYPES.get(name, name)}"]
     except KeyError:
@@ -134,6 +138,7 @@ class TfliteFile:
         self.runs_alike_in_litert = True
         """False once the importer has met weights that LiteRT would read differently."""
         self._constants: dict[int, Operand] = {}
+        self._names: dict[int, str] = {}
         require(
             self.root.version == _SCHEMA_VERSION,
             f"the .tflite schema version is {self.root.version}, not {_SCHEMA_VERSION}",
@@ -165,7 +170,9 @@ class TfliteFile:
         return positions(found.inputs, graph.inputs), positions(found.outputs, graph.outputs)
 
     def operator_name(self, operator: Any) -> str:
-        return operator_name(self.root, operator)
+        if (name := self._names.get(operator.opcodeIndex)) is None:
+            name = self._names[operator.opcodeIndex] = operator_name(self.root, operator)
+        return name
 
     def operator_names(self) -> set[str]:
         return {

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from nndriver.formats.tflite import schema
-from nndriver.formats.tflite.converters.registry import activation
+from nndriver.formats.tflite.converters.registry import activation, check_standard_quantization
 from nndriver.formats.tflite.narrow import NarrowMatrix, is_narrow, read_matrix
 from nndriver.formats.tflite.reader import NotModelled, integers, text, type_name
 from nndriver.formats.tflite.scope import Scope, SourceOperator
@@ -110,6 +110,7 @@ def _emit_product(source: SourceOperator, stored: int) -> NarrowMatrix:
     shape = integers(scope.tensor(stored).shape)
     if source.name == "FULLY_CONNECTED":
         options = source.options("FullyConnected")
+        check_standard_quantization(options)
         is_plain = options.weightsFormat == schema.FullyConnectedOptionsWeightsFormat.DEFAULT
         fused, keeps_dimensions, transposed = activation(options), options.keepNumDims, False
         is_plain &= len(shape) == 2

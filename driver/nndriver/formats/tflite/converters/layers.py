@@ -4,7 +4,11 @@ from typing import Any
 
 from nndriver.errors import require
 from nndriver.formats.tflite import schema
-from nndriver.formats.tflite.converters.registry import activation, converts
+from nndriver.formats.tflite.converters.registry import (
+    activation,
+    check_standard_quantization,
+    converts,
+)
 from nndriver.formats.tflite.reader import NotModelled
 from nndriver.formats.tflite.scope import SourceOperator
 from nndriver.operators.windows import SAME, VALID
@@ -47,6 +51,7 @@ def _fully_connected(source: SourceOperator) -> None:
     options, builder = source.options("FullyConnected"), source.builder
     if options.weightsFormat != schema.FullyConnectedOptionsWeightsFormat.DEFAULT:
         raise NotModelled("its weights are shuffled")
+    check_standard_quantization(options)
     flags = builder.flags(options.keepNumDims, options.asymmetricQuantizeInputs)
     source.emit(source.name, source.inputs(3) + builder.ints(activation(options)) + flags)
 

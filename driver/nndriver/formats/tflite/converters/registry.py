@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nndriver.formats.tflite import schema
-from nndriver.formats.tflite.reader import NotModelled
+from nndriver.formats.tflite.reader import NotModelled, integers
 from nndriver.formats.tflite.scope import SourceOperator
 
 Converter = Callable[[SourceOperator], None]
@@ -32,3 +32,8 @@ def activation(options: Any) -> int:
 def without_activation(options: Any) -> None:
     if options.fusedActivationFunction:
         raise NotModelled("it has a fused activation")
+
+
+def check_standard_quantization(options: Any) -> None:
+    if integers(getattr(options, "quantSpec", None)):
+        raise NotModelled("it has a quantization scheme of its own")
