@@ -21,6 +21,7 @@ from tests.formats.tflite.test_decoding import assert_decoded_alike
 from tests.shared.data import DATA
 from tests.support.litert import litert_stream, run_litert
 from tests.support.models import assert_agree
+from tests.support.widening import with_float_weights
 
 MODELS = DATA / "models"
 MANIFEST = read_manifest(MODELS)
@@ -54,6 +55,10 @@ def test_model(service, name):
                 assert_same_strong_detections(outputs, expected)
             if "imagenet" in entry["tags"] and sample in CLASSES:
                 assert outputs[0].argmax() == CLASSES[sample]
+        if "hybrid" in entry["tags"]:
+            in_float = run_litert(with_float_weights(content), inputs)
+            for compute in COMPUTES[:2]:
+                assert_within_bounds({}, results[compute], in_float)
         if inputs[0].dtype.kind != "f":
             for pair in zip(results["opencl,reference"], results["reference"], strict=True):
                 np.testing.assert_array_equal(*pair)

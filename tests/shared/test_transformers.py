@@ -1,13 +1,16 @@
 """A converter's real transformer graphs, against LiteRT in float on the same weights."""
 
+import json
 import runpy
 from functools import cache
 
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
+from typer.testing import CliRunner
 
 import nndriver
+from nndriver.cli import app
 from tests.shared.data import DATA
 from tests.support.widening import with_float_weights
 
@@ -80,3 +83,16 @@ def test_composites_and_narrow_weights_are_single_operations(name, signature):
     if "decoder" in name:
         assert types >= {"RMS_NORM", "ATTENTION", "DYNAMIC_UPDATE_SLICE"}
         assert not types & {"SOFTMAX", "RSQRT"}
+
+
+@pytest.mark.parametrize(
+    ("name", "signature"),
+    [("tiny_decoder_int8", "decode"), ("tiny_encoder_f32", "serving_default")],
+)
+def test_verify(tmp_path, name, signature):
+    (path := tmp_path / "model.tflite").write_bytes(filled(name))
+    options = ["--signature", signature, "--compute", "litert", "--json"]
+    result = CliRunner().invoke(app, ["verify", str(path), *options])
+    assert result.exit_code == 0, result.output
+    checks = json.loads(result.stdout)["checks"]
+    assert len(checks) > 100 and checks[-1]["stage"] == "plan" and checks[-1]["error"] > 0

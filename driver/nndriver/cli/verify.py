@@ -10,7 +10,7 @@ from nndriver.cli import common, files
 from nndriver.compiler.executable import describe_model
 from nndriver.errors import require
 from nndriver.formats.model import Model
-from nndriver.tools.verify import Check, Verifier
+from nndriver.tools.verify import Check, Verifier, telling_inputs
 
 
 def verify(
@@ -28,7 +28,9 @@ def verify(
     wanted, _ = describe_model(loaded)
     arrays = files.given_or_random(inputs, wanted, pixel_range)
     with common.working("Compiling"):
-        verifier = Verifier(loaded, backends, start_backends(["reference", "litert"]), arrays, half)
+        judges = start_backends(["reference", "litert"])
+        arrays = arrays if inputs else telling_inputs(loaded, judges, arrays)
+        verifier = Verifier(loaded, backends, judges, arrays, half)
     checks: list[Check] = []
     for check in verifier.checks(common.tracked):
         checks.append(check)
@@ -36,6 +38,10 @@ def verify(
             break
 
     last = checks[-1]
+    require(
+        not (last.passed and verifier.has_only_nan_outputs()),
+        "every output is NaN on these inputs, which proves nothing; give others with --input",
+    )
     if as_json:
         rows = [
             {**asdict(each), "error": each.error if math.isfinite(each.error) else None}

@@ -6,6 +6,7 @@ never blamed on what comes later. Last, the whole plan runs as it does for a use
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from warnings import warn
 
@@ -16,15 +17,17 @@ from nndriver.compiler.context import WHOLE_GRAPH, RunContext, Stopwatch
 from nndriver.compiler.executable import Executable, initial_variables, variable_inputs
 from nndriver.compiler.runner import Runner
 from nndriver.engine.inputs import checked_inputs
-from nndriver.errors import only_driver_errors
+from nndriver.errors import DriverError, only_driver_errors
 from nndriver.formats.model import Model
 from nndriver.graph.validation import ValidSubgraph, validate
 from nndriver.interface import Inputs
 from nndriver.model.subgraph import Operand, Subgraph
-from nndriver.model.types import Array, Lifetime
+from nndriver.model.types import Array, Lifetime, OperandType
+from nndriver.operators import recurrent
 
 _FLOAT32_ERROR, _FLOAT16_ERROR, _HYBRID_ERROR = 1e-4, 5 * 2**-10, 2e-2
 _STEPPED = ("ROUND", "FLOOR", "CEIL", "FLOOR_DIV", "FLOOR_MOD", "TFLITE_DETECTION_POSTPROCESS")
+_UNUSED = Operand(OperandType.TENSOR_FLOAT32, None, Lifetime.TEMPORARY_VARIABLE)
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,28 @@ def difference(actual: Array, expected: Array, least_magnitude: float = 0.0) -> 
     return gap / max(float(np.abs(wanted).max(initial=0)), least_magnitude, 1e-30)
 
 
+def telling_inputs(model: Model, judges: Backends, blanks: list[Array]) -> list[Array]:
+    """Puts legal numbers other than 0 in the inputs of plain integers, if it finds any.
+
+    Tokens, positions and masks of zeros would leave attention with one key, or with none.
+    """
+    operands = (model.main.operands[index] for index in model.inputs)
+    are_plain = [each.type.dtype.kind in "iu" and not each.type.is_quantized for each in operands]
+    if not any(are_plain) or validate(model).callees:  # Other numbers could keep a loop going.
+        return blanks
+    executable = Executable(model, judges)
+    for first, period in ((5, 100), (1, 1)):
+        inputs = [
+            np.asarray(first + np.arange(x.size).reshape(x.shape) % period, x.dtype) if plain else x
+            for x, plain in zip(blanks, are_plain, strict=True)
+        ]
+        with suppress(DriverError):
+            outputs = executable.run(inputs, RunContext())
+            if all(x.dtype.kind != "f" or np.isfinite(x).all() for x in outputs):
+                return inputs
+    return blanks
+
+
 class Verifier:
     """Compares a model on the given backends with the reference, for one set of inputs."""
 
@@ -101,6 +126,13 @@ class Verifier:
             for group in track(self._fused_groups(kernels), "Kernels"):
                 yield self._compare("kernel", group, self._run(group, self._backends)[0])
             yield self._check_plan(dict(zip(self._model.outputs, outputs, strict=True)))
+
+    def has_only_nan_outputs(self) -> bool:
+        """After the checks: whether they have compared nothing but NaN at the model's outputs."""
+        outputs = [
+            each for index in self._model.outputs if (each := self._values[index]) is not None
+        ]
+        return all(x.dtype.kind == "f" and x.size and np.isnan(x).all() for x in outputs)
 
     def _check_operation(self, position: int) -> Iterator[Check]:
         operation = self._main.operations[position]
@@ -157,10 +189,11 @@ class Verifier:
         operations = tuple(main.operations[position] for position in positions)
         written = [index for operation in operations for index in operation.outputs]
         read = dict.fromkeys(index for operation in operations for index in operation.inputs)
-        elsewhere = {
-            i for p, each in enumerate(main.operations) if p not in positions for i in each.inputs
-        }
-        operands, inputs = list(main.operands), []
+        members = set(positions)
+        # Operands keep their numbers, so that the operations' bindings still hold.
+        operands, inputs = [_UNUSED] * len(main.operands), []
+        for index in (*read, *written):
+            operands[index] = main.operands[index]
         for index in (each for each in read if each in self._values and each not in written):
             value = self._values[index]
             shape = None if value is None else value.shape
@@ -171,7 +204,13 @@ class Verifier:
                 )
             else:
                 inputs.append(index)
-        outputs = (i for i in written if i in elsewhere or i in main.outputs or i not in read)
+        outputs = (
+            index
+            for index in written
+            if index in main.output_positions
+            or index not in read
+            or not members.issuperset(main.readers[index])
+        )
         return ValidSubgraph(
             Subgraph(operands, operations, tuple(inputs), tuple(outputs)),
             tuple(valid.bindings[position] for position in positions),
@@ -240,8 +279,11 @@ class Verifier:
             return "opaque"
         if binding.operator.runs_alone:
             return "plain"
-        if from_floats and any(kind.is_quantized for kind in present):
-            return "hybrid"
+        is_hybrid = from_floats and any(kind.is_quantized for kind in present)
+        if is_hybrid or binding.operator.name == "WEIGHT_ONLY_FULLY_CONNECTED":
+            # LiteRT rounds the data to 8 bits, as every backend does in a recurrent layer.
+            is_litert = self._backends[self._executable.placement[position]].runs_tflite
+            return "hybrid" if is_litert or binding.operator in recurrent.OPERATORS else "plain"
         if (
             from_floats
             and not binding.operator.reads_only_shapes
