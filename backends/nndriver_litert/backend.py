@@ -22,7 +22,7 @@ from nndriver.graph.vouching import are_ordinary
 from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Opaque
-from nndriver_litert import elementwise, layers, movement, reduction
+from nndriver_litert import elementwise, layers, movement, reduction, weight_only
 from nndriver_litert.exporter import Exporter, Unsupported
 from nndriver_litert.loading import (
     greet_through_interpreter,
@@ -39,7 +39,7 @@ _TRANSLATORS = {
     op: widened(translator)
     for family in (elementwise, layers, movement, reduction)
     for op, translator in family.TRANSLATORS.items()
-}
+} | weight_only.TRANSLATORS
 _DIVISIONS = ("FLOOR_DIV", "FLOOR_MOD", "TRUNCATE_DIV")
 _REMEMBERED_FILES = 4096
 _MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.

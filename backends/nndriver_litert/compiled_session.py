@@ -96,10 +96,17 @@ class CompiledSession(Session):
         try:
             cache_path = cache.path if cache else ""
             model, self._model = compile_model(owner, file, threads, xnnpack, cache_path)
+        except RuntimeError as error:
+            owner.close()
+            raise Declined(error) from None
+        try:
             self._signature = c_size_t(file.traits.signature or 0)
             self._bind(owner, model, [each.shape for each in inputs], len(file.traits.outputs))
         except RuntimeError as error:
+            reason = c_api.error_messages(self._model)
             owner.close()
+            if "xnnpack" in reason.lower() and not cache:  # The interpreter would do no better.
+                raise RuntimeError(reason) from None
             raise Declined(error) from None
         self.output_dtypes = [each.dtype for each in self._outputs]
         self._is_proven = False

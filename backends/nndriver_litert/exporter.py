@@ -7,10 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.writer import TfliteWriter
 from nndriver.graph.builder import constant
 from nndriver.graph.ir import OMITTED, Graph, Node, Quantization, Tensor
-from nndriver.model.types import Shape
+from nndriver.model.narrow import Encoding
+from nndriver.model.subgraph import bytes_of
+from nndriver.model.types import Array, Shape
 from nndriver_litert.traits import LiteRTFile, traits_of
 
 
@@ -94,6 +97,27 @@ class Exporter:
         if data.data is not None:
             return replace(data, shape=shape, data=data.data.reshape(shape))
         return self.op("RESHAPE", [data, ints(shape)], data, shape)
+
+    def narrow_matrix(self, encoding: Encoding, depth: int, rows: Array, scales: Array) -> Tensor:
+        """Symmetric weights, with a scale for each row or, in float16, for each block of a row."""
+        matrix, blocks = Tensor(np.dtype(np.int8), (len(rows), depth)), scales.shape[1]
+        if blocks == 1:
+            zeros = np.zeros(len(rows), np.int64)
+            quantization = schema.QuantizationParametersT(
+                scale=np.float32(scales[:, 0]), zeroPoint=zeros
+            )
+        else:
+            details = schema.BlockwiseQuantizationT(
+                self._writer.constant(scales), -1, depth // blocks
+            )
+            kind = schema.QuantizationDetails.BlockwiseQuantization
+            quantization = schema.QuantizationParametersT(detailsType=kind, details=details)
+        kind = getattr(schema.TensorType, encoding.name)
+        table = schema.TensorT(
+            shape=matrix.shape, type=kind, name="weights", quantization=quantization
+        )
+        self._indexes[matrix] = self._writer.adopt_tensor(table, bytes_of(rows))
+        return matrix
 
     def relabelled(self, data: Tensor, like: Tensor) -> Tensor:
         """The same stored values, with another quantization."""

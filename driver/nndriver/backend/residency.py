@@ -34,6 +34,11 @@ def on_host(tensor: Resident) -> Array:
     return tensor.read() if isinstance(tensor, DeviceTensor) else tensor
 
 
+def has_own_memory(backend: Backend) -> bool:
+    """Whether it overrides `device_tensor`, or stands in for a backend that does."""
+    return getattr(backend.device_tensor, "__func__", None) is not Backend.device_tensor
+
+
 def device_tensor(
     backends: Iterable[Backend], dtype: np.dtype[Any], shape: Shape
 ) -> DeviceTensor | None:

@@ -13,7 +13,7 @@ import numpy as np
 from nndriver import budget
 from nndriver.backend.contract import Backend, DeviceType
 from nndriver.backend.discovery import Backends
-from nndriver.backend.residency import Room, stays_on_device
+from nndriver.backend.residency import Room, has_own_memory, stays_on_device
 from nndriver.compiler.context import RunContext, Stopwatch
 from nndriver.compiler.runner import Runner
 from nndriver.errors import DriverError, invalid, require
@@ -54,7 +54,7 @@ class Executable:
         self.initial_variables = initial_variables(model, backends, warn)
         self.inputs, self.outputs = describe_model(model, facts)
         written = {i: model.main.operands[i] for i in model.main.outputs[len(model.outputs) :]}
-        self.writes_large_variables = any(
+        self.writes_large_variables = any(map(has_own_memory, backends.values())) and any(
             stays_on_device(
                 each.type.dtype, facts.shapes.get(i) or each.shape or each.default_shape
             )

@@ -139,6 +139,8 @@ class NarrowWeights:
     encoding: Encoding
     depth: int
     """How many weights a row has."""
+    may_round_data: bool = False
+    """The model lets a product round its data to 8 bits first, as dynamic-range files do."""
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from nndriver.operators.declaration import (
     Inferred,
     Operator,
     Parameter,
+    Signature,
     flag,
 )
 
@@ -52,7 +53,7 @@ def _narrow_weights(call: Call) -> NarrowWeights:
             f"scales of {shape_text(scales.shape)} do not divide {rows} rows of {depth} weights",
         )
     require(zero_points.shape in (None, scales.shape), "the zero points need the scales' shape")
-    return NarrowWeights(encoding, depth)
+    return NarrowWeights(encoding, depth, call.parameters.get("may_round_data", False))
 
 
 def _infer_fully_connected(call: Call) -> Inferred:
@@ -71,14 +72,20 @@ _WEIGHTS = (
 )
 _LAYOUT = (Parameter("encoding", choices=tuple(_ENCODINGS)), Parameter("depth", minimum=1))
 _BIAS = Data("bias", rank=1, optional=True)
+_PRODUCT: Signature = (
+    Data("input"),
+    *_WEIGHTS,
+    _BIAS,
+    *_LAYOUT,
+    ACTIVATION,
+    flag("keep_dimensions"),
+)
 _WEIGHT_TYPES = tuple((kind, scales, scales) for kind in _CONTAINERS for scales in FLOATS)
 
 OPERATORS = (
     Operator(
         name="WEIGHT_ONLY_FULLY_CONNECTED",
-        signatures=(
-            (Data("input"), *_WEIGHTS, _BIAS, *_LAYOUT, ACTIVATION, flag("keep_dimensions")),
-        ),
+        signatures=(_PRODUCT, (*_PRODUCT, flag("may_round_data"))),
         types=(),
         extended_types=tuple((F32, *row, F32) for row in _WEIGHT_TYPES),
         check_quantization=_check_constant,

@@ -145,6 +145,11 @@ def test_an_output_that_is_sized_during_the_run(device, all_large):
         assert_agree(prepared.execute(inputs), run_litert(content, inputs))
 
 
+def test_an_output_that_is_first_sized_in_a_caller_s_run(device, all_large, monkeypatch):
+    monkeypatch.setenv("NNDRIVER_CPU_THREADS", "1")  # So there is no trial run.
+    test_an_output_that_is_sized_during_the_run(device, all_large)
+
+
 def test_a_signature_that_names_tensors_in_another_order(device, all_large, monkeypatch):
     def names(tensors):
         return [
@@ -163,7 +168,9 @@ def test_a_signature_that_names_tensors_in_another_order(device, all_large, monk
     assert_agree(outputs, run_litert(content, inputs))
 
 
-def test_a_run_that_fails_says_why_and_the_next_works(device, all_large):
+def test_a_run_that_fails_says_why_and_the_next_works(device, all_large, monkeypatch):
+    monkeypatch.setenv("NNDRIVER_CPU_THREADS", "1")  # The failure is then a session's first run.
+    monkeypatch.setattr(sandbox, "_Process", None)
     content, _ = built(lambda n: n.op("GATHER", [1.0, 2], n.input((1,), INT32), table="Gather"))
     prepared = device.prepare(nndriver.Model.from_tflite(content))
     with refused("GATHER"):

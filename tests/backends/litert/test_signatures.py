@@ -103,6 +103,18 @@ def test_a_signature_that_would_crash_litert_spoils_no_other(device, monkeypatch
     assert_agree([run_whole(device, content, "good", x)], [expected])
 
 
+def test_a_signature_that_xnnpack_rejects_runs_without_it(device, monkeypatch):
+    def with_a_scale_of_zero(n):
+        weights = n.constant(np.ones((2, 3), np.int8), (np.int8, [0.5, 0], 0))
+        return dense(n, n.input((1, 3)), weights)
+
+    content = content_of(file_of(odd=with_a_scale_of_zero, good=layers_on({}, 1, 4)))
+    x = noise((1, WIDTH))
+    expected = np.linalg.multi_dot([x, *(each.T for each in WEIGHTS)])
+    assert_agree([run_whole(device, content, "good", x)], [expected])
+    assert run_whole(device, content, "odd", ROW) == pytest.approx(np.float32([[3, 0]]), abs=0.02)
+
+
 def test_the_interpreter_is_not_set_on_a_file_with_other_signatures(device, monkeypatch):
     def plain_only(self, file, inputs, threads=1, xnnpack=True):
         assert not xnnpack

@@ -129,7 +129,7 @@ def _emit_product(source: SourceOperator, stored: int) -> NarrowMatrix:
     inputs = [
         *(scope.read(data), *_operands(scope, stored, matrix), scope.read(bias)),
         *builder.ints(matrix.encoding.code, matrix.depth, fused),
-        *builder.flags(keeps_dimensions),
+        *builder.flags(keeps_dimensions, stored == source.input_tensors[1]),
     ]
     source.emit("WEIGHT_ONLY_FULLY_CONNECTED", inputs)
     return matrix
