@@ -1,7 +1,7 @@
 """Embeds sentences with a text encoder, and shows how close each is to the first.
 
-    pip install tokenizers
-    python embed_sentences.py minilm.tflite tokenizer.json "A cat sleeps" "A kitten naps" "Tax law"
+    pip install transformers
+    python embed_sentences.py minilm.tflite sentence-transformers/all-MiniLM-L6-v2 Cat Kitten Tax
 
 The file takes tokens and a mask, both [1, LENGTH], and gives a vector for each token.
 """
@@ -23,21 +23,22 @@ def embed(encoder: nndriver.PreparedModel, sentence: Sequence[int]) -> np.ndarra
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
 
     parser = argparse.ArgumentParser(description="Compares sentences with a .tflite text encoder.")
     parser.add_argument("model", help="the .tflite file")
-    parser.add_argument("tokenizer", help="the original model's tokenizer.json")
+    parser.add_argument("tokenizer", help="the original model's name or folder")
     parser.add_argument("sentences", nargs="+")
     parser.add_argument("--server", help="a service's address; by default it runs in this process")
     options = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(options.tokenizer)
+    tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
     with nndriver.connect(options.server) if options.server else nndriver.open() as device:
         encoder = device.prepare(nndriver.Model.load(options.model))
-        tokenizer.no_padding()
-        tokenizer.enable_truncation(encoder.inputs[0].shape[1])
-        vectors = [embed(encoder, tokenizer.encode(each).ids) for each in options.sentences]
+        tokens = tokenizer(
+            options.sentences, truncation=True, max_length=encoder.inputs[0].shape[1]
+        )
+        vectors = [embed(encoder, each) for each in tokens["input_ids"]]
     for sentence, vector in zip(options.sentences, vectors, strict=True):
         print(f"{vector @ vectors[0]:6.3f}  {sentence}")
 

@@ -1,7 +1,7 @@
 """Continues a prompt with a decoder from litert-torch. Its caches stay on the device.
 
-    pip install tokenizers
-    python generate_text.py smollm2.tflite tokenizer.json "The capital of France is"
+    pip install transformers
+    python generate_text.py smollm2.tflite HuggingFaceTB/SmolLM2-135M-Instruct "Paris is"
 
 The file needs the signature `decode`, and may have `prefill_N`. Both take `tokens`, `input_pos`
 and the caches, and return the caches under the same names.
@@ -48,23 +48,23 @@ def generate(device: nndriver.Device, path: str, prompt: Sequence[int]) -> Itera
 
 
 def main() -> None:
-    from tokenizers import Tokenizer
+    from transformers import AutoTokenizer
 
     parser = argparse.ArgumentParser(description="Continues a prompt with a .tflite decoder.")
     parser.add_argument("model", help="the .tflite file")
-    parser.add_argument("tokenizer", help="the original model's tokenizer.json")
+    parser.add_argument("tokenizer", help="the original model's name or folder")
     parser.add_argument("prompt")
     parser.add_argument("--tokens", type=int, default=64, help="the most to generate")
     parser.add_argument("--server", help="a service's address; by default it runs in this process")
     options = parser.parse_args()
 
-    tokenizer = Tokenizer.from_file(options.tokenizer)
-    if not (prompt := tokenizer.encode(options.prompt).ids):
+    tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
+    if not (prompt := tokenizer.encode(options.prompt)):
         parser.error("the prompt is empty")
-    ends = {token for token, each in tokenizer.get_added_tokens_decoder().items() if each.special}
+    end = tokenizer.eos_token_id
     with nndriver.connect(options.server) if options.server else nndriver.open() as device:
         tokens = islice(generate(device, options.model, prompt), options.tokens)
-        print(tokenizer.decode([*prompt, *takewhile(lambda token: token not in ends, tokens)]))
+        print(tokenizer.decode([*prompt, *takewhile(lambda token: token != end, tokens)]))
 
 
 if __name__ == "__main__":

@@ -413,7 +413,7 @@ class Scheduler:
             time.sleep(_FILL_POLL_SECONDS)
             waits += 1
         with self._lock:
-            steps.note_demand(len(requests))
+            steps.note_demand(len(requests) + len(queue.steps_of(first.model)))
         if waits and not has_paid:
             steps.note_vain_wait()
         return requests

@@ -44,6 +44,8 @@ class StepBatches:
         self.groups = weakref.WeakSet[StateRows]()
         self._single, self._monitor = single, monitor
         self._demands = self._most_demand = self._misfits = self._rounds_without_waiting = 0
+        self._streams = 0
+        """How many had a step at once, the last time that was noted."""
         self._answered: set[int] = set()
         """The `id` of each stream of the last round."""
         self._last_seconds = 0.0
@@ -58,6 +60,7 @@ class StepBatches:
 
     def note_demand(self, streams: int) -> None:
         """So many steps wait or run now. The scheduler's lock is held."""
+        self._streams = streams
         if streams < LEAST_STREAMS or not self.untried:
             return
         if _fitting([*self.untried, *self.executables], streams) in self.executables:
@@ -110,7 +113,7 @@ class StepBatches:
         self._last_seconds = time.perf_counter() - start
         self._answered = {id(stream) for batch in batches for stream in batch}
         self._rounds_without_waiting = max(self._rounds_without_waiting - 1, 0)
-        self._regroup_if_due([*groups], len(steps))
+        self._regroup_if_due([*groups], len(steps), any(each.rows is None for each in steps))
         return batches
 
     def _place(self, newcomers: list[StreamState], steps: Steps) -> None:
@@ -121,8 +124,10 @@ class StepBatches:
             for rows in [each for each in self.groups if any(x.rows is each for x in steps)]:
                 self._admit(newcomers, rows)
             while len(newcomers) >= LEAST_STREAMS:
-                size = _fitting(self.executables, len(newcomers))
-                if len(newcomers) <= _LEAST_FILL * size:
+                # Those that have yet to settle on the model will soon want rows too.
+                expected = max(self._streams, len(steps)) - len(steps) + len(newcomers)
+                size = _fitting(self.executables, expected)
+                if expected <= _LEAST_FILL * size:
                     return
                 needed = min(size, len(newcomers))
                 unused = (x for x in self.groups if x.size == size and x.vacancies >= needed)
@@ -151,9 +156,9 @@ class StepBatches:
         except DriverError:  # Alone, each step meets its own error, or finds its stream ended.
             return {}
 
-    def _regroup_if_due(self, groups: list[StateRows], streams: int) -> None:
+    def _regroup_if_due(self, groups: list[StateRows], streams: int, has_rest: bool) -> None:
         """Streams come and go, which leaves rows mostly idle, or split where one batch would do."""
-        is_split = len(groups) > math.ceil(streams / max(self.executables))
+        is_split = len(groups) + has_rest > math.ceil(streams / max(self.executables))
         is_sparse = streams <= _LEAST_FILL * sum(each.size for each in groups)
         self._misfits = self._misfits + 1 if is_split or is_sparse else 0
         if self._misfits >= MISFITS_BEFORE_REGROUPING:
