@@ -1,12 +1,14 @@
 """Feedback and a choice of outputs, over a service."""
 
 import asyncio
+from contextlib import ExitStack
 
 import pytest
 
 import nndriver
 from nndriver.server.settings import Settings
 from nndriver.transport.uploads import Upload
+from tests.support.balancer import balancing, plain
 from tests.support.decoders import ROW, summing, summing_file
 from tests.support.models import assert_agree, refused
 from tests.support.replica import Replica
@@ -52,8 +54,8 @@ def test_signatures_share_their_state_until_a_restart(prepare, replica):
 
 
 def test_each_choice_is_a_model_of_its_own(prepare):
-    plain, y, z = prepare("step"), prepare("step", outputs=["y"]), prepare("step", outputs=["z"])
-    assert len(plain.stream().execute([ROW] * 3)) == 4
+    whole, y, z = prepare("step"), prepare("step", outputs=["y"]), prepare("step", outputs=["z"])
+    assert len(whole.stream().execute([ROW] * 3)) == 4
     assert_agree(y.execute([ROW] * 3) + z.execute([ROW] * 3), [-2 * ROW, 3 * ROW + 1])
     with refused("there is no output 'w'"):
         prepare("step", outputs=["w"])
@@ -84,6 +86,18 @@ def test_a_file_is_sent_once_for_all_signatures(device, tmp_path, monkeypatch):
     fill = device.prepare(nndriver.Model.load(path, signature="fill"), feedback=True)
     fill.stream(sharing=step).execute([ROW])
     assert_agree(step.execute([ROW])[:1], [-11 * ROW])
+
+
+def test_a_named_model_s_options_reach_every_replica_of_a_round_robin(replica):
+    with ExitStack() as stack:
+        other = stack.enter_context(Replica(replica.settings))
+        other.server.load_models(strict=True)
+        addresses = [replica.address, other.address]
+        balancer = stack.enter_context(balancing(plain("roundrobin", 2), addresses))
+        device = stack.enter_context(nndriver.connect(balancer.address, 60, shared_memory=False))
+        prepared = device.open_model("sum", outputs=["y"])
+        for _ in range(8):
+            assert_agree(prepared.execute([ROW] * 3), [-2 * ROW])
 
 
 def test_asyncio(replica):

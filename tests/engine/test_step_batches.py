@@ -187,6 +187,16 @@ def test_more_streams_than_rows_make_several_batches(crowd):
     assert crowd.together(streams) == crowd.together(streams) == [1, 4, 4]
 
 
+def test_streams_that_a_small_batch_leaves_out_are_regrouped(reference):
+    crowd = Crowd(start_backends("reference"), reference, decoder(), 8, feedback=True)
+    crowd.batches.compile(4)
+    crowd.together(streams := crowd.join(4))
+    streams += crowd.join(2)
+    rounds = step_batches.MISFITS_BEFORE_REGROUPING + 2 * STEPS_BEFORE_BATCHING + 1
+    sizes = [crowd.together(streams) for _ in range(rounds)]
+    assert (sizes[0], sizes[-1]) == ([1, 1, 4], [6])
+
+
 @pytest.mark.usefixtures("no_garbage")
 def test_a_stream_that_is_left_alone_gets_its_variables_back(crowd):
     streams = crowd.join(4)

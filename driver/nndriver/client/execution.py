@@ -10,7 +10,7 @@ import numpy as np
 from nndriver.backend.context import cancelled
 from nndriver.client.background import in_thread, settle
 from nndriver.client.binding import Binding, BoundModel, explaining_old_services
-from nndriver.client.recovery import TRIES_FOR_HOME
+from nndriver.client.recovery import MOST_EXTRA_UPLOADS, TRIES_FOR_HOME
 from nndriver.client.transports.base import Arrays, Fields, Lost, Outcome, Transport, checked
 from nndriver.client.transports.rpc import inline_request, outcome_of
 from nndriver.engine.inputs import as_array, at_input, check_count
@@ -133,7 +133,9 @@ class Execution:
                 if is_by_key and model.is_named:
                     if (misses := misses + 1) == TRIES_FOR_HOME:
                         raise
-                    model.await_named(session, self._is_interrupted)
+                    # A round robin may send one such call past that replica every time.
+                    for _ in range(min(misses, MOST_EXTRA_UPLOADS)):
+                        model.await_named(session, self._is_interrupted)
                     continue
                 self._must_upload = is_by_key
                 if is_by_key and not self._burst:  # A burst stays with one replica.

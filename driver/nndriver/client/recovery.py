@@ -21,7 +21,7 @@ from nndriver.transport.wire import CLIENT_KEY
 
 TRIES_FOR_HOME = 64
 """Among 3 replicas, all of them miss by chance once in 10^11 calls."""
-_MOST_EXTRA_UPLOADS = 8
+MOST_EXTRA_UPLOADS = 8
 
 _Result = TypeVar("_Result")
 
@@ -132,7 +132,7 @@ class UploadPolicy:
         self._misses = self._due = 0
 
     def note_miss(self) -> None:
-        self._due = min(self._misses, _MOST_EXTRA_UPLOADS)
+        self._due = min(self._misses, MOST_EXTRA_UPLOADS)
         self._misses += 1
 
     def is_due(self) -> bool:
