@@ -37,7 +37,8 @@ class Crowd:
     """Streams whose steps wait together, each beside a twin that runs alone on the reference."""
 
     def __init__(self, backends, reference, model, size=4, **options):
-        self.device = LocalDevice(backends, max_batch=size)
+        # One run at a time, or a second thread could take a step before the first gathers them.
+        self.device = LocalDevice(backends, concurrent_runs=1, max_batch=size)
         self.prepared = self.device.prepare(model, **options)
         self.judge = reference.prepare(model, **options)
         self.batches = self.prepared.request([]).model.steps

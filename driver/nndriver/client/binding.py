@@ -131,7 +131,7 @@ class BoundModel:
             return self.binding
 
     def await_named(self, session: Session, interrupted: bool) -> None:
-        """For a replica that lacks a named model's key, as it is loading it or lacks its options."""
+        """For a replica that lacks a named model's key, as while loading, or for its options."""
         self._prepare(session, "", interrupted, self.binding.key)
 
     def check_usable(self) -> None:
