@@ -259,3 +259,16 @@ def test_memory_goes_only_to_a_service_on_this_host():
     assert Address.parse("example.org:1").local_socket("@nndriver-1") is None
     for name in ("", "@other", "/run/other.sock", ".other"):
         assert Address.parse("unix:/s").local_socket(name) is None
+
+
+def test_a_slot_may_be_put_to_sleep_while_another_thread_uses_it(near):
+    end, _ = open_slot(near.prepare(negation()))
+    release = end._release
+
+    def release_and_be_overtaken():
+        release()
+        end._release = release
+        end.set_asleep(True)
+
+    end._release = release_and_be_overtaken
+    assert pb.ExecuteResponse.FromString(exchange(end, b"\xff")).HasField("failure")

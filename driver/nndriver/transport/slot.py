@@ -88,6 +88,8 @@ class SlotEnd:
         lock = threading.Lock()
         lock.acquire()
         self._release, self._acquire = lock.release, lock.acquire
+        """Only for the thread that has the call."""
+        self._shared_lock = threading.Lock()
 
     def post(self, message: bytes, note: int) -> bool:
         """True if the other side must be woken.
@@ -134,11 +136,16 @@ class SlotEnd:
             return False
 
     def set_asleep(self, is_asleep: bool) -> None:
-        """While it is set, the other side sends a byte with each message. Look again afterwards."""
+        """While it is set, the other side sends a byte with each message. Look again afterwards.
+
+        Any thread may call it, also while another posts or takes.
+        """
         self.words[self._mine + ASLEEP] = is_asleep
         if is_asleep:
-            self._release()  # A fence: the flag, before the next look at the other side's count.
-            self._acquire()
+            with self._shared_lock:  # A fence: the flag, before the next look at the other's count.
+                pass
+            with self._shared_lock:
+                pass
 
     def hang_up(self) -> None:
         with suppress(OSError):
