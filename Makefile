@@ -8,7 +8,7 @@ NOT_ON_OPENCL := BOX_WITH_NMS_LIMIT GENERATE_PROPOSALS DETECTION_POSTPROCESSING 
 	HEATMAP_MAX_KEYPOINT HASHTABLE_LOOKUP LSH_PROJECTION RANDOM_MULTINOMIAL
 
 .PHONY: demo test test-shared conformance test-all soak fuzz lint protos check-protos support-table opencl
-.PHONY: native
+.PHONY: native lint-native test-sanitized
 
 demo: .venv/.run opencl
 	$(BIN)/nndriver demo
@@ -30,6 +30,15 @@ test-all: test test-shared conformance
 
 native:
 	$(PYTHON) native/build.py
+
+lint-native:
+	cppcheck --quiet --error-exitcode=1 --std=c11 --enable=warning,performance,portability -Inative native
+
+# Python never frees all that it has, so only the C programs are checked for leaks.
+# libstdc++ must be there from the start, for AddressSanitizer to wrap its exceptions.
+test-sanitized: .venv/.test .venv/tflite-runtime
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" ASAN_OPTIONS=detect_leaks=0 \
+		NNDRIVER_TFLITE_RUNTIME=.venv/tflite-runtime/bin/python $(BIN)/pytest tests/native
 
 soak: .venv/.test opencl
 	$(BIN)/python -m tests.soak $(SOAK)
@@ -60,6 +69,12 @@ opencl:
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+# It needs NumPy 1, and has wheels up to Python 3.11.
+.venv/tflite-runtime: | $(BIN)/pip
+	$(PYTHON) -m venv --without-pip $@
+	$(BIN)/pip --python $@/bin/python install --quiet --disable-pip-version-check --no-compile \
+		tflite-runtime==2.14.0 'numpy<2' || { rm -r $@; exit 1; }
 
 .venv/.run: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable .

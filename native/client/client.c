@@ -148,8 +148,9 @@ static bool exchange(nnd_session *session, nnd_kind kind, const nnd_buffer *mess
     if (message->has_failed) return nnd_fail_for_memory(error);
     if (!message->size || message->size > INT32_MAX)
         return nnd_fail(error, NND_INVALID_ARGUMENT, "a request must have 1 byte to 2 GiB");
-    slot_entry *entry =
-        borrow_entry(session, kind == NND_KIND_CALL ? (nnd_bytes){0} : nnd_view(message));
+    nnd_bytes request = {0};
+    if (kind == NND_KIND_EXECUTE) request = nnd_view(message);
+    slot_entry *entry = borrow_entry(session, request);
     if (!entry->slot) entry->slot = nnd_open_slot(&session->endpoint, session->name, error);
     if (entry->slot && !nnd_exchange(entry->slot, kind, nnd_view(message), attachment, error)) {
         shutdown(entry->slot->link, SHUT_RDWR);
@@ -168,19 +169,33 @@ bool nnd_execute(nnd_session *session, const nnd_buffer *request, nnd_buffer *re
     return exchange(session, NND_KIND_EXECUTE, request, -1, response, error);
 }
 
-/* A memfd of `size` bytes that starts with the pieces, or -1. */
-static int sealed_memfd(uint64_t size, const nnd_bytes *pieces, size_t count, int seals,
-                        nnd_error *error) {
-    int descriptor = memfd_create("nndriver", MFD_CLOEXEC | MFD_ALLOW_SEALING);
-    bool is_ready = (descriptor >= 0 && !ftruncate(descriptor, (off_t)size)) ||
-                    nnd_fail_with_errno(error, "make shared memory");
-    uint64_t offset = 0;
-    for (size_t each = 0; is_ready && each < count; offset += pieces[each++].size)
-        is_ready = nnd_write_at(descriptor, pieces[each], offset, error);
-    if (is_ready && !fcntl(descriptor, F_ADD_SEALS, seals)) return descriptor;
-    if (is_ready) nnd_fail_with_errno(error, "seal shared memory");
-    if (descriptor >= 0) close(descriptor);
+/* This and the next two give a memfd, or -1. */
+static int new_memfd(uint64_t size, nnd_error *error) {
+    int memory = memfd_create("nndriver", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    if (memory >= 0 && !ftruncate(memory, (off_t)size)) return memory;
+    nnd_fail_with_errno(error, "make shared memory");
+    if (memory >= 0) close(memory);
     return -1;
+}
+
+static int sealed(int memory, int seals, nnd_error *error) {
+    if (memory < 0 || !fcntl(memory, F_ADD_SEALS, seals)) return memory;
+    nnd_fail_with_errno(error, "seal shared memory");
+    close(memory);
+    return -1;
+}
+
+static int joined(const nnd_bytes *pieces, size_t count, uint64_t size, nnd_error *error) {
+    int memory = new_memfd(size, error);
+    uint64_t offset = 0;
+    for (size_t each = 0; memory >= 0 && each < count; each++) {
+        if (!nnd_write_at(memory, pieces[each], offset, error)) {
+            close(memory);
+            return -1;
+        }
+        offset += pieces[each].size;
+    }
+    return sealed(memory, F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW, error);
 }
 
 bool nnd_call(nnd_session *session, const char *method, const nnd_buffer *request,
@@ -189,9 +204,8 @@ bool nnd_call(nnd_session *session, const char *method, const nnd_buffer *reques
     if (request->has_failed) return nnd_fail_for_memory(error);
     uint64_t size = 0;
     for (size_t each = 0; each < piece_count; each++) size += pieces[each].size;
-    int attachment = -1, seals = F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW;
-    if (size && (attachment = sealed_memfd(size, pieces, piece_count, seals, error)) < 0)
-        return false;
+    int attachment = -1;
+    if (size && (attachment = joined(pieces, piece_count, size, error)) < 0) return false;
 
     nnd_buffer call = {0};
     nnd_put_text(&call, CALL_METHOD, method);
@@ -229,7 +243,7 @@ bool nnd_open_pool(nnd_session *session, size_t size, nnd_pool *pool, nnd_error 
     *pool = (nnd_pool){0};
     if (!nnd_is_usable(session, error)) return false;
     if (!size) size = 1;
-    int memory = sealed_memfd(size, NULL, 0, F_SEAL_SHRINK, error);
+    int memory = sealed(new_memfd(size, error), F_SEAL_SHRINK, error);
     if (memory < 0) return false;
     void *data = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, memory, 0);
     bool is_open = data == MAP_FAILED ? nnd_fail_with_errno(error, "map a pool")

@@ -61,20 +61,24 @@ static void put_varint(nnd_buffer *buffer, uint64_t value) {
     nnd_append(buffer, (nnd_bytes){digits, encode_varint(value, digits)});
 }
 
+static void put_tag(nnd_buffer *buffer, uint32_t field, unsigned type) {
+    put_varint(buffer, field << 3 | type);
+}
+
 void nnd_put_number(nnd_buffer *buffer, uint32_t field, uint64_t value) {
-    put_varint(buffer, field << 3 | VARINT);
+    put_tag(buffer, field, VARINT);
     put_varint(buffer, value);
 }
 
 void nnd_put_float(nnd_buffer *buffer, uint32_t field, float value) {
     uint8_t bytes[sizeof value];
     memcpy(bytes, &value, sizeof value);
-    put_varint(buffer, field << 3 | FIXED32);
+    put_tag(buffer, field, FIXED32);
     nnd_append(buffer, (nnd_bytes){bytes, sizeof bytes});
 }
 
 void nnd_put_bytes(nnd_buffer *buffer, uint32_t field, nnd_bytes value) {
-    put_varint(buffer, field << 3 | DELIMITED);
+    put_tag(buffer, field, DELIMITED);
     put_varint(buffer, value.size);
     nnd_append(buffer, value);
 }
@@ -84,7 +88,7 @@ void nnd_put_text(nnd_buffer *buffer, uint32_t field, const char *text) {
 }
 
 size_t nnd_begin(nnd_buffer *buffer, uint32_t field) {
-    put_varint(buffer, field << 3 | DELIMITED);
+    put_tag(buffer, field, DELIMITED);
     return buffer->size;
 }
 

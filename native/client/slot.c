@@ -99,7 +99,8 @@ static void post(nnd_slot *slot, nnd_kind kind, size_t length) {
     store(slot, CLIENT_COUNT, ++slot->posted);
     atomic_thread_fence(memory_order_seq_cst); /* 2: the count before the peer's flag. */
     if (!load(slot, SERVICE_ASLEEP)) return;
-    while (send(slot->link, ".", 1, MSG_DONTWAIT | MSG_NOSIGNAL) < 0 && errno == EINTR) continue;
+    /* It cannot block. A full socket has bytes enough, and a closed one shows in the wait. */
+    send(slot->link, ".", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
 static int64_t now_ns(void) {
