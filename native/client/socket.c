@@ -10,7 +10,9 @@
 #define DEFAULT_ADDRESS "127.0.0.1:50051"
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-enum { ANSWER_SECONDS = 10, PACKET_BYTES = 4096, LAYOUT_VERSION = 3 };
+/* A connection waits while a worker restarts. */
+enum { ANSWER_SECONDS = 30 };
+enum { PACKET_BYTES = 4096, LAYOUT_VERSION = 3 };
 enum { SHARE_FAILURE = 1, SHARE_HANDLE = 2, SHARE_LAYOUT_VERSION = 5 };
 enum { FAILURE_STATUS = 1, FAILURE_MESSAGE = 2 };
 

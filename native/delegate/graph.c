@@ -5,6 +5,7 @@
 
 enum { SIZES = 1, OPENED_HANDLE = 1, CLAIM_GRAPH = 1, CLAIMED_NODES = 1 };
 enum { GRAPH_SESSION = 1, GRAPH_TENSORS, GRAPH_NODES, GRAPH_OUTPUTS };
+enum { BLOCKS_SCALES = 1, BLOCKS_ZERO_POINTS, BLOCKS_SIZE };
 enum { SPARSITY_ORDER = 1, SPARSITY_BLOCK_MAP, SPARSITY_DIMENSIONS };
 enum { DIMENSION_FORMAT = 1, DIMENSION_DENSE_SIZE, DIMENSION_SEGMENTS, DIMENSION_INDICES };
 enum {
@@ -18,6 +19,7 @@ enum {
     TENSOR_ZERO_POINTS,
     TENSOR_QUANTIZED_DIMENSION,
     TENSOR_SPARSITY,
+    TENSOR_BLOCKS,
 };
 enum {
     NODE_INDEX = 1,
@@ -71,11 +73,16 @@ static void put_sparsity(nnd_buffer *to, const TfLiteSparsity *sparsity) {
     nnd_end(to, start);
 }
 
-static void put_quantization(nnd_buffer *to, const TfLiteTensor *tensor) {
-    put_int(to, TENSOR_QUANTIZATION, tensor->quantization.type);
-    if (tensor->quantization.type != kTfLiteAffineQuantization) return;
-    const TfLiteAffineQuantization *affine = tensor->quantization.params;
-    if (!affine || !affine->scale) return;
+static void put_blocks(nnd_buffer *to, const TfLiteBlockwiseQuantization *blocks) {
+    size_t start = nnd_begin(to, TENSOR_BLOCKS);
+    put_int(to, BLOCKS_SCALES, blocks->scale);
+    put_int(to, BLOCKS_ZERO_POINTS, blocks->zero_point);
+    put_int(to, BLOCKS_SIZE, blocks->blocksize);
+    nnd_end(to, start);
+}
+
+static void put_affine(nnd_buffer *to, const TfLiteAffineQuantization *affine) {
+    if (!affine->scale) return;
     nnd_bytes scales = {(const uint8_t *)affine->scale->data, affine->scale->size * sizeof(float)};
     nnd_put_bytes(to, TENSOR_SCALES, scales);
     put_array(to, TENSOR_ZERO_POINTS, affine->zero_point);
@@ -89,7 +96,10 @@ static void put_tensor(graph *self, const TfLiteTensor *tensor) {
     put_array(to, TENSOR_SHAPE, tensor->dims);
     put_array(to, TENSOR_SHAPE_SIGNATURE, tensor->dims_signature);
     nnd_put_number(to, TENSOR_IS_VARIABLE, tensor->is_variable);
-    put_quantization(to, tensor);
+    put_int(to, TENSOR_QUANTIZATION, tensor->quantization.type);
+    const void *params = tensor->quantization.params;
+    if (params && tensor->quantization.type == kTfLiteAffineQuantization) put_affine(to, params);
+    if (params && tensor->quantization.type == kTfLiteBlockwiseQuantization) put_blocks(to, params);
     if (tensor->sparsity) put_sparsity(to, tensor->sparsity);
     if (tensor->allocation_type == kTfLiteMmapRo) {
         nnd_bytes content = {tensor->data, tensor->data ? tensor->bytes : 0};

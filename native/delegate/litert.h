@@ -14,7 +14,7 @@ typedef enum { kTfLiteOk = 0, kTfLiteError = 1 } TfLiteStatus;
 
 enum { kTfLiteOptionalTensor = -1 };
 enum { kTfLiteMmapRo = 1, kTfLiteArenaRw = 2, kTfLiteDynamic = 4, kTfLitePersistentRo = 5 };
-enum { kTfLiteNoQuantization = 0, kTfLiteAffineQuantization = 1 };
+enum { kTfLiteAffineQuantization = 1, kTfLiteBlockwiseQuantization = 2 };
 enum { kTfLiteDelegateFlagsAllowDynamicTensors = 1 };
 
 typedef struct TfLiteContext TfLiteContext;
@@ -36,6 +36,10 @@ typedef struct {
     TfLiteIntArray *zero_point;
     int32_t quantized_dimension;
 } TfLiteAffineQuantization;
+
+typedef struct {
+    int32_t scale, zero_point, blocksize;
+} TfLiteBlockwiseQuantization;
 
 typedef struct {
     int format, dense_size;

@@ -43,7 +43,7 @@ static fence_state await_polled(struct pollfd *pending, uint32_t count, int64_t 
 }
 
 fence_state await_fences(const int *fences, uint32_t count, int64_t deadline) {
-    struct pollfd one, *pending = count > 1 ? calloc(count, sizeof one) : &one;
+    struct pollfd one = {0}, *pending = count > 1 ? calloc(count, sizeof one) : &one;
     if (!pending) return FENCE_FAILED;
     for (uint32_t each = 0; each < count; each++)
         pending[each] = (struct pollfd){.fd = fences[each], .events = POLLIN};

@@ -58,6 +58,9 @@ def _tensor(table):
         tensor.quantization, tensor.quantized_dimension = 1, table.quantization.quantizedDimension
         tensor.scales.extend(table.quantization.scale)
         tensor.zero_points.extend(integers(table.quantization.zeroPoint))
+    if blocks := table.quantization and table.quantization.details:
+        tensor.quantization, tensor.blocks.size = 2, blocks.blockSize
+        tensor.blocks.scales, tensor.blocks.zero_points = blocks.scales, blocks.zeroPoints
     if sparsity := table.sparsity:
         tensor.sparsity.traversal_order.extend(integers(sparsity.traversalOrder))
         for level in sparsity.dimMetadata:

@@ -12,6 +12,8 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType, load_delegate
 
 import nndriver
+from nndriver.formats.tflite import schema
+from nndriver.server.calls.delegate.builtin_data import LAYOUTS
 from tests.formats.tflite import stateful
 from tests.formats.tflite.cases import CASES
 from tests.fuzz.seeds import RARE
@@ -20,7 +22,7 @@ from tests.support import native
 from tests.support.delegate import delegated, invoke, left_to_litert, partitions
 from tests.support.litert import litert_stream, run_litert
 from tests.support.models import assert_agree, noise
-from tests.support.nets import FLOAT, INT32, Net, built
+from tests.support.nets import FLOAT, INT32, VALID, Net, built
 from tests.support.service import running_service, worker_of
 
 pytestmark = native.needs_compiler
@@ -29,12 +31,31 @@ WITH_RESOURCES = ("accumulator", "branch", "loop")
 RECURRENT = {name: x for name, x in stateful.STATEFUL.items() if name not in WITH_RESOURCES}
 UNUSUAL = ("sparse", "four bits", "free batch", "box selection", "transposed with bias")
 PARTLY_SUPPORTED = ("spectrum", "plain branch", "opaque lstm")
+UNEVEN = {"strideW": 2, "strideH": 3, "padding": VALID, "fusedActivationFunction": 1}
+DILATED = {"dilationWFactor": 1, "dilationHFactor": 2}
+
+
+def uneven_windows(n):
+    """No two members of a struct are equal in both axes, so a swap would show."""
+    x = n.input((1, 9, 8, 2))
+    plain, depthwise = n.weights(x, (2, 2, 3, 2)), n.weights(x, (1, 2, 3, 2), 3)
+    return [
+        n.op("CONV_2D", x, *plain, table="Conv2D", **UNEVEN, **DILATED),
+        n.op("DEPTHWISE_CONV_2D", x, *depthwise, table="DepthwiseConv2D", **UNEVEN, **DILATED),
+        n.op("MAX_POOL_2D", x, table="Pool2D", filterWidth=4, filterHeight=5, **UNEVEN),
+        n.op(
+            "TRANSPOSE_CONV", [1, 26, 17, 2], plain[0], x, to=FLOAT, table="TransposeConv", **UNEVEN
+        ),
+    ]
+
+
 # One element type of each case is enough for its options, and some of each for the tensors.
 WHOLE = (
     dict({name.rpartition("-")[0]: (name, x) for name, x in reversed(CASES.items())}.values())
     | {name: x for name, x in CASES.items() if name.startswith(("CONV_2D", "QUANTIZE", "ADD"))}
     | {name: RARE[name] for name in UNUSUAL}
     | RECURRENT
+    | {"uneven windows": uneven_windows}
 )
 
 
@@ -77,6 +98,14 @@ def test_the_service_sees_what_the_file_says(delegate, reference, name):
     assert left_to_litert(interpreter) == []
     for _ in range(2):
         assert_equal(invoke(interpreter, inputs), stream.execute(inputs))
+
+
+def test_a_layout_leaves_out_no_option_that_the_importer_could_use():
+    # The first follows from the tensors. The second comes with a version that is declined.
+    ignored = {"quantizedBiasType", "quantSpec", "inDataType", "outDataType"}
+    for layout in LAYOUTS.values():
+        fields = vars(getattr(schema, f"{layout.table}OptionsT")())
+        assert fields.keys() - ignored == layout.members.keys(), layout.table
 
 
 def test_tflite_runtime_2_14(address, reference, tmp_path):

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from nndriver.v1 import model_pb2 as nndriver_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anndriver/v1/delegate.proto\x12\x0bnndriver.v1\x1a\x17nndriver/v1/model.proto\"\x17\n\x15GetOptionSizesRequest\"\'\n\x16GetOptionSizesResponse\x12\r\n\x05sizes\x18\x01 \x03(\r\"\x86\x01\n\x10OpenGraphRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12)\n\x07tensors\x18\x02 \x03(\x0b\x32\x18.nndriver.v1.GraphTensor\x12%\n\x05nodes\x18\x03 \x03(\x0b\x32\x16.nndriver.v1.GraphNode\x12\x0f\n\x07outputs\x18\x04 \x03(\x05\"#\n\x11OpenGraphResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\"\x87\x02\n\x0bGraphTensor\x12\x0c\n\x04type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x03(\x05\x12\x17\n\x0fshape_signature\x18\x03 \x03(\x05\x12\x1a\n\rconstant_size\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x0bis_variable\x18\x05 \x01(\x08\x12\x14\n\x0cquantization\x18\x06 \x01(\x05\x12\x0e\n\x06scales\x18\x07 \x03(\x02\x12\x13\n\x0bzero_points\x18\x08 \x03(\x05\x12\x1b\n\x13quantized_dimension\x18\t \x01(\x05\x12\'\n\x08sparsity\x18\n \x01(\x0b\x32\x15.nndriver.v1.SparsityB\x10\n\x0e_constant_size\"\xbf\x01\n\x08Sparsity\x12\x17\n\x0ftraversal_order\x18\x01 \x03(\x05\x12\x11\n\tblock_map\x18\x02 \x03(\x05\x12\x33\n\ndimensions\x18\x03 \x03(\x0b\x32\x1f.nndriver.v1.Sparsity.Dimension\x1aR\n\tDimension\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x12\n\ndense_size\x18\x02 \x01(\x05\x12\x10\n\x08segments\x18\x03 \x03(\x05\x12\x0f\n\x07indices\x18\x04 \x03(\x05\"\xc5\x01\n\tGraphNode\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x14\n\x0c\x62uiltin_code\x18\x02 \x01(\x05\x12\x0f\n\x07version\x18\x03 \x01(\x05\x12\x0e\n\x06inputs\x18\x04 \x03(\x05\x12\x0f\n\x07outputs\x18\x05 \x03(\x05\x12\x15\n\rintermediates\x18\x06 \x03(\x05\x12\x14\n\x07options\x18\x07 \x01(\x0cH\x00\x88\x01\x01\x12\x18\n\x0b\x63ustom_name\x18\x08 \x01(\x0cH\x01\x88\x01\x01\x42\n\n\x08_optionsB\x0e\n\x0c_custom_name\"\"\n\x11\x43laimNodesRequest\x12\r\n\x05graph\x18\x01 \x01(\t\"#\n\x12\x43laimNodesResponse\x12\r\n\x05nodes\x18\x01 \x03(\x05\"\xba\x01\n\x17PreparePartitionRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05graph\x18\x02 \x01(\t\x12\x0f\n\x07\x63laimed\x18\x03 \x03(\x05\x12\r\n\x05nodes\x18\x04 \x03(\x05\x12\x0f\n\x07outputs\x18\x05 \x03(\x05\x12+\n\x06inputs\x18\x06 \x03(\x0b\x32\x1b.nndriver.v1.BoundaryTensor\x12\x0c\n\x04half\x18\x07 \x01(\x08\x12\x13\n\x0binterrupted\x18\x08 \x01(\x08\"\x85\x01\n\x18PreparePartitionResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12+\n\x06inputs\x18\x02 \x03(\x0b\x32\x1b.nndriver.v1.BoundaryTensor\x12,\n\x07outputs\x18\x03 \x03(\x0b\x32\x1b.nndriver.v1.BoundaryTensor\"_\n\x0e\x42oundaryTensor\x12\r\n\x05index\x18\x01 \x01(\x05\x12!\n\x05shape\x18\x02 \x01(\x0b\x32\x12.nndriver.v1.Shape\x12\x0c\n\x04type\x18\x03 \x01(\x05\x12\r\n\x05\x64type\x18\x04 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1anndriver/v1/delegate.proto\x12\x0bnndriver.v1\x1a\x17nndriver/v1/model.proto\"\x17\n\x15GetOptionSizesRequest\"\'\n\x16GetOptionSizesResponse\x12\r\n\x05sizes\x18\x01 \x03(\r\"\x86\x01\n\x10OpenGraphRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12)\n\x07tensors\x18\x02 \x03(\x0b\x32\x18.nndriver.v1.GraphTensor\x12%\n\x05nodes\x18\x03 \x03(\x0b\x32\x16.nndriver.v1.GraphNode\x12\x0f\n\x07outputs\x18\x04 \x03(\x05\"#\n\x11OpenGraphResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\"\xac\x02\n\x0bGraphTensor\x12\x0c\n\x04type\x18\x01 \x01(\x05\x12\r\n\x05shape\x18\x02 \x03(\x05\x12\x17\n\x0fshape_signature\x18\x03 \x03(\x05\x12\x1a\n\rconstant_size\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x13\n\x0bis_variable\x18\x05 \x01(\x08\x12\x14\n\x0cquantization\x18\x06 \x01(\x05\x12\x0e\n\x06scales\x18\x07 \x03(\x02\x12\x13\n\x0bzero_points\x18\x08 \x03(\x05\x12\x1b\n\x13quantized_dimension\x18\t \x01(\x05\x12\'\n\x08sparsity\x18\n \x01(\x0b\x32\x15.nndriver.v1.Sparsity\x12#\n\x06\x62locks\x18\x0b \x01(\x0b\x32\x13.nndriver.v1.BlocksB\x10\n\x0e_constant_size\";\n\x06\x42locks\x12\x0e\n\x06scales\x18\x01 \x01(\x05\x12\x13\n\x0bzero_points\x18\x02 \x01(\x05\x12\x0c\n\x04size\x18\x03 \x01(\x05\"\xbf\x01\n\x08Sparsity\x12\x17\n\x0ftraversal_order\x18\x01 \x03(\x05\x12\x11\n\tblock_map\x18\x02 \x03(\x05\x12\x33\n\ndimensions\x18\x03 \x03(\x0b\x32\x1f.nndriver.v1.Sparsity.Dimension\x1aR\n\tDimension\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x12\n\ndense_size\x18\x02 \x01(\x05\x12\x10\n\x08segments\x18\x03 \x03(\x05\x12\x0f\n\x07indices\x18\x04 \x03(\x05\"\xc5\x01\n\tGraphNode\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x14\n\x0c\x62uiltin_code\x18\x02 \x01(\x05\x12\x0f\n\x07version\x18\x03 \x01(\x05\x12\x0e\n\x06inputs\x18\x04 \x03(\x05\x12\x0f\n\x07outputs\x18\x05 \x03(\x05\x12\x15\n\rintermediates\x18\x06 \x03(\x05\x12\x14\n\x07options\x18\x07 \x01(\x0cH\x00\x88\x01\x01\x12\x18\n\x0b\x63ustom_name\x18\x08 \x01(\x0cH\x01\x88\x01\x01\x42\n\n\x08_optionsB\x0e\n\x0c_custom_name\"\"\n\x11\x43laimNodesRequest\x12\r\n\x05graph\x18\x01 \x01(\t\"#\n\x12\x43laimNodesResponse\x12\r\n\x05nodes\x18\x01 \x03(\x05\"\xba\x01\n\x17PreparePartitionRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\r\n\x05graph\x18\x02 \x01(\t\x12\x0f\n\x07\x63laimed\x18\x03 \x03(\x05\x12\r\n\x05nodes\x18\x04 \x03(\x05\x12\x0f\n\x07outputs\x18\x05 \x03(\x05\x12+\n\x06inputs\x18\x06 \x03(\x0b\x32\x1b.nndriver.v1.BoundaryTensor\x12\x0c\n\x04half\x18\x07 \x01(\x08\x12\x13\n\x0binterrupted\x18\x08 \x01(\x08\"\x85\x01\n\x18PreparePartitionResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12+\n\x06inputs\x18\x02 \x03(\x0b\x32\x1b.nndriver.v1.BoundaryTensor\x12,\n\x07outputs\x18\x03 \x03(\x0b\x32\x1b.nndriver.v1.BoundaryTensor\"_\n\x0e\x42oundaryTensor\x12\r\n\x05index\x18\x01 \x01(\x05\x12!\n\x05shape\x18\x02 \x01(\x0b\x32\x12.nndriver.v1.Shape\x12\x0c\n\x04type\x18\x03 \x01(\x05\x12\r\n\x05\x64type\x18\x04 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,21 +41,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_OPENGRAPHRESPONSE']._serialized_start=271
   _globals['_OPENGRAPHRESPONSE']._serialized_end=306
   _globals['_GRAPHTENSOR']._serialized_start=309
-  _globals['_GRAPHTENSOR']._serialized_end=572
-  _globals['_SPARSITY']._serialized_start=575
-  _globals['_SPARSITY']._serialized_end=766
-  _globals['_SPARSITY_DIMENSION']._serialized_start=684
-  _globals['_SPARSITY_DIMENSION']._serialized_end=766
-  _globals['_GRAPHNODE']._serialized_start=769
-  _globals['_GRAPHNODE']._serialized_end=966
-  _globals['_CLAIMNODESREQUEST']._serialized_start=968
-  _globals['_CLAIMNODESREQUEST']._serialized_end=1002
-  _globals['_CLAIMNODESRESPONSE']._serialized_start=1004
-  _globals['_CLAIMNODESRESPONSE']._serialized_end=1039
-  _globals['_PREPAREPARTITIONREQUEST']._serialized_start=1042
-  _globals['_PREPAREPARTITIONREQUEST']._serialized_end=1228
-  _globals['_PREPAREPARTITIONRESPONSE']._serialized_start=1231
-  _globals['_PREPAREPARTITIONRESPONSE']._serialized_end=1364
-  _globals['_BOUNDARYTENSOR']._serialized_start=1366
-  _globals['_BOUNDARYTENSOR']._serialized_end=1461
+  _globals['_GRAPHTENSOR']._serialized_end=609
+  _globals['_BLOCKS']._serialized_start=611
+  _globals['_BLOCKS']._serialized_end=670
+  _globals['_SPARSITY']._serialized_start=673
+  _globals['_SPARSITY']._serialized_end=864
+  _globals['_SPARSITY_DIMENSION']._serialized_start=782
+  _globals['_SPARSITY_DIMENSION']._serialized_end=864
+  _globals['_GRAPHNODE']._serialized_start=867
+  _globals['_GRAPHNODE']._serialized_end=1064
+  _globals['_CLAIMNODESREQUEST']._serialized_start=1066
+  _globals['_CLAIMNODESREQUEST']._serialized_end=1100
+  _globals['_CLAIMNODESRESPONSE']._serialized_start=1102
+  _globals['_CLAIMNODESRESPONSE']._serialized_end=1137
+  _globals['_PREPAREPARTITIONREQUEST']._serialized_start=1140
+  _globals['_PREPAREPARTITIONREQUEST']._serialized_end=1326
+  _globals['_PREPAREPARTITIONRESPONSE']._serialized_start=1329
+  _globals['_PREPAREPARTITIONRESPONSE']._serialized_end=1462
+  _globals['_BOUNDARYTENSOR']._serialized_start=1464
+  _globals['_BOUNDARYTENSOR']._serialized_end=1559
 # @@protoc_insertion_point(module_scope)

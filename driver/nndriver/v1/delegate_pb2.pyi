@@ -136,6 +136,7 @@ class GraphTensor(_message.Message):
     ZERO_POINTS_FIELD_NUMBER: _builtins.int
     QUANTIZED_DIMENSION_FIELD_NUMBER: _builtins.int
     SPARSITY_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
     type: _builtins.int
     """A TfLiteType."""
     constant_size: _builtins.int
@@ -156,6 +157,10 @@ class GraphTensor(_message.Message):
     def zero_points(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def sparsity(self) -> Global___Sparsity: ...
+    @_builtins.property
+    def blocks(self) -> Global___Blocks:
+        """For blockwise quantization, which is 2."""
+
     def __init__(
         self,
         *,
@@ -169,16 +174,45 @@ class GraphTensor(_message.Message):
         zero_points: _abc.Iterable[_builtins.int] | None = ...,
         quantized_dimension: _builtins.int = ...,
         sparsity: Global___Sparsity | None = ...,
+        blocks: Global___Blocks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_constant_size", b"_constant_size", "constant_size", b"constant_size", "sparsity", b"sparsity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_constant_size", b"_constant_size", "blocks", b"blocks", "constant_size", b"constant_size", "sparsity", b"sparsity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_constant_size", b"_constant_size", "constant_size", b"constant_size", "is_variable", b"is_variable", "quantization", b"quantization", "quantized_dimension", b"quantized_dimension", "scales", b"scales", "shape", b"shape", "shape_signature", b"shape_signature", "sparsity", b"sparsity", "type", b"type", "zero_points", b"zero_points"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_constant_size", b"_constant_size", "blocks", b"blocks", "constant_size", b"constant_size", "is_variable", b"is_variable", "quantization", b"quantization", "quantized_dimension", b"quantized_dimension", "scales", b"scales", "shape", b"shape", "shape_signature", b"shape_signature", "sparsity", b"sparsity", "type", b"type", "zero_points", b"zero_points"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__constant_size: _TypeAlias = _typing.Literal["constant_size"]  # noqa: Y015
     _WhichOneofArgType__constant_size: _TypeAlias = _typing.Literal["_constant_size", b"_constant_size"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__constant_size) -> _WhichOneofReturnType__constant_size | None: ...
 
 Global___GraphTensor: _TypeAlias = GraphTensor  # noqa: Y015
+
+@_typing.final
+class Blocks(_message.Message):
+    """A TfLiteBlockwiseQuantization."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCALES_FIELD_NUMBER: _builtins.int
+    ZERO_POINTS_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    scales: _builtins.int
+    """Both are tensors. The second may be -1."""
+    zero_points: _builtins.int
+    size: _builtins.int
+    def __init__(
+        self,
+        *,
+        scales: _builtins.int = ...,
+        zero_points: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["scales", b"scales", "size", b"size", "zero_points", b"zero_points"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Blocks: _TypeAlias = Blocks  # noqa: Y015
 
 @_typing.final
 class Sparsity(_message.Message):

@@ -18,7 +18,7 @@ class Claims:
 
     async def choose(self, excluded: frozenset[int]) -> set[int]:
         """Positions of nodes. It asks again after each refusal, which makes constants inputs."""
-        claimed = await asyncio.to_thread(self._graph.convertible) - excluded
+        claimed = set(await asyncio.to_thread(lambda: self._graph.convertible) - excluded)
         while True:
             await asyncio.to_thread(self._leave_others_weights, claimed)
             if not (refused := await self._refused(claimed)):

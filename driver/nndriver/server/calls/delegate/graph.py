@@ -1,9 +1,10 @@
 """A subgraph that a delegate has described, and the .tflite file of any part of it."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from nndriver.server.calls.delegate.builtin_data import TYPE_NAMES, read_options
 from nndriver.v1 import delegate_pb2 as pb
 
 _OMITTED = -1
-_NO_QUANTIZATION, _AFFINE = 0, 1
+_NO_QUANTIZATION, _AFFINE, _BLOCKWISE = range(3)
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,13 @@ class Graph:
         self._positions = {node.index: position for position, node in enumerate(self.nodes)}
         require(len(self._positions) == len(self.nodes), "two nodes have the same index")
 
-        self.readers: defaultdict[int, set[int]] = defaultdict(set)
+        self.readers: dict[int, set[int]] = {}
         self._writers: dict[int, int] = {}
         for position, node in enumerate(self.nodes):
             for index in _tensors_of(node):
                 require(0 <= index < len(self.tensors), f"tensor {index} does not exist")
             for index in _given(node.inputs):
-                self.readers[index].add(position)
+                self.readers.setdefault(index, set()).add(position)
             self._writers.update(dict.fromkeys(node.outputs, position))
 
     def positions(self, indexes: Iterable[int]) -> set[int]:
@@ -57,7 +58,8 @@ class Graph:
             raise invalid(f"node {index} does not exist")
         return {self._positions[index] for index in indexes}
 
-    def convertible(self) -> set[int]:
+    @cached_property
+    def convertible(self) -> frozenset[int]:
         """The nodes that a file can hold, and that the importer has a converter for."""
         # Not at the top, since importing it loads the schema.
         from nndriver.formats.tflite.converters import CONVERTERS
@@ -72,7 +74,7 @@ class Graph:
                     and all(writes[x] == 1 and self._is_computed(x) for x in node.outputs)
                 ):
                     found.add(position)
-        return found
+        return frozenset(found)
 
     def constant_nodes(self, claimed: Collection[int]) -> set[int]:
         """Those of `claimed` that depend on constants alone, such as the widening of weights."""
@@ -113,12 +115,14 @@ class Graph:
 
     def file(self, part: Part) -> Content:
         """Each tensor is named by `tensor_name`."""
-        nodes, writer, copies = [self.nodes[each] for each in part.nodes], TfliteWriter(), {}
+        nodes, writer = [self.nodes[each] for each in part.nodes], TfliteWriter()
         used = dict.fromkeys(index for node in nodes for index in _tensors_of(node))
+        used |= dict.fromkeys(x for index in used for x in _block_tensors(self.tensors[index]))
+        copies = {index: position for position, index in enumerate(used)}
         check_room(sum(len(self._constants.get(index, b"")) for index in used), "its weights")
         for index in used:
-            table = _tensor_table(self.tensors[index], tensor_name(index))
-            copies[index] = writer.adopt_tensor(table, self._constants.get(index, b""))
+            table = _tensor_table(self.tensors[index], tensor_name(index), copies)
+            writer.adopt_tensor(table, self._constants.get(index, b""))
 
         def copied(indexes: Iterable[int]) -> list[int]:
             return [copies.get(index, _OMITTED) for index in indexes]
@@ -147,11 +151,26 @@ class Graph:
 
     def _can_carry(self, index: int) -> bool:
         tensor = self.tensors[index]
-        if tensor.is_variable and (len(self.readers[index]) > 1 or index in self._writers):
+        if tensor.is_variable and (len(self.readers.get(index, ())) > 1 or index in self._writers):
             return False  # LiteRT might reorder the nodes that share it, since it sees no edge.
         if index in self._constants and not (tensor.constant_size or 0 in tensor.shape):
             return False  # LiteRT has not loaded its bytes yet.
+        if tensor.quantization == _BLOCKWISE:
+            return tensor.type in TYPE_NAMES and self._has_blocks_along_rows(tensor)
         return tensor.type in TYPE_NAMES and tensor.quantization in (_NO_QUANTIZATION, _AFFINE)
+
+    def _has_blocks_along_rows(self, tensor: pb.GraphTensor) -> bool:
+        """Newer files may give a block any shape, and only that of its scales shows it here."""
+        if not tensor.shape or tensor.blocks.size < 1 or tensor.blocks.scales == _OMITTED:
+            return False
+        grid = [*tensor.shape[:-1], tensor.shape[-1] / tensor.blocks.size]
+        return all(
+            index in self._constants
+            and self.tensors[index].quantization == _NO_QUANTIZATION
+            and self._can_carry(index)
+            and [*self.tensors[index].shape] == grid
+            for index in _block_tensors(tensor)
+        )
 
 
 def tensor_name(index: int) -> str:
@@ -164,6 +183,11 @@ def _given(indexes: Iterable[int]) -> list[int]:
 
 def _tensors_of(node: pb.GraphNode) -> list[int]:
     return _given([*node.inputs, *node.outputs, *node.intermediates])
+
+
+def _block_tensors(tensor: pb.GraphTensor) -> list[int]:
+    blocks = tensor.blocks
+    return _given([blocks.scales, blocks.zero_points]) if tensor.quantization == _BLOCKWISE else []
 
 
 def _split_constants(tensors: Sequence[pb.GraphTensor], data: memoryview) -> dict[int, memoryview]:
@@ -188,11 +212,21 @@ def _options_of(node: pb.GraphNode) -> tuple[str | None, dict[str, Any]]:
     return read_options(_name_of(node), node.version, data)
 
 
-def _tensor_table(tensor: pb.GraphTensor, name: str) -> Any:
+def _tensor_table(tensor: pb.GraphTensor, name: str, copies: dict[int, int]) -> Any:
     table = schema.TensorT(name=name, shape=[*tensor.shape], isVariable=tensor.is_variable)
     table.type = getattr(schema.TensorType, TYPE_NAMES[tensor.type])
     table.shapeSignature = [*tensor.shape_signature] or None
-    if tensor.scales:
+    if tensor.quantization == _BLOCKWISE:
+        blocks = tensor.blocks
+        table.quantization = schema.QuantizationParametersT(
+            detailsType=schema.QuantizationDetails.BlockwiseQuantization,
+            details=schema.BlockwiseQuantizationT(
+                scales=copies[blocks.scales],
+                zeroPoints=copies.get(blocks.zero_points, _OMITTED),
+                blockSize=blocks.size,
+            ),
+        )
+    elif tensor.scales:
         zero_points = np.array(tensor.zero_points, np.int64)
         if len(zero_points) == 1:  # LiteRT can keep equal zero points as one.
             zero_points = zero_points.repeat(len(tensor.scales))

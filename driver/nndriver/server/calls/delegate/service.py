@@ -86,7 +86,7 @@ class DelegateService:
 
 def _partition(graph: Graph, request: pb.PreparePartitionRequest) -> tuple[Part, Content]:
     claimed, nodes = graph.positions(request.claimed), graph.positions(request.nodes)
-    require(nodes <= claimed <= graph.convertible(), "it has a node that cannot be claimed")
+    require(nodes <= claimed <= graph.convertible, "it has a node that cannot be claimed")
     part = graph.partition(nodes, request.outputs, claimed)
     return part, graph.file(part)
 
