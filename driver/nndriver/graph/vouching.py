@@ -9,6 +9,7 @@ from nndriver.graph.footprint import peak_bytes
 from nndriver.graph.ir import Tensor
 from nndriver.graph.lowering import Lowering, tensor_for
 from nndriver.graph.validation import Facts, ValidSubgraph
+from nndriver.model.subgraph import Operation
 from nndriver.model.types import Shape, fits
 
 _MAX_RANK, _MAX_MOVED_RANK = 4, 5  # Above them, some of LiteRT's kernels abort the process.
@@ -54,7 +55,15 @@ def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None
     def size(index: int) -> int:
         return math.prod(facts.shapes[index] or ()) * subgraph.operands[index].type.dtype.itemsize
 
-    steps = [(each.inputs, each.outputs, 0) for each in subgraph.operations]
+    def scratch(operation: Operation) -> int:
+        """LiteRT runs ATTENTION's decomposition, which holds scores, and keys for each head."""
+        if operation.type != "ATTENTION":
+            return 0
+        queries, _, values = (facts.shapes[index] or () for index in operation.inputs[:3])
+        (batch, length, heads, depth), (_, span, _, width) = queries, values
+        return 8 * batch * heads * span * (length + depth + width)
+
+    steps = [(each.inputs, each.outputs, scratch(each)) for each in subgraph.operations]
     return peak_bytes(steps, subgraph.outputs, size)
 
 

@@ -6,6 +6,7 @@ from flatbuffers import flexbuffers
 
 import nndriver
 from nndriver.formats.tflite import schema
+from tests.formats.tflite.test_narrow_weights import Form
 from tests.support import transformers
 from tests.support.litert import run_litert
 from tests.support.models import assert_agree
@@ -14,8 +15,8 @@ from tests.support.nets import Net, built
 SHAPE = (2, 4, 4, 6, 2, 4)  # Equal extents, so that only the names of axes tell them apart.
 
 
-def composite(n, name, shapes, body, attributes):
-    result = n.op("STABLEHLO_COMPOSITE", *map(n.input, shapes))
+def composite(n, name, shapes, body, attributes, arguments=None):
+    result = n.op("STABLEHLO_COMPOSITE", *(arguments or map(n.input, shapes)))
     operator = n.last
     index = n.subgraph(lambda inner: body(inner, *map(inner.input, shapes)))
     stored = attributes if isinstance(attributes, bytes) else flexbuffers.Dumps(attributes)
@@ -98,6 +99,18 @@ def test_bodies_that_differ_in_one_constant_are_told_apart(reference):
     model = nndriver.Model.from_tflite(content)
     assert [each.type for each in model.main.operations].count("RMS_NORM") == 2
     assert_agree(reference.prepare(model).execute(inputs), run_litert(content, inputs))
+
+
+def test_weights_stay_narrow_through_a_composite_that_is_inlined(reference):
+    def body(n, x, weights):
+        return n.op("FULLY_CONNECTED", x, weights, None, table="FullyConnected")
+
+    net = Net()
+    x, (weights, real) = net.input((2, 64)), Form("INT4", "block").write(net)
+    result = composite(net, "odml.other", [(2, 64), (6, 64)], body, {}, [x, weights])
+    model = nndriver.Model.from_tflite(net.to_bytes(result))
+    assert model.main.operations[0].type == "WEIGHT_ONLY_FULLY_CONNECTED"
+    assert_agree(reference.prepare(model).execute(net.arrays), [np.float32(net.arrays[0] @ real.T)])
 
 
 def test_at_other_shapes_the_body_itself_runs(reference):

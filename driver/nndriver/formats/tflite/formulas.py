@@ -19,6 +19,9 @@ from nndriver.model.types import Shape
 _MAX_OPERATORS = 40
 _MAX_CONSTANT_BYTES = 128
 _MAX_TERM_SIZE = 64
+# LiteRT may run the body in this process, and above these ranks some of its kernels abort.
+_MAX_RANK, _MAX_MOVED_RANK = 4, 5
+_MOVEMENTS = ("RESHAPE", "TRANSPOSE", "BROADCAST_TO")
 
 
 class UnknownFormula(NotModelled):
@@ -122,6 +125,7 @@ class Evaluator:
     def result(self, inputs: Sequence[Value]) -> Value:
         subgraph = self._scope.source
         self._values = dict(zip(integers(subgraph.inputs), inputs, strict=True))
+        _need(all(type_name(self._scope.tensor(index)) == "FLOAT32" for index in self._values))
         for table in subgraph.operators or ():
             source = SourceOperator(self._scope, table)
             rule, count = _RULES.get(source.name, (None, 0))
@@ -132,7 +136,10 @@ class Evaluator:
                 raise UnknownFormula
             (output,) = source.output_tensors
             _need(type_name(self._scope.tensor(output)) == "FLOAT32" and output not in self._values)
-            self._values[output] = rule(self, source)
+            value = self._values[output] = rule(self, source)
+            most = _MAX_MOVED_RANK if source.name in _MOVEMENTS else _MAX_RANK
+            given = (self._values.get(index, value) for index in source.input_tensors)
+            _need(all(len(each.shape) <= most for each in (value, *given)))
         _need(len(outputs := integers(subgraph.outputs)) == 1)
         return self._read(outputs[0])
 

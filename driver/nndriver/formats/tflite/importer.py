@@ -9,6 +9,7 @@ from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.composites import Composites
 from nndriver.formats.tflite.converters import CONVERTERS
 from nndriver.formats.tflite.dataflow import check_order, has_folded_output
+from nndriver.formats.tflite.narrow import is_narrow
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.formats.tflite.scope import Scope, SourceOperator, options_of
@@ -222,7 +223,11 @@ class _Importer:
         )
         if source.builder is self._fixed and self._composites.emit(source, inner):
             return
-        inner.operands.update(zip(integers(inner.source.inputs), source.inputs(), strict=True))
+        for own, given in zip(integers(inner.source.inputs), source.input_tensors, strict=True):
+            if is_narrow(*(origin := source.scope.origin(given))):
+                inner.passed[own] = origin
+            else:
+                inner.operands[own] = source.scope.read(given)
         for outer, result in zip(source.output_tensors, self._run_through(inner), strict=True):
             source.builder.emit("IDENTITY", [inner.read(result)], [source.scope.write(outer)])
 

@@ -31,6 +31,8 @@ class Scope:
     """The variable that each resource tensor names."""
     postponed: dict[int, "SourceOperator"] = field(default_factory=dict)
     """By its result, each operator that widens a constant which its readers may take narrow."""
+    passed: dict[int, tuple["Scope", int]] = field(default_factory=dict)
+    """The inputs of an inlined subgraph that are a caller's narrow constants, and their place."""
 
     @property
     def source(self) -> Any:
@@ -52,13 +54,21 @@ class Scope:
     def is_stored(self, index: int) -> bool:
         """Whether the tensor's value is in the file."""
         tensor = self.tensor(index)
-        return index not in self.operands and not tensor.isVariable and self.file.has_value(tensor)
+        is_given = index in self.operands or index in self.passed
+        return not (is_given or tensor.isVariable) and self.file.has_value(tensor)
+
+    def origin(self, index: int) -> tuple["Scope", int]:
+        """Where the tensor is defined: here, or in a caller that has passed it."""
+        return (self, index) if index in self.operands else self.passed.get(index, (self, index))
 
     def read(self, index: int) -> int:
         if index == -1:
             return self.builder.omitted()
         if index in self.operands:
             return self.operands[index]
+        if index in self.passed:
+            holder, there = self.passed[index]
+            return holder.read(there)
         tensor = self.tensor(index)
         with located(f"tensor {index} ({text(tensor.name)!r})"):
             if tensor.isVariable:

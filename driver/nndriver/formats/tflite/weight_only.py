@@ -48,19 +48,21 @@ def emit_weight_only(source: SourceOperator) -> bool:
     position, scope = _WEIGHT_POSITIONS.get(source.name), source.scope
     if position is None or len(source.input_tensors) < 2 or not _has_one_float_result(source):
         return False
-    stored = source.input_tensors[position]
-    if widening := scope.postponed.get(stored):
+    holder, stored = scope.origin(source.input_tensors[position])
+    if widening := holder.postponed.get(stored):
         stored = widening.input_tensors[0]
     # LiteRT reads an operator's own UINT8 weights as signed, as old converters wrote them.
-    elif not is_narrow(scope, stored) or type_name(scope.tensor(stored)) == "UINT8":
+    elif not is_narrow(holder, stored) or type_name(holder.tensor(stored)) == "UINT8":
         return False
     try:
         with source.builder.attempt():
-            emit = _emit_product if source.name in _PRODUCTS else _emit_gather
-            matrix = emit(source, stored)
+            if source.name in _PRODUCTS:
+                matrix = _emit_product(source, holder, stored, may_round_data=not widening)
+            else:
+                matrix = _emit_gather(source, holder, stored)
     except NotModelled:
         return False
-    if not _litert_reads_alike(matrix, scope, stored, is_dequantized=bool(widening)):
+    if not _litert_reads_alike(matrix, holder, stored, is_dequantized=bool(widening)):
         scope.file.runs_alike_in_litert = False
     return True
 
@@ -104,10 +106,12 @@ def _litert_reads_alike(
     return matrix.encoding in _SIGNED_INTEGERS and not matrix.zero_points.size
 
 
-def _emit_product(source: SourceOperator, stored: int) -> NarrowMatrix:
+def _emit_product(
+    source: SourceOperator, holder: Scope, stored: int, may_round_data: bool
+) -> NarrowMatrix:
     scope, builder = source.scope, source.builder
     data, _, bias = (*source.input_tensors, -1)[:3]
-    shape = integers(scope.tensor(stored).shape)
+    shape = integers(holder.tensor(stored).shape)
     if source.name == "FULLY_CONNECTED":
         options = source.options("FullyConnected")
         check_standard_quantization(options)
@@ -122,28 +126,28 @@ def _emit_product(source: SourceOperator, stored: int) -> NarrowMatrix:
         is_plain &= 2 <= len(shape) <= max(len(integers(scope.tensor(data).shape)), 2)
     if not is_plain:
         raise NotModelled("its weights are not one plain matrix")
-    matrix = read_matrix(scope, stored)
+    matrix = read_matrix(holder, stored)
     if transposed:
         scope.file.charge.add(matrix.weights.nbytes, "a transposed copy of its weights")
         matrix = matrix.transposed()
     inputs = [
-        *(scope.read(data), *_operands(scope, stored, matrix), scope.read(bias)),
+        *(scope.read(data), *_operands(holder, stored, matrix), scope.read(bias)),
         *builder.ints(matrix.encoding.code, matrix.depth, fused),
-        *builder.flags(keeps_dimensions, stored == source.input_tensors[1]),
+        *builder.flags(keeps_dimensions, may_round_data),
     ]
     source.emit("WEIGHT_ONLY_FULLY_CONNECTED", inputs)
     return matrix
 
 
-def _emit_gather(source: SourceOperator, stored: int) -> NarrowMatrix:
+def _emit_gather(source: SourceOperator, holder: Scope, stored: int) -> NarrowMatrix:
     scope, options = source.scope, source.options("Gather")
-    is_matrix = len(integers(scope.tensor(stored).shape)) == 2 == len(source.input_tensors)
+    is_matrix = len(integers(holder.tensor(stored).shape)) == 2 == len(source.input_tensors)
     if not is_matrix or options.axis not in (0, -2) or options.batchDims:
         raise NotModelled("it does not take rows of a matrix")
-    matrix = read_matrix(scope, stored)
+    matrix = read_matrix(holder, stored)
     indexes = scope.read(source.input_tensors[1 - _WEIGHT_POSITIONS[source.name]])
     layout = source.builder.ints(matrix.encoding.code, matrix.depth)
-    source.emit("WEIGHT_ONLY_GATHER", [indexes, *_operands(scope, stored, matrix), *layout])
+    source.emit("WEIGHT_ONLY_GATHER", [indexes, *_operands(holder, stored, matrix), *layout])
     return matrix
 
 
