@@ -59,6 +59,20 @@ class Target:
     def as_stored(self, tensor: Tensor) -> Tensor:
         return self.halves.get(tensor, tensor)
 
+    def binding_of(self, tensor: Tensor) -> Binding | None:
+        if tensor in self.weights:
+            return Weight(self.weights[tensor], Verbatim(tensor.nbytes))
+        return self.variables.get(tensor)
+
+    def packed(self, weights: Tensor, packing: Reordering) -> tuple[Tensor, Binding | None]:
+        """A small constant is packed now, and a large one only if the store lacks it."""
+        packed = Tensor(packing.dtype, (packing.nbytes // packing.dtype.itemsize,))
+        if weights in self.weights:
+            return packed, Weight(self.weights[weights], packing)
+        assert weights.data is not None
+        content = b"".join(piece.tobytes() for piece in packing.pack(weights.data))
+        return replace(packed, data=np.frombuffer(content, packing.dtype)), None
+
 
 @dataclass(frozen=True)
 class Group:
@@ -69,6 +83,10 @@ class Group:
     anchor: Node | None
     epilogue: frozenset[Tensor]
     """The tensors that follow from the anchor's result, element by element."""
+
+
+def operations_of(group: Group) -> tuple[int, ...]:
+    return tuple(sorted({node.origin for node in group.nodes}))
 
 
 @dataclass(frozen=True)
@@ -98,6 +116,8 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     bindings: Mapping[Tensor, Binding]
     """Those of its arguments that are weights or variables."""
+    packed: Mapping[Tensor, tuple[Tensor, Reordering]]
+    """Those that are a constant in another layout."""
     group: Group
     target: Target
     local_arrays: Mapping[str, tuple[str, int]]
@@ -148,17 +168,12 @@ class KernelWriter:
         return self._constants[node, purpose]
 
     def packed(self, weights: Tensor, packing: Reordering) -> Tensor:
-        """A constant in that layout. A large one is packed only if the store lacks it."""
-        dtype = packing.dtype
+        """The constant in that layout."""
         if (weights, packing) not in self._packed:
-            packed = Tensor(dtype, (packing.nbytes // dtype.itemsize,))
-            if weights in self.target.weights:
-                self._bindings[packed] = Weight(self.target.weights[weights], packing)
-            else:
-                assert weights.data is not None
-                content = b"".join(piece.tobytes() for piece in packing.pack(weights.data))
-                packed = replace(packed, data=np.frombuffer(content, dtype))
+            packed, binding = self.target.packed(weights, packing)
             self._packed[weights, packing] = packed
+            if binding is not None:
+                self._bindings[packed] = binding
         return self._packed[weights, packing]
 
     def stored(self, tensor: Tensor) -> Tensor | None:
@@ -169,10 +184,8 @@ class KernelWriter:
 
     def pointer(self, tensor: Tensor) -> str:
         tensor = self.target.as_stored(tensor)
-        if tensor in self.target.weights:
-            self._bindings[tensor] = Weight(self.target.weights[tensor], Verbatim(tensor.nbytes))
-        elif tensor in self.target.variables:
-            self._bindings[tensor] = self.target.variables[tensor]
+        if (binding := self.target.binding_of(tensor)) is not None:
+            self._bindings[tensor] = binding
         return self._arguments.setdefault(tensor, f"t{len(self._arguments)}")
 
     def fault(self, node: Node, cause: str) -> str:
@@ -303,12 +316,13 @@ class KernelWriter:
             tuple(self._arguments),
             parameters,
             {each: self._bindings[each] for each in self._arguments if each in self._bindings},
+            {packed: source for source, packed in self._packed.items()},
             self.group,
             self.target,
             local_arrays or {},
             groups,
             group_size,
-            tuple(dict.fromkeys(node.origin for node in nodes)),
+            operations_of(self.group),
             self._faults,
         )
 

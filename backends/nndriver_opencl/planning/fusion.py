@@ -222,7 +222,7 @@ def _may_fault(node: Node) -> bool:
 def _reads_for_each_output(reader: Node, tensor: Tensor) -> tuple[float, int]:
     """How often one output element reads the tensor, and from how many places in the source."""
     if is_matrix_vector(reader):
-        return depth_of(reader), 4  # Its reads lie between the wait and the result.
+        return depth_of(reader) / 4, 4  # A quad of channels shares each read.
     if reader.op == attention.OPERATOR:
         return attention.reads_of(reader, tensor) / reader.output.size, 2
     if reader.op == attention.MERGE:

@@ -23,6 +23,7 @@ from nndriver_opencl.kernels.writer import (
 )
 from nndriver_opencl.planning.arena import Block, aligned, plan_arena
 from nndriver_opencl.planning.fusion import fuse
+from nndriver_opencl.planning.reuse import KernelLibrary
 from nndriver_opencl.planning.variables import patches_in_place, updates_in_place
 from nndriver_opencl.planning.work import is_short, outside_tensors
 from nndriver_opencl.targets.hardware import Hardware
@@ -89,12 +90,14 @@ def schedule(
 
 
 def _write_all(groups: list[Group], launched: Target) -> list[Kernel]:
-    hardware, kernels = launched.hardware, []
+    hardware, library, kernels = launched.hardware, KernelLibrary(), []
     persistent = replace(launched, hardware=hardware.within_persistent_kernel())
     for short, run in groupby(groups, lambda group: is_short(group, launched)):
         members = list(run)
         share_a_launch = short and len(members) > 1 and hardware.resident_groups
-        kernels += [write_kernel(g, persistent if share_a_launch else launched) for g in members]
+        kernels += [
+            library.kernel_for(g, persistent if share_a_launch else launched) for g in members
+        ]
     return kernels
 
 

@@ -16,6 +16,8 @@ import pyopencl as cl
 import nndriver
 from nndriver.backend.contract import Workload
 from nndriver.engine.device import LocalDevice
+from nndriver.graph.builder import constant
+from nndriver.model.narrow import Encoding
 from nndriver_opencl import OpenCLBackend
 from nndriver_opencl.kernels import packing
 from nndriver_opencl.kernels.frames import lone_source
@@ -25,6 +27,16 @@ from nndriver_opencl.kernels.tiling.cost import default_tiling
 from nndriver_opencl.kernels.tiling.layouts import Tiling
 from nndriver_opencl.planning.schedule import schedule
 from tests.backends.opencl.kernels.test_detection import selection
+from tests.backends.opencl.stateful_graphs import floats
+from tests.backends.opencl.transformers import (
+    Matrix,
+    attention,
+    check,
+    graph_of,
+    layer_norm,
+    rms_norm,
+    update,
+)
 from tests.formats.tflite.cases import CASES
 from tests.formats.tflite.stateful import STATEFUL
 from tests.support.models import noise_for
@@ -94,6 +106,23 @@ def separable_block(n, kind, depth):
     return [fused, n.depthwise(x, (3, 3, depth)), n.conv(x, (7, 3, 3, depth))]
 
 
+def transformer_layers(backend):
+    int4, half = Matrix(Encoding.UINT4, 13, 20, 1, True), Matrix(Encoding.FLOAT16, 6, 12)
+
+    def layers(n, few, many, queries, keys):
+        return [
+            int4.times(n, rms_norm(n, few)),
+            half.times(n, layer_norm(n, many)),
+            int4.rows_at(n, constant([12, 0], np.int32)),
+            attention(n, n.take(queries, 1, range(1)), keys, keys),
+            attention(n, queries, keys, keys),
+            update(n, many, n.take(many, 0, range(3)), constant([99, 1], np.int32)),
+        ]
+
+    shapes = (5, 20), (19, 12), (1, 5, 1, 12), (1, 131, 1, 12)
+    check(backend, graph_of(layers, *(floats(*shape) for shape in shapes)))
+
+
 def main(mode):
     backend = Exposed()
     assert "Oclgrind" in backend.device
@@ -114,6 +143,7 @@ def main(mode):
     for images in (1, 2):
         boxes = device.prepare(nndriver.with_batch(selection(3, 0.0, 1), images))
         boxes.execute(noise_for(boxes))
+    transformer_layers(backend)
     depthwise.default_columns = lambda *_: 4
     for backend.tiling in (Tiling(4, 2, 2, 1, 2), Tiling(2, 4, 1, 2)):
         for kind, depth in product((FLOAT, INT8), (6, 20)):
