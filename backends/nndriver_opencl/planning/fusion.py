@@ -131,6 +131,9 @@ class _Fuser:
         is_free = repeats and (_keeps_rows(node) or node.attributes is update.PREVIEW)
         if len(readers) > 1 and not (repeats and all(self.drafts[r] is draft for r in readers)):
             return False
+        first = draft.nodes[0]
+        if node.op == attention.MERGE and first.op in PRODUCTS and not is_matrix_vector(first):
+            return False  # A tiled product fetches only stored rows ahead of their use.
         reads, sites = 0.0, 0
         for reader in readers:
             its_reads, its_sites = _reads_for_each_output(reader, tensor)
@@ -208,6 +211,8 @@ def _reads_every_element(reader: Node) -> bool:
         "RESIZE_BILINEAR",
         *update.EMITTERS,
     )
+    if reader.op == attention.OPERATOR:  # It does, but a fault there would follow a cache's patch.
+        return False
     return reader.op not in picks and not isinstance(reader.attributes, Window | Regions)
 
 

@@ -54,6 +54,7 @@ def is_short(group: Group, target: Target) -> bool:
     """Whether it is quicker as a step of a persistent kernel."""
     hardware = target.hardware
     is_narrow = target.half or group.output.dtype.itemsize < 4
+    is_narrow |= any(narrow.splits_its_input(node, target) for node in group.nodes)
     # Attention's powers take as long as its products, and it needs more registers than a step has.
     is_narrow &= all(node.op != attention.OPERATOR for node in group.nodes)
     gain = _TENSOR_CORE_GAIN if is_narrow and hardware.has_tensor_cores else 1

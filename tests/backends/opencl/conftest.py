@@ -4,6 +4,7 @@ import pytest
 
 from nndriver_opencl import backend
 from nndriver_opencl.kernels import packing
+from tests.backends.opencl.plain_mma import with_plain_mma
 
 
 @pytest.fixture
@@ -47,3 +48,13 @@ def workloads(opencl_backend, monkeypatch):
 
     monkeypatch.setattr(opencl_backend, "compile", compile_and_keep)
     return made
+
+
+@pytest.fixture
+def with_tensor_cores(like_a_gpu, opencl_backend, change_hardware, monkeypatch):
+    device = opencl_backend.opencl
+    if not device.hardware.has_tensor_cores:
+        change_hardware(has_tensor_cores=True)
+        build = device.compiler._build
+        monkeypatch.setattr(device.compiler, "_build", lambda text: build(with_plain_mma(text)))
+    return like_a_gpu

@@ -71,6 +71,8 @@ def product_of(writer: KernelWriter, node: Node) -> Product:
         packed = packed and node.inputs[2].data is not None
     if not node.output.is_float:
         operands = Operands.BYTE if node.output.dtype.itemsize == 1 else Operands.WIDE
+    elif narrow.splits_its_input(node, writer.target):
+        operands = Operands.SPLIT
     elif packed and (writer.target.half or source.dtype == weights.dtype == np.float16):
         operands = Operands.HALF
     else:
@@ -79,9 +81,12 @@ def product_of(writer: KernelWriter, node: Node) -> Product:
     element_bytes = {Operands.BYTE: 1, Operands.HALF: 2, Operands.FLOAT: 4}.get(operands)
     if stored is not None and stored.dtype.itemsize == element_bytes:
         stored_quads = math.gcd(_run_of(node), 16 // stored.dtype.itemsize) // 4
+    copies = 2 if operands is Operands.SPLIT else 1
+    if stored is not None and operands is Operands.SPLIT:
+        stored_quads = copies
     return Product(
         node.output.size // channels // batches,
-        ceil_div(depth_of(node), 4),
+        copies * ceil_div(depth_of(node), 4),
         ceil_div(channels, 4),
         operands,
         loads,
@@ -130,6 +135,8 @@ def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
         weight_source=weight_source,
         packing=packing,
         narrow=matrix,
+        split=narrow.splitter(writer) if shape.operands is Operands.SPLIT else None,
+        split_scales=(narrow.SPLIT_DOWN, narrow.SPLIT_UP),
         output_type=value_type(writer.group.output, 4),
         **_finisher_and_storer(writer, node, bias, scales),
     )
@@ -156,7 +163,7 @@ def _gatherer(writer: KernelWriter, node: Node, layout: Layout) -> str:
         "gather_stored",
         source=source,
         depth=depth_of(node),
-        width=4 * layout.unit_quads,
+        width=4 if layout.shape.operands is Operands.SPLIT else 4 * layout.unit_quads,
         kind="int2" if widens else kind,
         widens=widens,
         padding=repeated_byte(source.zero_point),

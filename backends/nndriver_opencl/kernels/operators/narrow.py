@@ -8,9 +8,11 @@ from nndriver.operators.attributes import NarrowWeights
 from nndriver_opencl.kernels.operators.movement import checked_index
 from nndriver_opencl.kernels.packing import PANEL_QUADS, PanelPacking
 from nndriver_opencl.kernels.syntax import ceil_div, coordinates, vector
-from nndriver_opencl.kernels.writer import KernelWriter
+from nndriver_opencl.kernels.writer import KernelWriter, Target
 
 PRODUCT, GATHER = "WEIGHT_ONLY_FULLY_CONNECTED", "WEIGHT_ONLY_GATHER"
+SPLIT_DOWN, SPLIT_UP = 64, 2048
+"""A float that is split is divided by the first, and its remainder multiplied by the second."""
 _SIGN_BITS = {8: 0x80, 4: 0x88, 2: 0xAA}
 
 
@@ -22,6 +24,21 @@ def refusal(node: Node) -> str | None:
     if blocks > 1 and narrow.depth // blocks % max(32 // narrow.encoding.bits, 8):
         return "its blocks of weights are too short or uneven"
     return None
+
+
+def splits_its_input(node: Node, target: Target) -> bool:
+    """A half holds a small integer exactly, so tensor cores can then match float32 arithmetic."""
+    if node.op != PRODUCT or target.half or not target.hardware.has_tensor_cores:
+        return False
+    scales, zeros = node.inputs[2:4]
+    is_integer = not node.attributes_as(NarrowWeights).encoding.is_float
+    return is_integer and zeros is OMITTED and scales.size == node.inputs[1].shape[0]
+
+
+def splitter(writer: KernelWriter) -> str:
+    """A function from the bits of four floats to their eight halves."""
+    body = writer.render("split", down=SPLIT_DOWN, up=SPLIT_UP)
+    return writer.function("split", "int4", "int4 bits", body)
 
 
 class NarrowMatrix:

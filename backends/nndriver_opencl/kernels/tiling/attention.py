@@ -198,7 +198,7 @@ def key_parts(shape: AttentionShape, hardware: Hardware, half: bool) -> int:
 
     def cycles(parts: int) -> float:
         tile = best_tile(replace(shape, parts=parts), hardware, half)
-        merging = _MERGE_CYCLES + parts * rows * shape.value_depth / units / 4
+        merging = _MERGE_CYCLES + parts * rows * shape.value_depth / units / 2
         return (_estimated_cycles(tile, hardware) if tile else 0) + merging * (parts > 1)
 
     fitting = (n for n in range(1, most + 1) if n == 1 or n * rows <= _MOST_PARTIAL_ROWS * units)

@@ -27,6 +27,8 @@ class Operands(StrEnum):
     BYTE = "byte"
     WIDE = "wide"
     """Integers of over 8 bits, summed in 64."""
+    SPLIT = "split"
+    """Small integers times floats, on tensor cores. Each float is two halves, and two terms."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Product:
 
     @property
     def weight_quad_bytes(self) -> int:
-        return {Operands.BYTE: 4, Operands.HALF: 8}.get(self.operands, 16)
+        return {Operands.BYTE: 4, Operands.HALF: 8, Operands.SPLIT: 8}.get(self.operands, 16)
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ class Layout:
         self.quad_bytes = shape.weight_quad_bytes if on_cores or shape.bytewise else 16
         self.step_quads = _step_quads(shape, on_cores)
         self.unit_quads = max(shape.stored_quads, 1) if on_cores else 1
+        if shape.operands is Operands.SPLIT:
+            self.unit_quads = 2
         self._step_bytes = self.step_quads * self.quad_bytes
         room = min(hardware.local_bytes, _LOCAL_BYTES)
         self._choose_chunks(room)
@@ -177,7 +181,7 @@ def _thread_shapes(shape: Product, hardware: Hardware) -> Iterator[tuple[int, in
         even = {ceil_div(across, blocks) for blocks in (1, 2, 3, 4)}
         widths = sorted(n for n in even | {1, 2, 4, 8, 16, 32, 64} if n <= min(across, 64))
         for pixels, width in product((1, 2, 4, 8), widths):
-            if pixels >= 2 * quads or quads == 1:
+            if (pixels >= 2 * quads or quads == 1) and shape.operands is not Operands.SPLIT:
                 yield pixels, quads, width, False
         if hardware.has_tensor_cores and shape.packed and shape.weight_quad_bytes < 16:
             for pixels, width in product((2, 4, 8, 16), (8, 16, 24, 32, 40, 48, 64)):

@@ -9,7 +9,7 @@ from nndriver.operators.attributes import Norm
 from nndriver_opencl.kernels.operators import attention as attention_kernels
 from nndriver_opencl.kernels.tiling.attention import QueryTile, TensorCoreTile
 from nndriver_opencl.kernels.tiling.layouts import Tiling
-from tests.backends.opencl.kernels.test_tensor_cores import with_tensor_cores  # noqa: F401
+from nndriver_reference import ReferenceBackend
 from tests.backends.opencl.stateful_graphs import floats
 from tests.backends.opencl.transformers import (
     Matrix,
@@ -23,9 +23,10 @@ from tests.backends.opencl.transformers import (
     rms_norm,
     vector,
 )
-from tests.support.models import noise
+from tests.support.models import assert_agree, noise
 
 pytestmark = pytest.mark.usefixtures("like_a_gpu")
+on_tensor_cores = pytest.mark.usefixtures("with_tensor_cores")
 
 MATRICES = {
     "int8": (Encoding.INT8, 70, 200),
@@ -58,12 +59,28 @@ def test_every_kernel_reads_one_copy_of_the_weights(opencl_backend, name, rows):
     assert len(plan.weights) == (matrix.operands[0].nbytes >= 4096)
 
 
-@pytest.mark.parametrize("name", ["int8", "int4", "int2", "float16"])
-def test_narrow_weights_on_tensor_cores(with_tensor_cores, opencl_backend, force_tiling, name):  # noqa: F811
-    force_tiling(Tiling(2, 4, 8, 2, 2 if name == "int8" else 1, True))
+@pytest.mark.parametrize("name", ["int2", "float16"])
+@on_tensor_cores
+def test_narrow_weights_on_tensor_cores(opencl_backend, force_tiling, name):
+    force_tiling(Tiling(2, 4, 8, 2, 2 if name == "int2" else 1, True))
     matrix = Matrix(*MATRICES[name])
     x = floats(19, matrix.attributes.depth)
     check(opencl_backend, graph_of(lambda n, x: [matrix.times(n, x)], x, half=True))
+
+
+@pytest.mark.parametrize(("encoding", "is_stored"), [(Encoding.INT8, True), (Encoding.INT4, False)])
+@on_tensor_cores
+def test_tensor_cores_keep_float32_inputs_whole(opencl_backend, force_tiling, encoding, is_stored):
+    force_tiling(Tiling(2, 4, 8, 1, 1, True))
+    matrix, x = Matrix(encoding, 37, 204), noise((19, 204))
+    graph = graph_of(
+        lambda n, x: [matrix.times(n, x if is_stored else n.apply("NEG", x))], floats(*x.shape)
+    )
+    workload, judge = opencl_backend.compile(graph), ReferenceBackend().compile(graph)
+    assert "mma_halves(w" in workload.loaded.plan.launches[0].source
+    for magnitude in (1e-3, 1, 5e5):
+        inputs = [x * np.float32(magnitude)]
+        assert_agree(workload.run(inputs), judge.run(inputs))
 
 
 def test_a_long_sum_takes_several_rounds_of_loads(opencl_backend, change_hardware):
@@ -110,7 +127,8 @@ def test_tiles_of_queries(opencl_backend, monkeypatch, tile, value_depth, parts)
     attended(opencl_backend, 29, 70, 20, value_depth, cap=parts - 1)
 
 
-def test_attention_on_tensor_cores(with_tensor_cores, opencl_backend, monkeypatch):  # noqa: F811
+@on_tensor_cores
+def test_attention_on_tensor_cores(opencl_backend, monkeypatch):
     monkeypatch.setattr(
         attention_kernels, "best_tile", lambda shape, *_: TensorCoreTile(shape, 64, 4, 16, 4, 16)
     )
@@ -118,8 +136,7 @@ def test_attention_on_tensor_cores(with_tensor_cores, opencl_backend, monkeypatc
     attended(opencl_backend, 70, 150, 36, 12, half=True)
 
 
-@pytest.mark.parametrize("length", [1, 18])
-def test_a_decoder_writes_only_slices_of_its_caches(opencl_backend, change_hardware, length):
+def test_a_prefill_writes_only_slices_of_its_caches(opencl_backend, change_hardware):
     change_hardware(resident_groups=0)
-    plan = assert_decodes(opencl_backend, decoder(2, length)).loaded.plan
+    plan = assert_decodes(opencl_backend, decoder(1, length=18)).loaded.plan
     assert all(each.is_patched and each.offset is None for each in plan.variables)

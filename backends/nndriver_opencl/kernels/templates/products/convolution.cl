@@ -4,16 +4,15 @@
    the next chunk if it is only loaded, are fetched ahead of their use. #}
 {% set pixels, quads, ahead = tiling.pixels_per_thread, tiling.quads_per_thread, layout.steps_ahead %}
 {% set all_turns = layout.chunks * layout.turns %}
-{% import "narrow_step.cl" as narrow_step %}
+{% import "narrow_step.cl" as narrow_step with context %}
 {% set weight_type = "uint4" if narrow else "float4" if shape.operands == "float" else "int4" %}
-{% set cells = narrow and ceil_div(8 if tiling.tensor_cores else 4, narrow.word_terms) %}
-{% set held_loads = cells + (narrow.blocks > 1) + (narrow.zeros is not none) if narrow else layout.weight_loads %}
+{% set held_loads = narrow_step.cells + (narrow.blocks > 1) + (narrow.zeros is not none) if narrow else layout.weight_loads %}
 {% set multiplies = "true" if tiling.threads == group_size else "thread < " ~ tiling.threads %}
 {% set quad_stride = 4 * tiling.channel_threads %}
 {% macro load_weights(target, turn) %}
 {
 {% if narrow %}
-    {{ narrow_step.load(target, "(%s) * %d + slice" % (turn, tiling.slices), narrow, tiling, cells) | trim | indent(4) }}
+    {{ narrow_step.load(target, "(%s) * %d + slice" % (turn, tiling.slices)) | trim | indent(4) }}
 {% elif shape.packed and packing.is_common %}
 {% set panel, sharers = packing.channel_threads, 4 if tiling.tensor_cores else 1 %}
 {% set last_quad = packing.blocks * panel - 1 %}
@@ -78,7 +77,7 @@ for (uint turn = 0; turn < {{ layout.gathers }}; ++turn) {
 {{ gather }}(TENSORS, min(first_pixel + row, last_pixel - {{ layout.run - 1 }}), {{ chunk }} * {{ layout.chunk_units }} + unit{{ target }})
 {%- endmacro %}
 {% set place = "rows[row * %d + unit]" % layout.row_units %}
-{% macro into_tile(value) %}{{ place }} = {{ value }}{{ " ^ (int)0x80808080" if flips_signs }}{% endmacro %}
+{% macro into_tile(value) %}{{ place }} = {{ "%s(TENSORS, %s)" % (split, value) if split else value }}{{ " ^ (int)0x80808080" if flips_signs }}{% endmacro %}
 {% macro row_of(each) %}
 {% if tiling.tensor_cores %}({{ each }} / 2 * {{ tiling.pixel_threads }} + pixel_thread) * 2 + {{ each }} % 2
 {%- else %}{{ each }} * {{ tiling.pixel_threads }} + pixel_thread{% endif %}
@@ -140,7 +139,7 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
             for (uint held = 0; held < {{ ahead }}; ++held) {
                 const uint turn = first_turn + held, column = turn * {{ tiling.slices }} + slice;
 {% if narrow %}
-                {{ narrow_step.widen("weights[held]", "chunk * %d + column" % layout.chunk_steps, narrow, tiling, cells) | trim | indent(16) }}
+                {{ narrow_step.widen("weights[held]", "chunk * %d + column" % layout.chunk_steps) | trim | indent(16) }}
 {% else %}
                 const {{ weight_type }} w[{{ quads }}][{{ layout.weight_loads }}] = {
 {% for quad in range(quads) %}
@@ -159,11 +158,14 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 }
-{% if weight_zero or input_zero %}
+{% if weight_zero or input_zero or split %}
 
 #pragma unroll
 for (uint each = 0; each < {{ pixels }}; ++each) {
 {% for quad in range(quads) %}
+{% if split %}
+    sums[each][{{ quad }}] *= {{ split_scales[0] }};
+{% endif %}
 {% if weight_zero %}
     sums[each][{{ quad }}] -= SETTING({{ weight_zero }}) * row_sums[each];
 {% endif %}

@@ -1,10 +1,12 @@
 {# What the tiled product does with narrow weights. For a step of a quad of channels, a thread holds
    the cells of its terms, and after them their scales and zero points if the step needs those. #}
-{% macro first_term(step, tiling) %}
-({{ step }}) * {{ "32 + thread % 4 * 8" if tiling.tensor_cores else 4 }}
+{% set terms = 8 if tiling.tensor_cores and not split else 4 %}
+{% set cells = narrow and ceil_div(terms, narrow.word_terms) %}
+{% macro first_term(step) %}
+({{ "(%s) * 4 + thread %% 4" % step if tiling.tensor_cores else step }}) * {{ terms }}
 {%- endmacro %}
-{% macro load(target, step, narrow, tiling, cells) %}
-const uint term = {{ first_term(step, tiling) }};
+{% macro load(target, step) %}
+const uint term = {{ first_term(step) }};
 {% for quad in range(tiling.quads_per_thread) %}
 {
     const uint own = min(channel / 4 + {{ quad * tiling.channel_threads }}, {{ (narrow.rows - 1) // 4 }}u);
@@ -17,17 +19,19 @@ const uint term = {{ first_term(step, tiling) }};
 }
 {% endfor %}
 {%- endmacro %}
-{% macro widen(source, step, narrow, tiling, cells) %}
-{% set terms = 8 if tiling.tensor_cores else 4 %}
+{% macro widen(source, step) %}
 {% set scaled = narrow.blocks > 1 %}
 {{ "int4" if tiling.tensor_cores else "float4" }} w[{{ tiling.quads_per_thread }}][4];
 {% for quad in range(tiling.quads_per_thread) %}
 {
     const uint4* own = {{ source }}[{{ quad }}];
-    const uint shift = {{ "(%s) %% %d * %d" % (first_term(step, tiling), narrow.word_terms, narrow.bits) if terms < narrow.word_terms else 0 }};
+    const uint shift = {{ "(%s) %% %d * %d" % (first_term(step), narrow.word_terms, narrow.bits) if terms < narrow.word_terms else 0 }};
 {% for term in range(terms) %}
     const float4 v{{ term }} = {{ narrow.widened("own[%d] >> shift" % (term // narrow.word_terms), term % narrow.word_terms,
         "as_float4(own[%d])" % (cells + scaled), "as_float4(own[%d])" % cells if scaled else none) }};
+{% endfor %}
+{% for term in range(4) if split %}
+    const float4 v{{ term + 4 }} = v{{ term }} * (1.0f / {{ split_scales[1] }});
 {% endfor %}
 {% for load in range(4) %}
 {% if tiling.tensor_cores %}
