@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 
 from nndriver import DriverError, ErrorStatus, limits
-from tests.fuzz import delegate, fronts, models, requests
+from tests.fuzz import delegate, fronts, models, ndk, requests
 from tests.fuzz.harness import WHERE_SIGNAL
 
 BUDGET_BYTES, CAP_BYTES = 2**29, 2**31
@@ -33,6 +33,7 @@ KINDS = (
     fronts.frigate_message,
     fronts.frigate_outputs,
     delegate.delegate_graph,
+    ndk.ndk_calls,
 )
 # A library's exception in place of a cause, or an allocation that no limit had stopped.
 LEAKED = re.compile(r"(^|: )(\w*(Error|Exception)|error|StopIteration|out of memory): ")

@@ -2,11 +2,12 @@
 
 from collections.abc import Hashable, Sequence
 
+from nndriver.budget import OBJECT_BYTES
 from nndriver.errors import require
 from nndriver.interface import Preference, Priority
 from nndriver.model.subgraph import Operand
+from nndriver.ndk_rules.builder import Builder
 from nndriver.ndk_rules.model import ModelBuilder
-from nndriver.ndk_rules.stages import Builder
 from nndriver.transport.hal_cache import check_token
 
 LONGEST_NS = 2**63 - 1
@@ -21,10 +22,11 @@ class CompilationBuilder(Builder):
     """The settings of a compilation. The caller compiles."""
 
     def __init__(self, model: ModelBuilder, devices: Sequence[Hashable] | None) -> None:
-        super().__init__("compilation")
+        super().__init__("compilation", model._client)
         if devices is not None:
             check_device_list(devices)
         model.check_finished()
+        self._count((len(model.inputs) + len(model.outputs)) * OBJECT_BYTES)
         self._has_one_device = len(devices or ()) == 1
         self.inputs = [model.operands[index] for index in model.inputs]
         self.outputs = [model.operands[index] for index in model.outputs]

@@ -1,19 +1,20 @@
 """ANeuralNetworksMemoryDesc."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
+from nndriver.budget import OBJECT_BYTES
 from nndriver.engine.buffers import Role, combined, shape_for_roles
 from nndriver.errors import require
 from nndriver.model.types import Shape
+from nndriver.ndk_rules.builder import Builder
 from nndriver.ndk_rules.operands import shape_of
-from nndriver.ndk_rules.stages import Builder
 
 
 class MemoryBuilder(Builder):
     """The roles and the shape of the buffers that are made from it."""
 
-    def __init__(self) -> None:
-        super().__init__("memory descriptor")
+    def __init__(self, client: Hashable) -> None:
+        super().__init__("memory descriptor", client)
         self.roles: dict[tuple[str, bool, int], Role] = {}
         self.shape: Shape | None = None
 
@@ -22,8 +23,9 @@ class MemoryBuilder(Builder):
         require(role.key not in self.roles, "a role is repeated")
         require(0 < frequency <= 1, "a frequency must be above 0, at most 1")
         first = next(iter(self.roles.values()), role)
-        self.shape = shape_for_roles(self.shape, [first, role])
-        self.roles[role.key] = role
+        shape = shape_for_roles(self.shape, [first, role])
+        self._count(OBJECT_BYTES)
+        self.shape, self.roles[role.key] = shape, role
 
     def set_dimensions(self, dimensions: Sequence[int]) -> None:
         self.check_open()

@@ -6,15 +6,15 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from nndriver import limits
-from nndriver.budget import OBJECT_BYTES, Account, Charge
+from nndriver.budget import OBJECT_BYTES
 from nndriver.errors import invalid, located, require
 from nndriver.graph.validation import check_call
 from nndriver.model.operation_types import HAL_OPERATION_CODES
 from nndriver.model.structure import check_channels
 from nndriver.model.subgraph import ChannelQuantization, Operand, Operation, Subgraph
 from nndriver.model.types import Lifetime, is_known
+from nndriver.ndk_rules.builder import Builder
 from nndriver.ndk_rules.operands import byte_size, declared_operand
-from nndriver.ndk_rules.stages import Builder
 from nndriver.operators import OPERATORS
 from nndriver.operators.binding import bind
 
@@ -27,7 +27,7 @@ class ModelBuilder(Builder):
     """Checks each call as far as it can be checked alone. The caller validates the whole."""
 
     def __init__(self, client: Hashable = None) -> None:
-        super().__init__("model")
+        super().__init__("model", client)
         self.operands: list[Operand] = []
         """Inputs and outputs have the lifetime of temporaries here."""
         self.operations: list[Operation] = []
@@ -40,7 +40,6 @@ class ModelBuilder(Builder):
         self.callees: dict[int, ModelBuilder] = {}
         """By operand."""
         self._nesting = 0
-        self._charge = Charge(OBJECT_BYTES, "the model", Account(client=client))
 
     def add_operand(self, code: int, dimensions: Sequence[int], scale: float, zero: int) -> int:
         self.check_open()
@@ -48,7 +47,7 @@ class ModelBuilder(Builder):
         limits.check("operands", index + 1, "the model's operands")
         with located(f"operand {index}"):
             operand = declared_operand(code, dimensions, scale, zero)
-        self._charge.add(OBJECT_BYTES, "the model")
+        self._count(OBJECT_BYTES)
         self.operands.append(operand)
         return index
 
@@ -80,7 +79,7 @@ class ModelBuilder(Builder):
 
     def set_channel_scales(self, index: int, scales: Sequence[float], axis: int) -> None:
         operand = self.open_operand(index)
-        self._charge.add(len(scales) * _NUMBER_BYTES, "the model")
+        self._count(len(scales) * _NUMBER_BYTES)
         operand = replace(operand, channels=ChannelQuantization(tuple(scales), axis))
         with located(f"operand {index}"):
             check_channels(operand)
@@ -95,7 +94,7 @@ class ModelBuilder(Builder):
         operation = Operation(name, self._existing(inputs), self._existing(outputs))
         with located(f"operation {position} ({name})"):
             self._check_signature(operation)
-        self._charge.add(OBJECT_BYTES + (len(inputs) + len(outputs)) * _NUMBER_BYTES, "the model")
+        self._count(OBJECT_BYTES + (len(inputs) + len(outputs)) * _NUMBER_BYTES)
         self.operations.append(operation)
 
     def identify(self, inputs: Sequence[int], outputs: Sequence[int]) -> None:
@@ -124,7 +123,7 @@ class ModelBuilder(Builder):
 
     def _set(self, index: int, lifetime: Lifetime, data: bytes | memoryview = b"") -> None:
         operand = self.open_operand(index)
-        self._charge.add(len(data) - len(operand.data), "the model")
+        self._count(len(data) - len(operand.data))
         self.operands[index] = replace(operand, lifetime=lifetime, data=data)
         self.callees.pop(index, None)
 

@@ -6,7 +6,7 @@ from nndriver.errors import invalid, located, require
 from nndriver.ndk_rules.compilation import side
 from nndriver.ndk_rules.execution import ExecutionBuilder
 from nndriver.ndk_rules.operands import declared_operand
-from nndriver.server.calls.ndk.objects import Compilation
+from nndriver.server.calls.ndk.compilation import Compilation
 from nndriver.server.calls.sessions import Session
 from nndriver.transport.memory import aligned
 from nndriver.v1 import driver_pb2 as pb

@@ -13,9 +13,9 @@ from nndriver.ndk_rules.model import ModelBuilder
 from nndriver.ndk_rules.operands import dimensions_of
 from nndriver.ndk_rules.packing import operation_list
 from nndriver.ndk_rules.results import NeuralNetworksError
+from nndriver.server.calls.ndk.compilation import Compilation, checked_devices
 from nndriver.server.calls.ndk.execution import check_execution
 from nndriver.server.calls.ndk.memory import copy
-from nndriver.server.calls.ndk.objects import Compilation, checked_devices
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.calls.service import DriverService
 from nndriver.server.calls.sessions import Session
@@ -154,7 +154,7 @@ class _Call:
             self.response.plan.CopyFrom(plan)
 
     async def create_descriptor(self, _: ndk.NdkEmpty) -> None:
-        self._keep(MemoryBuilder())
+        self._keep(MemoryBuilder(self._session.client))
 
     async def add_role(self, given: ndk.NdkRole) -> None:
         self._descriptor.check_open()

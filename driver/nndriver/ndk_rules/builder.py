@@ -1,13 +1,18 @@
 """The state rule of every object that is built by many calls, and then finished."""
 
+from collections.abc import Hashable
+
+from nndriver.budget import OBJECT_BYTES, Account, Charge
 from nndriver.ndk_rules.results import require_state
 
 
 class Builder:
     """It is open, then closed while it is being finished, and then finished or failed."""
 
-    def __init__(self, noun: str) -> None:
+    def __init__(self, noun: str, client: Hashable) -> None:
         self._noun, self._is_open, self._is_finished = noun, True, False
+        self._client = client
+        self._charge = Charge(OBJECT_BYTES, f"the {noun}", Account(client=client))
 
     def check_open(self) -> None:
         state = "is finished" if self._is_finished else "has not been able to finish"
@@ -23,3 +28,7 @@ class Builder:
 
     def finish(self) -> None:
         self._is_open, self._is_finished = False, True
+
+    def _count(self, size: int) -> None:
+        """Towards the client's memory, until this is freed."""
+        self._charge.add(size, f"the {self._noun}")

@@ -1,4 +1,4 @@
-"""What the NDK's compilations are in a session."""
+"""A compilation of the NDK, as a session holds it."""
 
 from collections.abc import Sequence
 
