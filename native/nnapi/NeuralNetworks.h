@@ -1,6 +1,5 @@
 /* The C interface of libneuralnetworks.so, which is that of Android's Neural Networks API.
- * A program may include Android's own header in place of this one. Android's reference describes
- * each function, and docs/native.md says what differs here.
+ * Android's reference describes each function, and docs/native.md says what differs here.
  */
 #ifndef NND_NEURAL_NETWORKS_H
 #define NND_NEURAL_NETWORKS_H
