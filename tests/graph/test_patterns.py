@@ -66,13 +66,28 @@ def attention(shape=(2, 4, 4, 6, 2, 4), mask=(2, 1, 4, 4), **options):
     return build
 
 
-def plain_attention(n, leading=(3,), mask=None, keeps_shares=False):
+def plain_attention(n, leading=(3,), mask=None, bias=None, keeps_shares=False):
     q, k, v = (n.input((*leading, 4, 4)) for _ in range(3))
     scores = n.binary("DIV", n.op("BATCH_MATMUL", q, k, table="BatchMatMul", adjY=True), 2.0)
+    scores = scores if bias is None else n.binary("ADD", scores, bias)
     scores = scores if mask is None else n.binary("ADD", n.constant(mask), scores)
     shares = n.op("SOFTMAX", scores, table="Softmax", beta=1.0)
     result = n.op("BATCH_MATMUL", shares, v, table="BatchMatMul")
     return [result, shares] if keeps_shares else result
+
+
+def repeated_unequally(n, key_groups, value_groups):
+    """Values of one group are left to the product to broadcast."""
+
+    def for_each_head(groups):
+        x = n.op("BROADCAST_TO", n.input((groups, 1, 5, 3)), [groups, 4 // groups, 5, 3])
+        return n.op("RESHAPE", x, [4, 5, 3])
+
+    options = {"table": "BatchMatMul", "adjY": True}
+    scores = n.op("BATCH_MATMUL", n.input((4, 2, 3)), for_each_head(key_groups), **options)
+    values = n.input((5, 3)) if value_groups == 1 else for_each_head(value_groups)
+    shares = n.op("SOFTMAX", scores, table="Softmax", beta=1.0)
+    return n.op("BATCH_MATMUL", shares, values, table="BatchMatMul")
 
 
 def ops_of(build, backend=None):
@@ -110,14 +125,17 @@ def test_patterns(build, ops):
     [
         attention(interleaves=False),
         plain_attention,
+        lambda n: repeated_unequally(n, 1, 1),
+        lambda n: repeated_unequally(n, 1, 2),
         lambda n: plain_attention(n, ()),
+        lambda n: plain_attention(n, mask=noise((4,)), bias=noise((3, 4, 1))),
         lambda n: plain_attention(n, mask=noise((3, 1, 4))),
         # Float32 loses the scores in such a mask, so a row that is all masked is an average.
         lambda n: plain_attention(n, mask=np.float32(-1e9) * (1 - np.tri(4, k=-1, dtype="f"))),
     ],
 )
 def test_attention_in_other_layouts(build):
-    assert {*ops_of(build)} - {"TRANSPOSE", "TILE", "MUL"} == {"ATTENTION"}
+    assert {*ops_of(build)} - {"TRANSPOSE", "TILE", "MUL", "ADD"} == {"ATTENTION"}
 
 
 @pytest.mark.parametrize(
@@ -130,6 +148,7 @@ def test_attention_in_other_layouts(build):
         lambda n: keras_norm(n, axes=0),
         lambda n: textbook_norm(n, divisor=4.0),
         uncentred,
+        lambda n: repeated_unequally(n, 2, 1),
         attention(beta=0.5),
         lambda n: plain_attention(n, keeps_shares=True),
         lambda n: plain_attention(n, mask=noise((2, 1, 4, 4))),

@@ -36,6 +36,15 @@ class Reduce:
 
 
 @dataclass(frozen=True)
+class RunningSum:
+    """CUMSUM."""
+
+    axis: int
+    exclusive: bool
+    reverse: bool
+
+
+@dataclass(frozen=True)
 class Softmax:
     axis: int
     beta: float

@@ -6,7 +6,14 @@ import numpy as np
 
 from nndriver.errors import require
 from nndriver.model.types import OperandType, Shape
-from nndriver.operators.attributes import LocalResponse, Normalization, Reduce, Softmax, Top
+from nndriver.operators.attributes import (
+    LocalResponse,
+    Normalization,
+    Reduce,
+    RunningSum,
+    Softmax,
+    Top,
+)
 from nndriver.operators.declaration import (
     ACTIVATION,
     BOOL8,
@@ -131,6 +138,12 @@ def _position_of_extreme(name: str) -> Operator:
     )
 
 
+def _infer_running_sum(call: Call) -> Inferred:
+    axis = resolve_axis(single(call, "axis"), len(call.shape()))
+    options = RunningSum(axis, call.parameters["exclusive"], call.parameters["reverse"])
+    return Inferred((call.shape(),), options)
+
+
 def _infer_top(call: Call) -> Inferred:
     shape, count = call.shape(), single(call, "k")
     require(shape and 0 <= count <= shape[-1], f"k is {count}, which the last dimension lacks")
@@ -201,6 +214,13 @@ OPERATORS = (
     _reduction("REDUCE_ALL", (BOOL8,), ()),
     _position_of_extreme("ARGMAX"),
     _position_of_extreme("ARGMIN"),
+    Operator(
+        name="CUMSUM",
+        signatures=((Data("input"), integer("axis")[1], flag("exclusive"), flag("reverse")),),
+        types=(),
+        extended_types=uniform((I32, I64), 2),  # A float sum would depend on the order of terms.
+        infer=_infer_running_sum,
+    ),
     Operator(
         name="TOPK_V2",
         signatures=((Data("input"), integer("k")[0]),),

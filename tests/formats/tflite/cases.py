@@ -142,6 +142,8 @@ for name, kinds in {
     on_one_input(name, kinds, (2, 3, 1, 4, 2), [-1, 1, 1], table="Reducer")
 on_one_input("SUM", [FLOAT], (5, 40), 1, label="-scalar-axis", table="Reducer", keepDims=True)
 on_one_input("MEAN", [FLOAT], (5, 4), [0, 1], label="-to-scalar", table="Reducer")
+case("CUMSUM", [INT32], lambda n, k: n.op("CUMSUM", n.input((2, 5), k, range(-3, 7)), -1, table="Cumsum"))
+case("CUMSUM-backwards", [INT64], lambda n, k: n.op("CUMSUM", n.input((4, 2), k, range(8)), 0, table="Cumsum", exclusive=True, reverse=True))
 on_one_input("ARG_MAX", [FLOAT, UINT8, INT32], (3, 400, 2), 1, to=INT64, table="ArgMax", outputType=4)
 on_one_input("ARG_MIN", [FLOAT, INT8], (6, 5), [-1], to=INT32, table="ArgMin", outputType=2)
 case("TOPK_V2", [FLOAT, UINT8], lambda n, k: n.op("TOPK_V2", n.input((2, 3, 90), k), 7, to=[k, INT32]))

@@ -14,6 +14,7 @@ from nndriver.operators.attributes import (
     LocalResponse,
     Normalization,
     Reduce,
+    RunningSum,
     Softmax,
     Window,
 )
@@ -34,6 +35,22 @@ def _add_all(build: NodeBuilder, node: Node) -> Tensor:
     for other in others:
         total = build.apply("ADD", total, other)
     return total
+
+
+@decomposes("CUMSUM", into=["PAD", "SLICE", "ADD"])
+def _running_sum(build: NodeBuilder, node: Node) -> Tensor:
+    """Each step adds the sums so far, shifted twice as far as in the step before."""
+    total, options = node.inputs[0], node.attributes_as(RunningSum)
+    extent = total.shape[options.axis]
+
+    def shifted(data: Tensor, distance: int) -> Tensor:
+        margins, start = [(0, 0)] * len(data.shape), distance if options.reverse else 0
+        margins[options.axis] = distance - start, start
+        return build.take(build.pad(data, margins), options.axis, range(start, start + extent))
+
+    for step in range((extent - 1).bit_length()):
+        total = build.apply("ADD", total, shifted(total, 2**step))
+    return shifted(total, 1) if options.exclusive else total
 
 
 @decomposes(

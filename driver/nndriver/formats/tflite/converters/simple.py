@@ -98,6 +98,12 @@ def _reduction(source: SourceOperator) -> None:
     _with(source, keeps, "REDUCE_SUM" if source.name == "SUM" else None)
 
 
+@converts("CUMSUM")
+def _running_sum(source: SourceOperator) -> None:
+    options = source.options("Cumsum")
+    _with(source, source.builder.flags(options.exclusive, options.reverse))
+
+
 @converts("SOFTMAX")
 def _softmax(source: SourceOperator) -> None:
     _with(source, source.builder.floats(source.options("Softmax").beta))
