@@ -161,7 +161,7 @@ def _scores(flow: Dataflow, tensor: Tensor, factor: float, steps: int = 0) -> _S
 
 
 def _mask(build: NodeBuilder, scores: _Scores, full: Shape) -> Tensor | None:
-    """The masks' sum with rank 4, or None if it cannot broadcast to [batch, heads, length, span]."""
+    """The masks' sum with rank 4, or None if it cannot broadcast to the scores' `full` shape."""
     if not scores.masks:
         return OMITTED
     mask, shape = reduce(partial(build.apply, "ADD"), scores.masks), scores.masked_shape
