@@ -3,7 +3,8 @@
 python benchmarks/streams.py DECODER.tflite --streams 16
 
 The streams are threads of this process, and then client processes of a service. Each has tokens of
-its own, and holds its last logits against those that it got alone, before anything was batched.
+its own. At the end all start afresh together, and each compares its logits with those that it got
+alone.
 """
 
 import multiprocessing
@@ -28,7 +29,6 @@ def prepare(device, path):
 
 
 def decode(link, stream, seed):
-    """It goes over the same positions again and again, so that the logits at each repeat."""
     tokens = np.random.default_rng(seed).integers(0, _TOKENS, (_POSITIONS, 1, 1), np.int32)
     steps = [[token, np.int32([position])] for position, token in enumerate(tokens)]
     link.recv()
@@ -39,8 +39,11 @@ def decode(link, stream, seed):
         time.sleep(max(start - time.monotonic(), 0))
         count = 0
         while not count or time.monotonic() < end:
-            outputs, count = stream.execute(steps[count % _POSITIONS]), count + 1
-        link.send((count, time.monotonic(), error_of(outputs, expected[(count - 1) % _POSITIONS])))
+            stream.execute(steps[count % _POSITIONS])
+            count += 1
+        link.send((count, time.monotonic()))
+    stream.reset()
+    link.send(max(map(error_of, [*map(stream.execute, steps)], expected)))
 
 
 def client(link, path, seed):
@@ -50,19 +53,17 @@ def client(link, path, seed):
 
 def load(links, seconds):
     start = time.monotonic() + 0.05
-    counts, ends, errors = zip(*ask_all(links, (start, start + seconds)), strict=True)
-    return sum(counts) / (max(ends) - start), max(errors)
+    counts, ends = zip(*ask_all(links, (start, start + seconds)), strict=True)
+    return sum(counts) / (max(ends) - start)
 
 
 def measure(links, warm_seconds):
     for link in links:
         ask_all([link], True)
-    alone = np.median([load(links[:1], 1)[0] for _ in range(3)])
-    rates, errors = zip(*(load(links, 1) for _ in range(warm_seconds + 3)), strict=True)
+    alone = np.median([load(links[:1], 1) for _ in range(3)])
+    rates = [load(links, 1) for _ in range(warm_seconds + 3)]
     print("each second:", *map(round, rates))
-    for link in links:
-        link.send(None)
-    together = np.median(rates[-3:])
+    together, errors = np.median(rates[-3:]), ask_all(links, None)
     return {"one": alone, "together": together, "times": together / alone, "error": max(errors)}
 
 
