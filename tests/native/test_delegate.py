@@ -149,6 +149,16 @@ def test_litert_runs_the_rest(delegate, name, kernels):
         assert_agree(invoke(interpreter, given), judge(given))
 
 
+@pytest.mark.parametrize(("stated", "wanted"), [((), [1, 1]), ((0,), [])])
+def test_a_reshape_whose_shape_tensor_has_no_data(delegate, stated, wanted):
+    def build(n):
+        x, shape = n.op("NEG", n.input((1,))), n.tensor(stated, INT32)
+        return n.op("RESHAPE", x, shape, table="Reshape", newShape=wanted)
+
+    content, inputs = built(build)
+    assert_equal(invoke(delegated(content, delegate), inputs), run_litert(content, inputs))
+
+
 def test_resized_inputs(delegate):
     content, _ = built(RARE["free batch"])
     interpreter = delegated(content, delegate)
