@@ -32,7 +32,7 @@ from nndriver_litert.loading import (
 )
 from nndriver_litert.sandbox import Crash, try_in_sandbox
 from nndriver_litert.session import InterpreterSession, blank, one_line
-from nndriver_litert.traits import LiteRTFile, Traits, traits_of
+from nndriver_litert.traits import FileTraits, LiteRTFile
 from nndriver_litert.widening import widened
 
 _TRANSLATORS = {
@@ -45,8 +45,8 @@ _REMEMBERED_FILES = 4096
 _MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.
 
 _passed_trials: set[Hashable] = set()
-_traits: WeakKeyDictionary[Tables, dict[int, Traits]] = WeakKeyDictionary()
-"""Of a file's subgraphs, for as long as a model of that file lives."""
+_traits: WeakKeyDictionary[Tables, FileTraits] = WeakKeyDictionary()
+"""Kept for as long as a model of the file lives."""
 
 
 class _FileWorkload(Workload):
@@ -79,10 +79,9 @@ def _file_of(node: Node) -> LiteRTFile:
     with reporting_damage():
         file = TfliteFile(opaque.shared_content, shared=True)
         file.subgraph(opaque.subgraph)
-        known = _traits.setdefault(file.tables, {})
-        if opaque.subgraph not in known:
-            known[opaque.subgraph] = traits_of(file.root, opaque.subgraph)
-    return LiteRTFile(file.content, known[opaque.subgraph])
+        if file.tables not in _traits:
+            _traits[file.tables] = FileTraits(file.root)
+        return LiteRTFile(file.content, _traits[file.tables].of(opaque.subgraph))
 
 
 class LiteRTBackend(Backend):

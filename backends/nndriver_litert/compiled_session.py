@@ -22,16 +22,12 @@ from nndriver.errors import DriverError, ErrorStatus
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array, Shape
 from nndriver_litert import c_api
+from nndriver_litert.buffers import Port
 from nndriver_litert.session import Session
 from nndriver_litert.traits import LiteRTFile
 
 _KNOWN_VERSIONS = ("2.4.",)  # Releases have changed its signatures, and a wrong one would crash.
 _PLAIN_KEY = re.compile(r"[\w./:-]+", re.ASCII)  # A key goes into TOML, and LiteRT has no escapes.
-_ELEMENT_TYPES = {
-    **{1: "float32", 2: "int32", 3: "uint8", 4: "int64", 6: "bool", 7: "int16", 9: "int8"},
-    **{10: "float16", 16: "uint32", 17: "uint16"},
-}
-_ALIGNMENT = 64
 _UNWRITTEN = 0xA5
 
 
@@ -81,7 +77,7 @@ def compile_model(
 
 
 class CompiledSession(Session):
-    """A compiled model, with a buffer for each input and output."""
+    """A compiled model, with a port for each input and output."""
 
     def __init__(
         self,
@@ -109,36 +105,43 @@ class CompiledSession(Session):
                 raise RuntimeError(reason) from None
             raise Declined(error) from None
         self.output_dtypes = [each.dtype for each in self._outputs]
-        self._is_proven = False
+        self._run_model, self._is_proven = c_api.function("RunCompiledModel"), False
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The first one may raise Declined."""
-        self._write(inputs)
-        if self._is_proven:
-            self._invoke()
-        else:
-            self._invoke_first(inputs)
-        return [each.copy() for each in self._outputs]
+        if not self._is_proven:
+            with suppress(RuntimeError):
+                return self._run(inputs)
+            try:  # Zeros tell whether the failure is the API's fault, or that of the inputs.
+                self._run([0] * len(inputs))
+            except RuntimeError as error:
+                raise Declined(error) from None
+        return self._run(inputs)
 
-    def _write(self, inputs: Sequence[Array | int]) -> None:
-        for buffer, array in zip(self._inputs, inputs, strict=True):
-            buffer[...] = array
+    def _run(self, inputs: Sequence[Array | int]) -> list[Array]:
+        with ExitStack() as run:
+            sources = [port.source(x, run) for port, x in zip(self._inputs, inputs, strict=True)]
+            arrays, targets = zip(*[port.target(run) for port in self._outputs], strict=True)
+            if not self._is_proven:
+                for array in arrays:
+                    _bytes_of(array).fill(_UNWRITTEN)
+            if self._run_model(
+                self._model, self._signature, *_counted(sources), *_counted(targets)
+            ):
+                raise RuntimeError(c_api.error_messages(self._model))
+        if not self._is_proven:
+            self._prove(arrays)
+        return [
+            x.copy() if port.is_copied else x for port, x in zip(self._outputs, arrays, strict=True)
+        ]
 
-    def _invoke_first(self, inputs: Sequence[Array]) -> None:
-        """A run on zeros tells whether a failure is the API's fault or that of the inputs."""
-        with suppress(RuntimeError):
-            return self._invoke_and_prove()
-        self._write([0] * len(inputs))
-        try:
-            self._invoke_and_prove()
-        except RuntimeError as error:
-            raise Declined(error) from None
-        self._write(inputs)
-        self._invoke()
-
-    def _invoke(self) -> None:
-        if self._run_model(*self._arguments):
-            raise RuntimeError(c_api.error_messages(self._model))
+    def _prove(self, outputs: Sequence[Array]) -> None:
+        """LiteRT ignores the buffer of an output that it sizes during the run, and says nothing."""
+        shapes = c_api.output_shapes(self._model, self._signature, len(outputs))
+        is_unwritten = any((_bytes_of(each) == _UNWRITTEN).all() for each in outputs)
+        if is_unwritten or shapes != [each.shape for each in outputs]:
+            raise RuntimeError("it sizes an output during the run")
+        self._is_proven = True
 
     def _bind(self, owner: ExitStack, model: c_void_p, shapes: list[Shape], outputs: int) -> None:
         signature = c_api.get("GetModelSignature", model, self._signature)
@@ -147,25 +150,11 @@ class CompiledSession(Session):
                 place = self._model, self._signature, c_size_t(position)
                 extents = (c_int * len(shape))(*shape), c_size_t(len(shape))
                 c_api.call("CompiledModelResizeInputTensorNonStrict", *place, *extents)
-        self._shapes = c_api.output_shapes(self._model, self._signature, outputs)
-        self._inputs, sources = _buffers(owner, signature, "Input", shapes)
-        self._outputs, targets = _buffers(owner, signature, "Output", self._shapes)
-        self._run_model = c_api.function("RunCompiledModel")
-        self._arguments = (
-            *(self._model, self._signature),
-            *(c_size_t(len(sources)), sources, c_size_t(len(targets)), targets),
+        results = c_api.output_shapes(self._model, self._signature, outputs)
+        self._inputs, self._outputs = (
+            [Port(owner, _stated_type(signature, side, at), x) for at, x in enumerate(each)]
+            for side, each in (("Input", shapes), ("Output", results))
         )
-
-    def _invoke_and_prove(self) -> None:
-        """LiteRT ignores the buffer of an output that it sizes during the run, and says nothing."""
-        views = [each.reshape(-1).view(np.uint8) for each in self._outputs]
-        for view in views:
-            view.fill(_UNWRITTEN)
-        self._invoke()
-        shapes = c_api.output_shapes(self._model, self._signature, len(views))
-        if shapes != self._shapes or any((view == _UNWRITTEN).all() for view in views):
-            raise RuntimeError("it sizes an output during the run")
-        self._is_proven = True
 
 
 def _stated_type(signature: c_void_p, side: str, position: int) -> c_api.TensorType:
@@ -174,22 +163,9 @@ def _stated_type(signature: c_void_p, side: str, position: int) -> c_api.TensorT
     return stated
 
 
-def _buffers(
-    owner: ExitStack, signature: c_void_p, side: str, shapes: list[Shape]
-) -> tuple[list[Array], Any]:
-    """Arrays of zeros, and a C array of LiteRT's handles for them."""
-    arrays, handles = [], []
-    for position, shape in enumerate(shapes):
-        kind = _stated_type(signature, side, position)
-        if kind.element_type not in _ELEMENT_TYPES or len(shape) > c_api.MAX_RANK:
-            raise RuntimeError("it has an unusual type or rank")
-        kind.layout = c_api.Layout(len(shape), 0, shape)
-        dtype = np.dtype(_ELEMENT_TYPES[kind.element_type])
-        # The room at the end is for XNNPACK, which reads a little past a tensor.
-        memory = np.zeros(Tensor(dtype, shape).nbytes + 2 * _ALIGNMENT, np.uint8)
-        arrays.append(array := np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT))
-        place = c_void_p(array.ctypes.data), c_size_t(array.nbytes)
-        handles.append(
-            c_api.create(owner, "TensorBuffer", byref(kind), *place, None, source="FromHostMemory")
-        )
-    return arrays, (c_void_p * len(handles))(*handles)
+def _counted(handles: Sequence[c_void_p]) -> tuple[c_size_t, Any]:
+    return c_size_t(len(handles)), (c_void_p * len(handles))(*handles)
+
+
+def _bytes_of(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)

@@ -14,7 +14,7 @@ from nndriver.graph.ir import OMITTED, Graph, Node, Quantization, Tensor
 from nndriver.model.narrow import Encoding
 from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Array, Shape
-from nndriver_litert.traits import LiteRTFile, traits_of
+from nndriver_litert.traits import FileTraits, LiteRTFile
 
 
 class Unsupported(Exception):
@@ -60,7 +60,7 @@ class Exporter:
                     result = self.op("RESHAPE", [result, ints(output.shape)], output)
                 self._indexes[output] = self._index(result)
         self._writer.set_boundary(inputs, [self._index(tensor) for tensor in graph.outputs])
-        return LiteRTFile(self._writer.to_content(), traits_of(self._writer.root))
+        return LiteRTFile(self._writer.to_content(), FileTraits(self._writer.root).of(0))
 
     def op(
         self,

@@ -32,42 +32,54 @@ class Packing(NamedTuple):
     that pack one buffer in different ways would both get the first one's."""
 
 
-def packing_of(root: Any, running: Collection[int]) -> Packing:
-    """`root` is the schema's ModelT, and `running` the positions of some of its subgraphs."""
-    sizes: dict[int, int] = {}
-    packed, expanded, is_cacheable = 0, 0, True
-    uses: defaultdict[int, set[Hashable]] = defaultdict(set)
-    for position, subgraph in enumerate(root.subgraphs):
+class FilePacking:
+    """Looks at every subgraph of a file once, for all of its signatures."""
+
+    def __init__(self, root: Any) -> None:
+        """`root` is the schema's ModelT."""
+        self._root, self._is_cacheable = root, True
+        self._sizes: dict[int, int] = {}
+        self._uses: defaultdict[int, set[Hashable]] = defaultdict(set)
+        self._own = [*map(self._survey, root.subgraphs)]
+        self._is_cacheable &= all(len(each) == 1 for each in self._uses.values())
+        self._uses.clear()
+
+    def of(self, running: Collection[int]) -> Packing:
+        """`running` are the positions of the subgraphs that are to run."""
+        packed, expanded = (sum(self._own[at][part] for at in running) for part in range(2))
+        sizes = self._sizes.values()
+        return Packing(packed, sum(sizes), max(sizes, default=0), expanded, self._is_cacheable)
+
+    def _survey(self, subgraph: Any) -> tuple[int, int]:
+        """The subgraph's packed bytes and its expanded bytes."""
         tensors, varying = subgraph.tensors or (), computed_from_inputs(subgraph)
+        packed = expanded = 0
         # For each computed constant, the stored tensor that it is an expansion of, if any.
         origins: dict[int, int | None] = {}
         for operator in subgraph.operators or ():
-            name, inputs = operator_name(root, operator), integers(operator.inputs)
+            name, inputs = operator_name(self._root, operator), integers(operator.inputs)
             constants = [index for index in integers(operator.outputs) if index not in varying]
             if constants and inputs and name in ("DEQUANTIZE", "DENSIFY"):
                 origins.update(dict.fromkeys(constants, origins.get(inputs[0], inputs[0])))
                 source = tensors[inputs[0]]
-                if position in running and (name == "DENSIFY" or type_name(source) != "FLOAT16"):
-                    expanded += 4 * math.prod(integers(source.shape))
-                is_cacheable &= name != "DENSIFY"
-            else:
+                if name == "DENSIFY" or type_name(source) != "FLOAT16":
+                    expanded += 4 * max(math.prod(integers(source.shape)), 0)
+                self._is_cacheable &= name != "DENSIFY"
+            elif constants:
                 origins.update(dict.fromkeys(constants))
             if name not in LAYERS or len(inputs) < 2 or inputs[1] in varying:
                 continue
             stored = [origins.get(index, index) for index in inputs if index >= 0]
-            if None in stored:
-                is_cacheable = False
+            self._is_cacheable &= None not in stored
             origin = origins.get(inputs[1])
             weights = tensors[inputs[1] if origin is None else origin]
             involved = [i for i in (*stored, *integers(operator.outputs)) if i is not None]
             use = _use(name, operator, weights, [tensors[index] for index in involved])
-            uses[weights.buffer].add((use, _blocks(weights, tensors)))
+            self._uses[weights.buffer].add((use, _blocks(weights, tensors)))
             bits = _BITS.get(type_name(tensors[inputs[1]]), 8)
-            size = sizes[weights.buffer] = max(math.prod(integers(weights.shape)), 0) * bits // 8
-            packed += size * (position in running)
-    is_cacheable &= all(len(each) == 1 for each in uses.values())
-    largest = max(sizes.values(), default=0)
-    return Packing(packed, sum(sizes.values()), largest, max(expanded, 0), is_cacheable)
+            self._sizes[weights.buffer] = max(math.prod(integers(weights.shape)), 0) * bits // 8
+            packed += self._sizes[weights.buffer]
+        return packed, expanded
 
 
 def _use(name: str, operator: Any, weights: Any, tensors: list[Any]) -> Hashable:

@@ -9,7 +9,7 @@ from typing import Any, Self
 from nndriver.formats.tflite.dataflow import computed_from_inputs, has_folded_output
 from nndriver.formats.tflite.reader import integers, operator_name, text, type_name
 from nndriver.model.content import Content
-from nndriver_litert.packing import LAYERS, Packing, packing_of
+from nndriver_litert.packing import LAYERS, FilePacking, Packing
 
 LARGE_WEIGHTS_BYTES = 2**24
 """From here on, packing takes some 20 ms, and a copy for each session is too costly."""
@@ -67,8 +67,21 @@ class LiteRTFile:
     traits: Traits
 
 
-def traits_of(root: Any, subgraph: int = 0) -> Traits:
-    """`root` is the schema's ModelT."""
+class FileTraits:
+    """The traits of each subgraph of one file, worked out when first needed."""
+
+    def __init__(self, root: Any) -> None:
+        """`root` is the schema's ModelT."""
+        self._root, self._packing = root, FilePacking(root)
+        self._known: dict[int, Traits] = {}
+
+    def of(self, subgraph: int) -> Traits:
+        if subgraph not in self._known:
+            self._known[subgraph] = _traits_of(self._root, subgraph, self._packing)
+        return self._known[subgraph]
+
+
+def _traits_of(root: Any, subgraph: int, file_packing: FilePacking) -> Traits:
     reached, main = _reached(root, subgraph), root.subgraphs[subgraph]
     names = _operator_names(root, reached)
     others = {*range(len(root.subgraphs))} - reached
@@ -81,7 +94,7 @@ def traits_of(root: Any, subgraph: int = 0) -> Traits:
         main, lambda operator: operator_name(root, operator) not in _READ_ONLY_SHAPES
     ).difference(integers(main.inputs))
     folding = {index for index in reached if has_folded_output(root.subgraphs[index])}
-    packing = packing_of(root, reached)
+    packing = file_packing.of(reached)
     return Traits(
         subgraph=subgraph,
         inputs=integers(main.inputs),

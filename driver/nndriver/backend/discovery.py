@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 
 from nndriver.backend.contract import Backend
 from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
@@ -21,9 +21,9 @@ class Survey:
     """For each backend that cannot start, why, and what would fix it."""
 
 
-def _start(name: str) -> Backend:
+def _start(name: str, points: EntryPoints) -> Backend:
     try:
-        backend: Backend = entry_points(group=_GROUP)[name].load()()
+        backend: Backend = points[name].load()()
     except Exception as error:
         message = f"the {name} backend is unavailable: {as_driver_error(error)}"
         raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message) from error
@@ -31,10 +31,10 @@ def _start(name: str) -> Backend:
 
 
 def survey() -> Survey:
-    available, missing = {}, {}
-    for name in sorted(entry_points(group=_GROUP).names):
+    available, missing, points = {}, {}, entry_points(group=_GROUP)
+    for name in sorted(points.names):
         try:
-            available[name] = _start(name)
+            available[name] = _start(name, points)
         except DriverError as error:
             missing[name] = error.message
     return Survey(dict(sorted(available.items(), key=lambda item: item[1].preference)), missing)
@@ -49,8 +49,9 @@ def start_backends(compute: str | Sequence[str] | None) -> Backends:
         return found
     names = [name.strip() for name in compute.split(",")] if isinstance(compute, str) else compute
     names = [_ARM_NN_NAMES.get(name, name) for name in names]
-    known = sorted(entry_points(group=_GROUP).names)
+    points = entry_points(group=_GROUP)
+    known = sorted(points.names)
     require(names, f"compute names no backend; there are {', '.join(known)}")
     for name in names:
         require(name in known, f"unknown backend {name!r}; there are {', '.join(known)}")
-    return {name: _start(name) for name in dict.fromkeys(names)}
+    return {name: _start(name, points) for name in dict.fromkeys(names)}

@@ -43,13 +43,18 @@ def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None
         raise
     except DriverError:
         return None
+    quantized = {index for index, each in enumerate(subgraph.operands) if each.type.is_quantized}
     for each in subgraph.operations:
         most = _MAX_MOVED_RANK if each.type in _ONLY_MOVE else _MAX_RANK
         # A scalar's shape is an empty vector, which is no empty tensor to a kernel.
         inputs = each.inputs[:1] if each.type == "RESHAPE" else each.inputs
-        present = [i for i in inputs + each.outputs if facts.shapes[i] is not None]
-        tensors = [tensor_for(subgraph.operands[i], facts.shapes[i] or ()) for i in present]
-        if any(len(x.shape) > most for x in tensors) or not are_ordinary(each.type, tensors):
+        shapes_of = {i: x for i in inputs + each.outputs if (x := facts.shapes[i]) is not None}
+        if any(len(shape) > most or 0 in shape for shape in shapes_of.values()):
+            return None
+        scaled = [
+            tensor_for(subgraph.operands[i], x) for i, x in shapes_of.items() if i in quantized
+        ]
+        if scaled and not are_ordinary(each.type, scaled):
             return None
 
     def size(index: int) -> int:

@@ -11,8 +11,9 @@ from nndriver.formats.tflite.reader import TfliteFile
 from nndriver.graph.ir import Tensor
 from nndriver.model.content import content_of
 from nndriver_litert import LiteRTBackend, c_api, sandbox
+from nndriver_litert.buffers import Port
 from nndriver_litert.session import InterpreterSession
-from nndriver_litert.traits import LiteRTFile, traits_of
+from nndriver_litert.traits import FileTraits, LiteRTFile
 from tests.backends.litert.test_large_weights import dense, memfd_sizes
 from tests.support.decoders import ROW, sign, summing
 from tests.support.models import assert_agree, noise
@@ -94,7 +95,7 @@ def test_a_signature_that_would_crash_litert_spoils_no_other(device, monkeypatch
         return dense(n, n.input((1, 32)), weights)
 
     content = content_of(file_of(bad=crashing, good=layers_on({}, 1, 4)))
-    bad = LiteRTFile(content, traits_of(TfliteFile(content).root))
+    bad = LiteRTFile(content, FileTraits(TfliteFile(content).root).of(0))
     with pytest.raises(sandbox.Crash):
         sandbox.try_in_sandbox(bad, [Tensor(np.dtype(np.float32), (1, 32))])
     monkeypatch.setattr(sandbox, "_Process", None)
@@ -125,6 +126,19 @@ def test_the_interpreter_is_not_set_on_a_file_with_other_signatures(device, monk
     monkeypatch.setattr(sandbox, "_Process", None)
     for signature in "ab":
         assert run_whole(device, content, signature, ROW).tolist() == [[-1, -2, -3]]
+
+
+def test_large_outputs_go_back_in_uncopied_and_stay_as_they_were(device, monkeypatch):
+    width = 2**15
+    prepared, x = device.prepare(summing("fill", width=width)), noise((1, width))
+    totals = [prepared.execute([x, x])[0]]
+    totals.append(prepared.execute([totals[0][:, ::-1], totals[0]])[0])
+    fresh = device.prepare(summing("step", width=width))
+    monkeypatch.setattr(Port, "_own", property(lambda port: pytest.fail("it was copied")))
+    for _ in range(2):
+        totals.append(fresh.execute([totals[-1], totals[0], totals[0]])[2])
+    second = 11 * x + 110 * x[:, ::-1]
+    assert_agree(totals, [11 * x, second, second + 11 * x, second + 22 * x])
 
 
 def test_a_later_signature_runs_in_a_sandbox_where_it_must(device):
