@@ -21,11 +21,13 @@ from nndriver.errors import DriverError, only_driver_errors
 from nndriver.formats.model import Model
 from nndriver.graph.validation import ValidSubgraph, validate
 from nndriver.interface import Inputs
+from nndriver.model.narrow import widen
 from nndriver.model.subgraph import Operand, Subgraph
 from nndriver.model.types import Array, Lifetime, OperandType
 from nndriver.operators import recurrent
 
 _FLOAT32_ERROR, _FLOAT16_ERROR, _HYBRID_ERROR = 1e-4, 5 * 2**-10, 2e-2
+_DEVIATIONS = 6
 _STEPPED = ("ROUND", "FLOOR", "CEIL", "FLOOR_DIV", "FLOOR_MOD", "TFLITE_DETECTION_POSTPROCESS")
 _UNUSED = Operand(OperandType.TENSOR_FLOAT32, None, Lifetime.TEMPORARY_VARIABLE)
 
@@ -262,10 +264,29 @@ class Verifier:
                 for p in positions
                 for i in self._main.operations[p].outputs
             )
-            return (
-                _HYBRID_ERROR if "hybrid" in kinds else _FLOAT16_ERROR if halves else _FLOAT32_ERROR
-            )
+            if "hybrid" in kinds:
+                return max(_HYBRID_ERROR, self._rounding_error(positions[0]))
+            return _FLOAT16_ERROR if halves else _FLOAT32_ERROR
         return 1 if output.type.is_quantized and not exact else 0
+
+    def _rounding_error(self, position: int) -> float:
+        """What rounding a product's data to 8 bits can add. One outlier coarsens its whole row."""
+        operation = self._main.operations[position]
+        if operation.type != "WEIGHT_ONLY_FULLY_CONNECTED":
+            return 0.0
+        facts, result = self._valid.constants(), self._values[operation.outputs[0]]
+        facts.learn({i: self._values[i] for i in operation.inputs if i in self._values})
+        data = facts.values.get(operation.inputs[0])
+        options = getattr(self._valid.resolve(position, facts), "attributes", None)
+        if data is None or result is None or not (options and options.may_round_data):
+            return 0.0
+        stored = (facts.values.get(index, np.zeros(0)) for index in operation.inputs[1:4])
+        weights = widen(options.encoding, options.depth, *stored)
+        step = (data.max(initial=0) - data.min(initial=0)) / 255
+        # Each element's error is uniform within a step, and an output is their weighted sum.
+        deviation = step / math.sqrt(12) * np.linalg.norm(weights, axis=1).max()
+        bound = _DEVIATIONS * float(deviation) / max(_magnitude(result), 1e-30)
+        return bound if math.isfinite(bound) else 0.0
 
     def _kind(self, position: int) -> str:
         """How the operation passes on a small error in its inputs."""
