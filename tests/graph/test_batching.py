@@ -95,6 +95,16 @@ INDEPENDENT = {
     "resize": lambda b, x: b.op("RESIZE_BILINEAR", x, 5, 7),
     "nearest": lambda b, x: b.op("RESIZE_NEAREST_NEIGHBOR", x, 5, 7, False),
     "argmax": lambda b, x: b.op("ARGMAX", x, 2, to=(I32,)),
+    "norm": lambda b, x: b.op("LAYER_NORM", x, weights(b, 2), weights(b, 2), 0.1),
+    "shared mask": lambda b, x: b.op("ATTENTION", x, x, x, weights(b, 1, 6, 4, 4), 0.5),
+    "own mask": lambda b, x: b.op(
+        "ATTENTION",
+        x,
+        x,
+        x,
+        b.op("SLICE", b.op("RESHAPE", x, [1, 3, 4, 4]), [0] * 4, [1, 1, 4, 4]),
+        0.5,
+    ),
     "product": lambda b, x: b.op("BATCH_MATMUL", x, x, False, True),
     **{
         each.__name__: each
@@ -118,6 +128,12 @@ MIXING = {
     "ADD": lambda b, x: b.op("ADD", x, b.op("TRANSPOSE", x, [1, 0, 2, 3]), NONE),
     "MUL": lambda b, x: b.op("MUL", x, weights(b, 3, 1, 1, 1), NONE),
     "CONV_2D": lambda b, x: b.op("CONV_2D", x, x, weights(b, 1), SAME, 1, 1, NONE),
+    "RMS_NORM": lambda b, x: b.op(
+        "RMS_NORM", b.op("TRANSPOSE", x, [1, 2, 3, 0]), weights(b, 1), 0.1
+    ),
+    "ATTENTION": lambda b, x: b.op(
+        "ATTENTION", *[b.op("TRANSPOSE", x, [1, 0, 2, 3])] * 3, weights(b, 1, 1, 1, 1), 0.5
+    ),
     "CAST": lambda b, x: b.op("CAST", b.op("SHAPE", x, to=(I32,)), to=(F32,)),
 }
 

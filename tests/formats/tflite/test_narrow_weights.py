@@ -195,6 +195,17 @@ def test_a_layer_with_a_scheme_of_its_own_is_left_to_litert():
     assert types_of(nndriver.Model.from_tflite(net.to_bytes(result))) == ["tflite:FULLY_CONNECTED"]
 
 
+@pytest.mark.parametrize("use", [matmul, gather])
+def test_rows_of_a_batch(reference, use):
+    content, (x,), expected = built(use, Form("INT4", "block"))
+    shapes = [(1, *x.shape[1:])]
+    model = nndriver.with_batch(
+        nndriver.Model.from_tflite(content, input_shapes=shapes), 2 * len(x)
+    )
+    outputs = reference.prepare(model).execute([np.concatenate([x, x[::-1]])])
+    assert_agree(outputs, [np.concatenate([expected, expected[::-1]])])
+
+
 def test_an_index_out_of_range_fails_the_run(reference):
     prepared = reference.prepare(nndriver.Model.from_tflite(built(lookup, Form("INT4"))[0]))
     with refused("an index is out of range"):
