@@ -68,3 +68,12 @@ def test_blocks_that_live_together_do_not_overlap(rows):
 
 def test_a_chain_needs_two_slots():
     assert set(plan_arena([Block(1024, step, step + 1) for step in range(9)])) == {0, 1024}
+
+
+def test_a_result_that_branches_and_meets_again_is_an_epilogue(opencl, reference):
+    def swish(x):
+        return b.op("MUL", x, b.op("LOGISTIC", x), NONE)
+
+    b = Builder()
+    x = swish(conv(b, swish(depthwise(b, b.input([1, 5, 4, 8]), 8)), 8, 6))
+    assert assert_matches_reference(opencl, reference, b.model(x)) == 1
