@@ -116,11 +116,14 @@ def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
     else:
         weight_source = _quad_function(writer, node, layout, weights, "channel", window=None)
 
+    local_arrays = {"tile": ("long4", ceil_div(layout.local_bytes, 32))}
+    if shape.operands is Operands.SPLIT:
+        local_arrays["exponents"] = ("int", layout.tiling.pixels)
     kernel = writer.finish(
         "convolution",
         layout.groups,
         layout.group_size,
-        {"tile": ("long4", ceil_div(layout.local_bytes, 32))},
+        local_arrays,
         shape=shape,
         tiling=layout.tiling,
         layout=layout,
@@ -136,7 +139,6 @@ def convolution_kernel(writer: KernelWriter, node: Node) -> Kernel:
         packing=packing,
         narrow=matrix,
         split=narrow.splitter(writer) if shape.operands is Operands.SPLIT else None,
-        split_scales=(narrow.SPLIT_DOWN, narrow.SPLIT_UP),
         output_type=value_type(writer.group.output, 4),
         **_finisher_and_storer(writer, node, bias, scales),
     )

@@ -11,8 +11,6 @@ from nndriver_opencl.kernels.syntax import ceil_div, coordinates, vector
 from nndriver_opencl.kernels.writer import KernelWriter, Target
 
 PRODUCT, GATHER = "WEIGHT_ONLY_FULLY_CONNECTED", "WEIGHT_ONLY_GATHER"
-SPLIT_DOWN, SPLIT_UP = 64, 2048
-"""A float that is split is divided by the first, and its remainder multiplied by the second."""
 _SIGN_BITS = {8: 0x80, 4: 0x88, 2: 0xAA}
 
 
@@ -36,9 +34,8 @@ def splits_its_input(node: Node, target: Target) -> bool:
 
 
 def splitter(writer: KernelWriter) -> str:
-    """A function from the bits of four floats to their eight halves."""
-    body = writer.render("split", down=SPLIT_DOWN, up=SPLIT_UP)
-    return writer.function("split", "int4", "int4 bits", body)
+    """A function from the bits of four floats, and the exponent of their row, to eight halves."""
+    return writer.function("split", "int4", "int4 bits, int exponent", writer.render("split"))
 
 
 class NarrowMatrix:

@@ -71,16 +71,17 @@ def test_narrow_weights_on_tensor_cores(opencl_backend, force_tiling, name):
 @pytest.mark.parametrize(("encoding", "is_stored"), [(Encoding.INT8, True), (Encoding.INT4, False)])
 @on_tensor_cores
 def test_tensor_cores_keep_float32_inputs_whole(opencl_backend, force_tiling, encoding, is_stored):
-    force_tiling(Tiling(2, 4, 8, 1, 1, True))
+    force_tiling(Tiling(2, 4, 8, 1, 1, True) if is_stored else Tiling(4, 8, 8, 2, 1, True))
     matrix, x = Matrix(encoding, 37, 204), noise((19, 204))
     graph = graph_of(
         lambda n, x: [matrix.times(n, x if is_stored else n.apply("NEG", x))], floats(*x.shape)
     )
     workload, judge = opencl_backend.compile(graph), ReferenceBackend().compile(graph)
     assert "mma_halves(w" in workload.loaded.plan.launches[0].source
-    for magnitude in (1e-3, 1, 5e5):
-        inputs = [x * np.float32(magnitude)]
-        assert_agree(workload.run(inputs), judge.run(inputs))
+    x *= np.logspace(-30, 30, len(x), dtype=np.float32)[:, None]
+    x[3], x[5, 7], x[6, 200], x[8, 0], x[9, 1] = 0, np.inf, -np.inf, np.nan, 1e6
+    (rows,), (wanted,) = workload.run([x]), judge.run([x])
+    assert_agree(rows, wanted)  # Each row at its own magnitude.
 
 
 def test_a_long_sum_takes_several_rounds_of_loads(opencl_backend, change_hardware):

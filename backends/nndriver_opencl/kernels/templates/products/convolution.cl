@@ -77,7 +77,7 @@ for (uint turn = 0; turn < {{ layout.gathers }}; ++turn) {
 {{ gather }}(TENSORS, min(first_pixel + row, last_pixel - {{ layout.run - 1 }}), {{ chunk }} * {{ layout.chunk_units }} + unit{{ target }})
 {%- endmacro %}
 {% set place = "rows[row * %d + unit]" % layout.row_units %}
-{% macro into_tile(value) %}{{ place }} = {{ "%s(TENSORS, %s)" % (split, value) if split else value }}{{ " ^ (int)0x80808080" if flips_signs }}{% endmacro %}
+{% macro into_tile(value) %}{{ place }} = {{ "%s(TENSORS, %s, exponents[row])" % (split, value) if split else value }}{{ " ^ (int)0x80808080" if flips_signs }}{% endmacro %}
 {% macro row_of(each) %}
 {% if tiling.tensor_cores %}({{ each }} / 2 * {{ tiling.pixel_threads }} + pixel_thread) * 2 + {{ each }} % 2
 {%- else %}{{ each }} * {{ tiling.pixel_threads }} + pixel_thread{% endif %}
@@ -115,6 +115,9 @@ if ({{ multiplies }}) {
 {% if layout.gathers_ahead %}
 {{ unit_type }} staged[{{ layout.gathers }}] = {0};
 {{ for_each_unit("staged[turn] = " ~ gathered(0), layout.gathers) }}
+{% endif %}
+{% if split %}
+{% include "row_exponents.cl" %}
 {% endif %}
 
 #pragma unroll 1
@@ -164,7 +167,7 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
 for (uint each = 0; each < {{ pixels }}; ++each) {
 {% for quad in range(quads) %}
 {% if split %}
-    sums[each][{{ quad }}] *= {{ split_scales[0] }};
+    sums[each][{{ quad }}] *= as_float((exponents[{{ row_of("each") }}] - 14) << 23);
 {% endif %}
 {% if weight_zero %}
     sums[each][{{ quad }}] -= SETTING({{ weight_zero }}) * row_sums[each];

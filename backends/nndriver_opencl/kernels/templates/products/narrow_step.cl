@@ -31,7 +31,7 @@ const uint term = {{ first_term(step) }};
         "as_float4(own[%d])" % (cells + scaled), "as_float4(own[%d])" % cells if scaled else none) }};
 {% endfor %}
 {% for term in range(4) if split %}
-    const float4 v{{ term + 4 }} = v{{ term }} * (1.0f / {{ split_scales[1] }});
+    const float4 v{{ term + 4 }} = v{{ term }};
 {% endfor %}
 {% for load in range(4) %}
 {% if tiling.tensor_cores %}

@@ -1,6 +1,5 @@
-{# Four floats as eight halves: each float's leading bits, and then what those leave of it. Both are
-   scaled, so that the pair keeps 22 bits of a magnitude from 0.004 to 4 million, and below that is
-   within 1e-9. #}
-const float4 x = as_float4(bits) * (1.0f / {{ down }});
+{# Four floats as eight halves: each float's leading bits, and then what those leave of it. The row
+   is scaled by a power of two that brings its largest finite element to between 2^14 and 2^15. #}
+const float4 x = as_float4(bits) * as_float((268 - exponent) << 23);
 const int2 leading = to_half4(x);
-return (int4)(leading, to_half4((x - from_half4(leading)) * {{ up }}));
+return (int4)(leading, to_half4(select((float4)0, x - from_half4(leading), isfinite(x))));
