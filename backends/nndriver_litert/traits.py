@@ -127,7 +127,9 @@ def _reached(root: Any, start: int) -> set[int]:
         reached.add(index)
         for operator in root.subgraphs[index].operators or ():
             for options in filter(None, (operator.builtinOptions, operator.builtinOptions2)):
-                waiting += [v for name, v in vars(options).items() if "subgraph" in name.lower()]
+                for name, value in vars(options).items():
+                    if "subgraph" in name.lower():  # STABLEHLO_CASE has a list of them.
+                        waiting += [value] if isinstance(value, int) else integers(value)
     return reached
 
 

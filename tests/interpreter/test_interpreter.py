@@ -182,6 +182,17 @@ def test_the_same_script(make, script):
     assert_same(list(script(make)), list(script(peer)))
 
 
+def test_shapes_that_do_not_fit_fail_in_a_run_if_they_are_the_file_s_and_otherwise_at_once():
+    content, inputs = built(lambda n: n.binary("ADD", n.input((2,)), [1.0, 2, 3]))
+    interpreter = nndriver.Interpreter(model_content=content)
+    interpreter.allocate_tensors()
+    with pytest.raises(RuntimeError, match="ADD"):
+        run(interpreter, *inputs)
+    interpreter.resize_tensor_input(0, [4])
+    with pytest.raises(RuntimeError, match="ADD"):
+        interpreter.allocate_tensors()
+
+
 def test_its_failures_are_driver_errors_too():
     with pytest.raises(nndriver.DriverError, match="allocate_tensors"):
         nndriver.Interpreter(DIGITS).invoke()

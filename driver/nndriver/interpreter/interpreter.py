@@ -45,16 +45,22 @@ class _Engine:
             self.file = TfliteFile(content, shared=True)
             self.tensors = [Tensors(self.file, i) for i in range(len(self.file.root.subgraphs))]
         names = {each.subgraph: name for name, each in self.file.signatures.items()}
+        stated = [each.input_shapes() for each in self.tensors]
         self._streams: dict[int, Stream] = {}
         self._refusals: dict[int, DriverError] = {}
-        """For subgraphs that cannot run at their placeholder shapes: why not."""
+        """For subgraphs that cannot run at the shapes that the file states: why not."""
 
         @lru_cache(_PREPARED_MODELS)
-        def prepare(subgraph: int, shapes: tuple[Shape, ...]) -> PreparedModel:
+        def prepare(subgraph: int, shapes: tuple[Shape, ...]) -> PreparedModel | DriverError:
+            """Gives the error if the file's own shapes may be at fault, and raises any other."""
             signature = names[subgraph] if subgraph else None
-            return device.prepare(
-                Model.from_tflite(content, signature=signature, input_shapes=shapes)
-            )
+            model = Model.from_tflite(content, signature=signature, input_shapes=shapes)
+            try:
+                return device.prepare(model)
+            except DriverError as error:
+                if error.status is ErrorStatus.INVALID_ARGUMENT and shapes == stated[subgraph]:
+                    return detached(error)
+                raise
 
         self._prepare = prepare
 
@@ -64,13 +70,10 @@ class _Engine:
             return
         self._refusals.pop(subgraph, None)
         with raised_as(DriverRuntimeError):
-            try:
-                prepared = self._prepare(subgraph, tuple(tensors.shapes[i] for i in tensors.inputs))
-            except DriverError as error:
-                # Scripts allocate before they resize, and LiteRT finds some misfits only in a run.
-                if error.status is not ErrorStatus.INVALID_ARGUMENT or not tensors.has_placeholders:
-                    raise
-                self._refusals[subgraph] = detached(error)
+            prepared = self._prepare(subgraph, tensors.input_shapes())
+            # Scripts allocate before they resize, and LiteRT lets placeholder shapes pass.
+            if isinstance(prepared, DriverError):
+                self._refusals[subgraph] = prepared
                 return tensors.allocate()
             was_allocated = subgraph in self._streams
             self._streams[subgraph] = prepared.stream(next(iter(self._streams.values()), None))

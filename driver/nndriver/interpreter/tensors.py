@@ -28,14 +28,8 @@ class Tensors:
         self._borrowed: set[int] = set()
         """Buffers that the caller of a signature has too. Copies of caches would slow each step."""
 
-    @property
-    def has_placeholders(self) -> bool:
-        """Whether an input with a free extent still has the shape that the file states."""
-        tables = ((self._tables[index], self.shapes[index]) for index in self.inputs)
-        return any(
-            UNKNOWN in integers(table.shapeSignature) and shape == integers(table.shape)
-            for table, shape in tables
-        )
+    def input_shapes(self) -> tuple[Shape, ...]:
+        return tuple(self.shapes[index] for index in self.inputs)
 
     def details(self, index: int) -> dict[str, Any]:
         table = self._table(index)
