@@ -17,13 +17,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from nndriver.client.transports.slots import TRIM_SECONDS
 from tests.soak.client import KINDS, PATIENCE, Client
-from tests.soak.growth import Trend, footprint
+from tests.soak.growth import DESCRIPTORS, Trend, footprint
 from tests.soak.service import started
 
 _SAMPLE_SECONDS = 0.1
 _WARM_UP_SHARE = 4  # Such a fraction more goes first, to meet the rarer batches and overlaps.
 _LEAST_JUDGED = 50_000  # With fewer requests, pools and caches are still filling after a quarter.
+_REST_SECONDS = 3 * TRIM_SECONDS + 1
+"""Descriptors are counted after such a pause, since under load they follow the calls in flight."""
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -48,37 +51,48 @@ class Load:
         return self._failures.value + sum(each.exitcode != 0 for each in self.processes)
 
     def progress(self):
-        """Starts them, and gives the share that is done, again and again."""
+        """Starts them, and gives the quarter and whether all rest at its end, again and again."""
         for each in self.processes:
             each.start()
-        self._together.wait(PATIENCE)
-        last, moved = 0, time.monotonic()
-        while (done := sum(self._counts[:])) < self._requests:
-            if done > last:
-                last, moved = done, time.monotonic()
-            elif time.monotonic() > moved + PATIENCE:
-                sys.exit(f"no answer for {PATIENCE} s, after {done} requests")
-            yield done / self._requests
-            time.sleep(_SAMPLE_SECONDS)
+        for quarter in range(4):
+            self._together.wait(PATIENCE)
+            last, moved = 0, time.monotonic()
+            while (done := sum(self._counts[:])) < self._goal(quarter):
+                if done > last:
+                    last, moved = done, time.monotonic()
+                elif time.monotonic() > moved + PATIENCE:
+                    sys.exit(f"no answer for {PATIENCE} s, after {done} requests")
+                yield quarter, False
+                time.sleep(_SAMPLE_SECONDS)
+            self._together.wait(PATIENCE)
+            yield quarter, True
         self._together.wait(PATIENCE)
         for each in self.processes:
             each.join(PATIENCE)
 
+    def _goal(self, quarter):
+        return self._requests * (quarter + 1) // 4
+
     def _work(self, seed):
         client, weights = Client(self._address, seed), np.array([KINDS[x] for x in self._kinds])
-        self._together.wait()
-        while sum(self._counts[:]) < self._requests:
-            index, count = client.random.choice(len(weights), p=weights / weights.sum()), 1
-            try:
-                count = getattr(client, self._kinds[index])()
-            except Exception:
-                with self._failures.get_lock():
-                    self._failures.value += 1
-                    if self._failures.value <= 5:
-                        traceback.print_exc()
-            with self._counts.get_lock():
-                self._counts[index] += count
+        for quarter in range(4):
+            self._together.wait()
+            while sum(self._counts[:]) < self._goal(quarter):
+                self._do(client, client.random.choice(len(weights), p=weights / weights.sum()))
+            self._together.wait()
         self._together.wait()  # So that the last sample finds every process.
+
+    def _do(self, client, index):
+        count = 1
+        try:
+            count = getattr(client, self._kinds[index])()
+        except Exception:
+            with self._failures.get_lock():
+                self._failures.value += 1
+                if self._failures.value <= 5:
+                    traceback.print_exc()
+        with self._counts.get_lock():
+            self._counts[index] += count
 
 
 def main(
@@ -101,10 +115,14 @@ def main(
 
         load, samples = Load(address, clients, kinds, requests, 2 * seed + 1), defaultdict(list)
         start = time.monotonic()
-        for done in load.progress():
+        for quarter, is_resting in load.progress():
             groups["clients"] = [each.pid for each in load.processes]
+            if is_resting and requests >= _LEAST_JUDGED:
+                time.sleep(_REST_SECONDS)
             for name, members in groups.items():
-                samples[name].append((done, footprint(members)))
+                for measure, amount in footprint(members).items():
+                    if is_resting or measure != DESCRIPTORS:
+                        samples[name, measure].append((quarter, amount))
         seconds = time.monotonic() - start
 
         after = service.descriptors_at_rest()
@@ -113,15 +131,13 @@ def main(
 
     failures = warm_up.failures + load.failures
     verdicts = [failures == 0, restarts == 0, after <= before, service.process.returncode == 0]
-    table = Table("", "median of", "quarter 1", "2", "3", "4", "", box=box.SIMPLE)
-    for name, series in samples.items():
-        for trend in (Trend.of(measure, series) for measure in series[0][1]):
-            verdict = ""
-            if requests >= _LEAST_JUDGED:
-                verdicts.append(trend.is_flat(clients))
-                verdict = "flat" if verdicts[-1] else "GROWS"
-            figures = (f"{round(each, 1):g}" for each in trend.quarters)
-            table.add_row(name, trend.measure, *figures, verdict)
+    table = Table("", "", "quarter 1", "2", "3", "4", "", box=box.SIMPLE)
+    for (name, measure), series in samples.items():
+        trend, verdict = Trend.of(measure, series), ""
+        if requests >= _LEAST_JUDGED:
+            verdicts.append(trend.is_flat(clients))
+            verdict = "flat" if verdicts[-1] else "GROWS"
+        table.add_row(name, measure, *(f"{round(each, 1):g}" for each in trend.quarters), verdict)
     Console().print(table)
     print(*(f"{count:7} {kind}" for kind, count in load.counts.items()), sep="\n")
     print(f"{sum(load.counts.values()):7} requests from {clients} clients in {seconds:.0f} s")

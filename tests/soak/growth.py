@@ -26,8 +26,8 @@ class Trend:
 
     @classmethod
     def of(cls, measure, samples):
-        """Each sample is the share of the requests that were done, and a footprint."""
-        parts = ([x[measure] for done, x in samples if int(4 * done) == n] for n in range(4))
+        """Each sample is a quarter's number and an amount."""
+        parts = ([amount for quarter, amount in samples if quarter == n] for n in range(4))
         return cls(measure, [*map(statistics.median, parts)])
 
     def is_flat(self, clients):
