@@ -1,7 +1,7 @@
 """Encoders and decoders on one backend, host array to host array, with their outputs checked.
 
-    python benchmarks/transformers.py FOLDER
-    python benchmarks/transformers.py minilm_f32.tflite smollm2_int8.tflite --kernels
+    python benchmarks/transformer_speed.py FOLDER
+    python benchmarks/transformer_speed.py minilm_f32.tflite smollm2_int8.tflite --kernels
 
 A file with the signature `decode` is a decoder, whose caches stay on the device in a stream. Each
 row is printed as soon as it is known. The exit status is 1 if an output was wrong or a row failed.
