@@ -113,13 +113,17 @@ class SignatureRunner:
         signature = self._signature
         if inputs.keys() != signature.inputs.keys():
             raise value_error(f"the signature takes {list(signature.inputs)}, not {sorted(inputs)}")
-        for name, value in inputs.items():
-            self._tensors.resize(signature.inputs[name], np.shape(value), strict=False)
-        self._engine.allocate(signature.subgraph)
-        for name, value in inputs.items():
-            self._tensors.write(signature.inputs[name], value, may_borrow=True)
+        tensors = self._tensors
+        values = {signature.inputs[name]: value for name, value in inputs.items()}
+        if not (are_usual := tensors.fit(values)):
+            for index, value in values.items():
+                tensors.resize(index, np.shape(value), strict=False)
+            self._engine.allocate(signature.subgraph)
+        put = tensors.store if are_usual else tensors.write
+        for index, value in values.items():
+            put(index, value, may_borrow=True)
         self._engine.invoke(signature.subgraph)
-        return {name: self._tensors.hand_out(index) for name, index in signature.outputs.items()}
+        return {name: tensors.hand_out(index) for name, index in signature.outputs.items()}
 
     def get_input_details(self) -> dict[str, Details]:
         return {name: self._tensors.details(i) for name, i in self._signature.inputs.items()}

@@ -1,5 +1,6 @@
 """The tensors of one subgraph, as an interpreter shows them to a script."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -80,9 +81,9 @@ class Tensors:
             )
 
     def view(self, index: int) -> Array:
-        table = self._table(index)
         if index in self.buffers:
             return self.buffers[index]
+        table = self._table(index)
         if index in self.inputs + self.outputs:
             raise value_error(f"tensor {index} is unallocated; call allocate_tensors() first")
         if not self._file.has_value(table):
@@ -105,6 +106,20 @@ class Tensors:
         self._borrowed.add(index)
         return buffer
 
+    def fit(self, values: Mapping[int, ArrayLike]) -> bool:
+        """Whether they are all arrays of numbers, with their tensors' present types and shapes."""
+        buffers = self.buffers
+        for index, value in values.items():
+            if type(value) is not np.ndarray or (buffer := buffers.get(index)) is None:
+                return False
+            if (
+                value.shape != buffer.shape
+                or value.dtype != buffer.dtype
+                or value.dtype.kind in "bO"
+            ):
+                return False
+        return bool(buffers)
+
     def write(self, index: int, value: ArrayLike, may_borrow: bool = False) -> None:
         if index not in self.buffers and index not in self.inputs + self.outputs:
             raise value_error(f"Cannot set tensor: {index} is not an input of the model")
@@ -118,6 +133,10 @@ class Tensors:
             raise value_error(
                 f"Cannot set tensor {index}: Dimension mismatch: it is {wanted}, not {found}"
             )
+        self.store(index, array, may_borrow)
+
+    def store(self, index: int, array: Any, may_borrow: bool = False) -> None:
+        """Like `write`, for an array that is known to fit."""
         if may_borrow and array.nbytes >= _LEAST_BORROWED_BYTES:
             self.buffers[index] = array
             self._borrowed.add(index)
