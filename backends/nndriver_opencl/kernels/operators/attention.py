@@ -114,6 +114,7 @@ def attention_kernel(writer: KernelWriter, node: Node) -> Kernel:
     values = {"shape": shape, **_functions(writer, node, shape)}
     tile = None if shape.has_few_queries else best_tile(shape, hardware, writer.target.half)
     if tile is not None:
+        assert not hardware.persistent or tile.group_size == hardware.group_size
         local = {"tile": ("long4", ceil_div(tile.local_bytes, 32))}
         return writer.finish(
             tile.template, tile.groups, tile.group_size, local, tile=tile, **values

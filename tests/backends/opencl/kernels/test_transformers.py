@@ -112,6 +112,13 @@ def attended(backend, queries, keys, depth, value_depth, cap=0.0, half=False):
     return check(backend, graph, inputs).loaded.plan
 
 
+def force_tile(monkeypatch, kind, group_size, *rest):
+    def best_tile(shape, hardware, half):
+        return kind(shape, hardware.group_size if hardware.persistent else group_size, *rest)
+
+    monkeypatch.setattr(attention_kernels, "best_tile", best_tile)
+
+
 @pytest.mark.parametrize(
     ("keys", "depth", "value_depth", "cap", "kernels"), [(5, 12, 136, 2.0, 1), (601, 64, 24, 0, 2)]
 )
@@ -123,16 +130,14 @@ def test_few_queries(opencl_backend, keys, depth, value_depth, cap, kernels):
     ("tile", "value_depth", "parts"), [((64, 8, 4, 3, 2), 44, 1), ((64, 16, 4, 2, 1), 12, 3)]
 )
 def test_tiles_of_queries(opencl_backend, monkeypatch, tile, value_depth, parts):
-    monkeypatch.setattr(attention_kernels, "best_tile", lambda shape, *_: QueryTile(shape, *tile))
+    force_tile(monkeypatch, QueryTile, *tile)
     monkeypatch.setattr(attention_kernels, "key_parts", lambda *_: parts)
     attended(opencl_backend, 29, 70, 20, value_depth, cap=parts - 1)
 
 
 @on_tensor_cores
 def test_attention_on_tensor_cores(opencl_backend, monkeypatch):
-    monkeypatch.setattr(
-        attention_kernels, "best_tile", lambda shape, *_: TensorCoreTile(shape, 64, 4, 16, 4, 16)
-    )
+    force_tile(monkeypatch, TensorCoreTile, 64, 4, 16, 4, 16)
     monkeypatch.setattr(attention_kernels, "key_parts", lambda *_: 2)
     attended(opencl_backend, 70, 150, 36, 12, half=True)
 
