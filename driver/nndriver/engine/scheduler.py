@@ -14,8 +14,8 @@ from typing import Any, Protocol
 
 from nndriver.backend.context import cancelled
 from nndriver.engine.admission import admit
-from nndriver.engine.batch_sizes import BatchSizes
-from nndriver.engine.execution import run_alone, run_batch, run_steps
+from nndriver.engine.batching import gather_steps, run_as_batch
+from nndriver.engine.execution import run_alone, run_steps
 from nndriver.engine.queue import RequestQueue
 from nndriver.engine.request import Request
 from nndriver.engine.rows import join_when_done
@@ -26,7 +26,6 @@ from nndriver.forking import new_lock, notify_after_fork
 IDLE_SECONDS = 2.0
 """After this, a thread with nothing to do ends."""
 _EXPIRY_SECONDS = 0.02
-_FILL_POLL_SECONDS = 50e-6
 _INTERRUPTED_EXIT_SECONDS = 0.5
 
 _Worker = SimpleQueue[None]
@@ -151,6 +150,41 @@ class Scheduler:
                 request.is_cancelled = True
             time.sleep(0.001)
 
+    # A batch that is being gathered sees the queue through the next three methods.
+
+    def take_rows(self, like: Request, most: int) -> Sequence[Request]:
+        self._enqueue_arrivals()
+        with self._lock:
+            if not self._queue.clients:
+                return ()
+            taken = self._queue.take(like, most)
+            self._wake_worker()
+        return taken
+
+    def take_steps(self, like: Request) -> Sequence[Request]:
+        self._enqueue_arrivals()
+        taken = []
+        with self._lock:
+            for request in self._queue.steps_of(like.model):
+                if request.sequence not in self._sequences and request.is_batchable_step:
+                    self._queue.remove(request)
+                    taken.append(self._sequences.setdefault(request.sequence, request))
+            if self._queue.clients:
+                self._wake_worker()
+        return taken
+
+    def put_back(self, requests: list[Request]) -> None:
+        with self._lock:
+            self._queue.put_back(requests)
+            self._wake_worker()
+
+    def _enqueue_arrivals(self) -> None:
+        """The caller wakes a worker for those that it leaves."""
+        if self.source and (arrivals := [*filter(self._admit, self.source.poll())]):
+            with self._lock:
+                for request in arrivals:
+                    self._enqueue(request)
+
     def _admit(self, request: Request) -> bool:
         """False if it is not to be queued: it was refused, or its rows were queued instead."""
         request.arrival_ns, request.while_compiling = perf_counter_ns(), self._compiling
@@ -266,7 +300,7 @@ class Scheduler:
         first = requests[0]
         batches = first.model.batches
         if batches and first.is_batchable and (len(requests) > 1 or batches.running.locked()):
-            requests = self._run_as_batch(requests, batches)
+            requests = run_as_batch(requests, batches, self)
         elif (steps := first.model.steps) and self._begin_steps(first, steps):
             requests = self._run_as_steps(first, steps)
         else:
@@ -317,52 +351,6 @@ class Scheduler:
         worker.get()  # It was woken just too late. That wake-up must not cut its next sleep short.
         return True
 
-    def _run_as_batch(self, requests: list[Request], batches: BatchSizes) -> list[Request]:
-        """Gives those that are done. The others are back in the queue."""
-        try:
-            with batches.filling:
-                rows = self._fill(requests, batches)
-        except DriverError:  # There is no memory for the rows.
-            return self._run_again_alone(requests)
-        try:
-            size = batches.size_for(len(requests))
-            requests, surplus = requests[:size], requests[size:]
-            if surplus:
-                with self._lock:
-                    self._queue.put_back(surplus)
-                    self._wake_worker()
-            batches.last_size = len(requests)
-            has_run = run_batch(requests, batches.executables[size], [x[:size] for x in rows])
-        finally:
-            batches.running.release()
-        batches.return_rows(rows)
-        return requests if has_run else self._run_again_alone(requests)
-
-    def _fill(self, requests: list[Request], batches: BatchSizes) -> list[Any]:
-        """Adds requests, and copies in their rows, until it holds `batches.running`.
-
-        So a batch grows only while the device is busy, and never waits for a request to arrive.
-        """
-        most, source, copied = batches.largest, self.source, 0
-        rows, has_turn = batches.take_rows(most), False
-        while True:
-            has_turn = has_turn or batches.running.acquire(blocking=False)
-            arrivals = [*filter(self._admit, source.poll())] if source else ()
-            with self._lock:
-                for request in arrivals:
-                    self._enqueue(request)
-                if self._queue.clients:
-                    requests += self._queue.take(requests[0], most - len(requests))
-                    self._wake_worker()
-            for row in range(copied, len(requests)):
-                for array, given in zip(rows, requests[row].inputs, strict=True):
-                    array[row] = given[0]
-            if has_turn:
-                return rows
-            if copied == len(requests):
-                has_turn = batches.running.acquire(timeout=_FILL_POLL_SECONDS)
-            copied = len(requests)
-
     def _begin_steps(self, first: Request, steps: StepBatches) -> bool:
         """Whether a stream's step is to be batched with others. It then holds `steps.running`."""
         if not (first.state and first.is_batchable_step):
@@ -379,7 +367,9 @@ class Scheduler:
     def _run_as_steps(self, first: Request, steps: StepBatches) -> list[Request]:
         """Finishes the steps that it takes along, and gives none for the caller to finish."""
         try:
-            requests = self._gather_steps(first, steps)
+            requests = gather_steps(first, steps, self)
+            with self._lock:
+                steps.note_demand(len(requests) + len(self._queue.steps_of(first.model)))
             alone = run_steps(requests, steps)
         finally:
             steps.running.release()
@@ -390,44 +380,6 @@ class Scheduler:
             if request is not first:
                 self._end(request, False)
         return []
-
-    def _gather_steps(self, first: Request, steps: StepBatches) -> list[Request]:
-        """The waiting steps of other streams, and those that come while that is worth a wait."""
-        requests, source, queue = [first], self.source, self._queue
-        latest, waits, has_paid = time.perf_counter(), 0, False
-        while True:
-            arrivals, count = [*filter(self._admit, source.poll())] if source else (), len(requests)
-            with self._lock:
-                for request in arrivals:
-                    self._enqueue(request)
-                for request in queue.steps_of(first.model):
-                    if request.sequence not in self._sequences and request.is_batchable_step:
-                        queue.remove(request)
-                        requests.append(self._sequences.setdefault(request.sequence, request))
-                if queue.clients:
-                    self._wake_worker()
-            if len(requests) > count:
-                latest, has_paid = time.perf_counter(), waits > 0
-            if time.perf_counter() - latest >= steps.wait_seconds(x.state for x in requests):
-                break
-            time.sleep(_FILL_POLL_SECONDS)
-            waits += 1
-        with self._lock:
-            steps.note_demand(len(requests) + len(queue.steps_of(first.model)))
-        if waits and not has_paid:
-            steps.note_vain_wait()
-        return requests
-
-    def _run_again_alone(self, requests: list[Request]) -> list[Request]:
-        """So that only the request at fault fails."""
-        first, *others = requests
-        for request in requests:
-            request.is_batchable = False
-        with self._lock:
-            self._queue.put_back(others)
-            self._wake_worker()
-        run_alone(first)
-        return [first]
 
 
 def _is_quick_on_gpu(request: Request) -> bool:

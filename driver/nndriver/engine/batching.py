@@ -1,0 +1,92 @@
+"""Gathers waiting requests into a batch, for a thread that the scheduler has given a turn."""
+
+import time
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from nndriver.engine.batch_sizes import BatchSizes
+from nndriver.engine.execution import run_alone, run_batch
+from nndriver.engine.request import Request
+from nndriver.engine.step_batches import StepBatches
+from nndriver.errors import DriverError
+
+_POLL_SECONDS = 50e-6
+
+
+class Waiting(Protocol):
+    """The scheduler's queue, as a batch sees it."""
+
+    def take_rows(self, like: Request, most: int) -> Sequence[Request]:
+        """Requests that can share a batch with this one."""
+
+    def take_steps(self, like: Request) -> Sequence[Request]:
+        """The next step of each other stream of its model. Each then has its stream's turn."""
+
+    def put_back(self, requests: list[Request]) -> None:
+        """They were taken and did not run."""
+
+
+def run_as_batch(requests: list[Request], batches: BatchSizes, waiting: Waiting) -> list[Request]:
+    """Gives those that are done. The others are back in the queue."""
+    try:
+        with batches.filling:
+            rows = _fill(requests, batches, waiting)
+    except DriverError:  # There is no memory for the rows.
+        return _run_again_alone(requests, waiting)
+    try:
+        size = batches.size_for(len(requests))
+        requests, surplus = requests[:size], requests[size:]
+        if surplus:
+            waiting.put_back(surplus)
+        batches.last_size = len(requests)
+        has_run = run_batch(requests, batches.executables[size], [x[:size] for x in rows])
+    finally:
+        batches.running.release()
+    batches.return_rows(rows)
+    return requests if has_run else _run_again_alone(requests, waiting)
+
+
+def gather_steps(first: Request, steps: StepBatches, waiting: Waiting) -> list[Request]:
+    """The waiting steps of other streams, and those that come while that is worth a wait."""
+    requests, latest, has_waited, has_paid = [first], time.perf_counter(), False, False
+    while True:
+        if arrived := waiting.take_steps(first):
+            requests += arrived
+            latest, has_paid = time.perf_counter(), has_waited
+        if time.perf_counter() - latest >= steps.wait_seconds(x.state for x in requests):
+            break
+        time.sleep(_POLL_SECONDS)
+        has_waited = True
+    if has_waited and not has_paid:
+        steps.note_vain_wait()
+    return requests
+
+
+def _fill(requests: list[Request], batches: BatchSizes, waiting: Waiting) -> list[Any]:
+    """Adds requests, and copies in their rows, until it holds `batches.running`.
+
+    So a batch grows only while the device is busy, and never waits for a request to arrive.
+    """
+    most, copied = batches.largest, 0
+    rows, has_turn = batches.take_rows(most), False
+    while True:
+        has_turn = has_turn or batches.running.acquire(blocking=False)
+        requests += waiting.take_rows(requests[0], most - len(requests))
+        for row in range(copied, len(requests)):
+            for array, given in zip(rows, requests[row].inputs, strict=True):
+                array[row] = given[0]
+        if has_turn:
+            return rows
+        if copied == len(requests):
+            has_turn = batches.running.acquire(timeout=_POLL_SECONDS)
+        copied = len(requests)
+
+
+def _run_again_alone(requests: list[Request], waiting: Waiting) -> list[Request]:
+    """So that only the request at fault fails."""
+    first, *others = requests
+    for request in requests:
+        request.is_batchable = False
+    waiting.put_back(others)
+    run_alone(first)
+    return [first]
