@@ -14,10 +14,10 @@ demo: .venv/.run opencl
 	$(BIN)/nndriver demo
 
 test: .venv/.test opencl
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 test-shared: .venv/.test opencl
-	$(BIN)/pytest -n auto tests/shared
+	$(BIN)/pytest -n auto --dist worksteal tests/shared
 
 conformance: .venv/.run opencl
 	mkdir -p build
