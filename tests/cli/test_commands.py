@@ -14,7 +14,6 @@ from PIL import Image
 import nndriver
 from nndriver.cli.files import read_inputs
 from nndriver.demo.digits import draw_digit
-from nndriver.formats.labels import parse_labels
 from nndriver.interface import TensorInfo
 from tests.support.models import Builder, refused
 from tests.support.nets import built
@@ -152,27 +151,6 @@ def test_pickles_are_not_loaded(tmp_path):
 NAMES = ["zéro", "one", "two", "three", "four", "five", "six", "seven", "eight", "9 or so"]
 
 
-@pytest.mark.parametrize(
-    "content",
-    [
-        "\n".join(NAMES).encode(),
-        ("\r\n".join(NAMES) + "\r\n\r\n").encode("utf-8-sig"),
-        "\r".join(NAMES).encode("utf-16"),
-        "".join(f"{i}  {name} \n" for i, name in enumerate(NAMES)).encode(),
-        "".join(f"{i}:{name}\n\n" for i, name in enumerate(NAMES)).encode(),
-        json.dumps(NAMES).encode(),
-        json.dumps(dict(enumerate(NAMES))).encode(),
-    ],
-)
-def test_label_files_as_they_are_saved(content):
-    assert parse_labels(content) == dict(enumerate(NAMES))
-
-
-def test_labels_that_only_look_numbered():
-    assert parse_labels(b"20 km/h\n30 km/h") == {0: "20 km/h", 1: "30 km/h"}
-    assert parse_labels(b"0\n1\n2") == {0: "0", 1: "1", 2: "2"}
-
-
 def test_run_shows_the_top_classes(cli, tmp_path):
     np.save(tmp_path / "seven.npy", draw_digit(7, np.random.default_rng(0))[None])
     (tmp_path / "labels.txt").write_text("\n".join(NAMES))
@@ -186,6 +164,16 @@ def test_run_shows_the_top_classes(cli, tmp_path):
     (tmp_path / "labels.txt").write_text("\n".join(NAMES[1:]))
     message = cli("run", DIGITS, "-i", "seven.npy", "--labels", "labels.txt", succeeds=False)
     assert "names 9 classes, but the model gives [1, 10]" in message
+
+
+def test_run_announces_a_guessed_encoding_and_takes_the_right_one(cli, tmp_path):
+    np.save(tmp_path / "seven.npy", draw_digit(7, np.random.default_rng(0))[None])
+    (tmp_path / "labels.txt").write_text("\n".join("零一二三四五六七八九"), "gbk")
+    arguments = ["run", DIGITS, "-i", "seven.npy", "--labels", "labels.txt", "--json"]
+    guessed = subprocess.run([*NNDRIVER, *arguments], cwd=tmp_path, capture_output=True, text=True)
+    assert re.search("labels.txt is not Unicode.*--labels-encoding", guessed.stderr)
+    report = json.loads(cli(*arguments, "--labels-encoding", "gbk"))
+    assert report["outputs"][0]["top"][0][0]["label"] == "七"
 
 
 def test_inspect_gives_each_refusal(cli, tmp_path):

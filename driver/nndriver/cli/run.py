@@ -1,5 +1,6 @@
 """`nndriver run`."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -24,6 +25,10 @@ def run(
         Path | None,
         typer.Option(help="Class names, one to a line.", show_default="those in the model"),
     ] = None,
+    labels_encoding: Annotated[
+        str | None,
+        typer.Option(help="Of labels that are not Unicode, such as cp1252, gbk or shift_jis."),
+    ] = None,
     top: Annotated[int, typer.Option(min=1, help="How many classes to show.")] = 5,
     pixel_range: files.PixelRange = (0.0, 1.0),
     signature: common.Signature = None,
@@ -37,10 +42,10 @@ def run(
     inputs, outputs = inputs or [], outputs or []
     loaded = common.load_unless_named(model, server, signature, batch)
     sources = [*inputs, *([labels] if labels else [])]
-    label_sets = [read_labels(labels)] if labels else []
+    label_sets = [read_labels(labels, warnings.warn, labels_encoding)] if labels else []
     if not isinstance(loaded, str):
         files.check_outputs(outputs, len(loaded.outputs), [model, *sources])
-        label_sets = label_sets or embedded_labels(model)
+        label_sets = label_sets or embedded_labels(model, warnings.warn, labels_encoding)
     with common.open_or_connect(compute, server) as device:
         prepared = common.prepare(device, loaded, half)
         if isinstance(loaded, str):

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from nndriver.engine.scheduler import Scheduler
@@ -239,9 +240,10 @@ class NamedModels:
 
 def _labels_of(name: str, file: ModelFile) -> dict[int, Labels]:
     """A file of labels wins over those in the model. A bad one does not stop the model."""
-    found = embedded_labels(file.path)[::-1]
+    warn = partial(_log.warning, "%s", extra={"model": name})
+    found = embedded_labels(file.path, warn)[::-1]
     try:
-        found += [read_labels(file.labels)] if file.labels else []
+        found += [read_labels(file.labels, warn)] if file.labels else []
     except DriverError as error:
-        _log.warning("labels are ignored: %s", error.message, extra={"model": name})
+        warn(f"labels are ignored: {error.message}")
     return {class_count(each): each for each in found}
