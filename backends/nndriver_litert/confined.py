@@ -13,6 +13,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ class _ClearedSession(InterpreterSession):
         if not self._has_run:
             # Tensors inside XNNPACK never have a view. An empty one may have one after a later run.
             self._rewritten = [
-                i for i in self._rewritten if self._view(i) is not None or self._is_empty(i)
+                i for i in self._rewritten if self._view(i) is not None or self.is_empty(i)
             ]
             self._has_run = True
         return outputs
@@ -60,18 +61,23 @@ class _ClearedSession(InterpreterSession):
             if view is not None:
                 view.fill(0)
 
-    def _is_empty(self, index: int) -> bool:
-        try:
-            return 0 in self._shape(index)
-        except ValueError:
-            return True
-
     def _view(self, index: int) -> Array | None:
         try:
             view: Array = self._native.tensor(self._native, index, self._subgraph)
         except ValueError:
             return None
         return view
+
+
+def _has_window_past_image(file: LiteRTFile, inputs: Sequence[Tensor]) -> bool:
+    """LiteRT's own kernels then give an empty image, and XNNPACK a row that should not exist."""
+    if not file.traits.windowed:
+        return False
+    try:
+        plain = InterpreterSession(file, inputs, xnnpack=False)
+    except (RuntimeError, ValueError):  # Some layers have a kernel only in XNNPACK.
+        return False
+    return any(map(plain.is_empty, file.traits.windowed))
 
 
 class _Files:
@@ -93,6 +99,8 @@ class _Files:
             [Tensor(np.dtype(dtype), tuple(shape)) for dtype, shape in order[side]]
             for side in ("inputs", "outputs")
         )
+        if _has_window_past_image(file, inputs):
+            file = replace(file, traits=replace(file.traits, allows_xnnpack=False))
         if order["verb"] == "try":
             session = InterpreterSession(file, inputs, xnnpack=order["xnnpack"])
             if order["runs"]:

@@ -183,7 +183,8 @@ class Exporter:
         if data.quantization is not None and data.scale != like.scale:
             data = self.real(data)
         if data.is_float and like.dtype == np.int16:  # Its kernel wraps from 2^31 steps on.
-            data = self.between(data, -(2**15) * like.scale, 2**15 * like.scale)
+            low, high = ((end - like.zero_point) * like.scale for end in (-(2**15), 2**15))
+            data = self.between(data, low, high)
         return self.op("QUANTIZE", [data], like, data.shape)
 
     def with_signedness(self, data: Tensor, dtype: type[np.integer[Any]]) -> Tensor:

@@ -81,6 +81,12 @@ class InterpreterSession(Session):
         except ValueError:
             return [*map(self._output, self._outputs)]
 
+    def is_empty(self, index: int) -> bool:
+        try:
+            return 0 in self._shape(index)
+        except ValueError:
+            return True
+
     def _open(self, file: LiteRTFile, **options: Any) -> Any:
         if isinstance(file.content, SealedBytes):
             return Interpreter(model_path=f"/proc/self/fd/{file.content.descriptor}", **options)

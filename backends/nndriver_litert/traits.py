@@ -17,6 +17,7 @@ LARGE_WEIGHTS_BYTES = 2**24
 _LOOPS = ("WHILE", "STABLEHLO_WHILE")
 _NUMPY_TYPES = re.compile(r"BOOL|(U?INT|FLOAT|COMPLEX)(8|16|32|64|128)")
 _READ_ONLY_SHAPES = ("SHAPE", "RANK")
+_WINDOWED = ("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D")
 _WORK_PER_WEIGHT_BYTE = 32  # The multiplications that a core does while it waits for a byte.
 
 
@@ -48,6 +49,8 @@ class Traits:
     """A rough estimate of a run at the shapes that the file states, in multiplications."""
     rewritten: Sequence[int]
     """The numeric tensors that every run computes anew. LiteRT may compute the others only once."""
+    windowed: Sequence[int]
+    """The results of convolutions and pools, which are empty if the window exceeds the image."""
 
     @property
     def weight_bytes(self) -> int:
@@ -114,6 +117,12 @@ def _traits_of(root: Any, subgraph: int, file_packing: FilePacking) -> Traits:
             index
             for index, tensor in enumerate(main.tensors or ())
             if index in varying and _NUMPY_TYPES.fullmatch(type_name(tensor))
+        ],
+        windowed=[
+            index
+            for operator in main.operators or ()
+            if operator_name(root, operator) in _WINDOWED
+            for index in integers(operator.outputs)
         ],
     )
 

@@ -108,7 +108,7 @@ def softmax(node: Node, data: Array) -> Array:
     if output.quantization is None:
         powers = np.exp(-attributes.beta * distances)
         return encode(output, powers / powers.sum(attributes.axis, keepdims=True))
-    if output.dtype == np.int16:
+    if source.dtype == np.int16:
         return _int16_softmax(node, distances)
     powers = softmax_table(source, attributes.beta).astype(np.int64)[distances]
     total = powers.sum(attributes.axis, keepdims=True)

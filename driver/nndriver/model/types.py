@@ -60,12 +60,13 @@ class OperandType(Enum):
     TENSOR_UINT8 = _FIRST_EXTENSION_CODE + 3, "uint8"
     TENSOR_UINT32 = _FIRST_EXTENSION_CODE + 4, "uint32"
     TENSOR_UINT16 = _FIRST_EXTENSION_CODE + 5, "uint16"
-    # No declared operator takes the rest: they pass between opaque operations.
+    # No declared operator reads the rest: they pass between opaque operations.
     TENSOR_UINT64 = _FIRST_EXTENSION_CODE + 6, "uint64"
     TENSOR_FLOAT64 = _FIRST_EXTENSION_CODE + 7, "float64"
     TENSOR_COMPLEX64 = _FIRST_EXTENSION_CODE + 8, "complex64"
     TENSOR_COMPLEX128 = _FIRST_EXTENSION_CODE + 9, "complex128"
     TENSOR_STRING = _FIRST_EXTENSION_CODE + 10, "object"
+    TENSOR_QUANT16_ASYMM_SIGNED = _FIRST_EXTENSION_CODE + 11, "int16"
 
     def __init__(self, code: int, dtype: str) -> None:
         self.code = code

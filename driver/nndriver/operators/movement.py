@@ -1,7 +1,7 @@
 """Operators that reshape, reorder, join and repeat elements without computing on them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from nndriver.errors import require
@@ -59,6 +59,10 @@ def mover(
     )
 
 
+def _nonzero_product(extents: Iterable[int]) -> int:
+    return math.prod(extent for extent in extents if extent > 0)
+
+
 def _infer_reshape(call: Call) -> Inferred:
     count, wanted = math.prod(call.shape()), call.parameters["shape"]
     require(
@@ -66,7 +70,9 @@ def _infer_reshape(call: Call) -> Inferred:
         f"the shape {wanted} may have one -1 and no other negative extent",
     )
     fixed = math.prod(extent for extent in wanted if extent != -1)
-    shape = tuple(count // max(fixed, 1) if extent == -1 else extent for extent in wanted)
+    # Where both sides are empty, their other extents decide, as in LiteRT.
+    free = count // fixed if fixed else _nonzero_product(call.shape()) // _nonzero_product(wanted)
+    shape = tuple(free if extent == -1 else extent for extent in wanted)
     require(math.prod(shape) == count, f"{shape_text(call.shape())} cannot be reshaped to {wanted}")
     return Inferred((shape,))
 

@@ -48,6 +48,7 @@ from nndriver.operators.windows import PADDINGS, STRIDES, slide
 
 _LAST_AXIS = Parameter("axis", default=-1)
 _ORDERED = (*FLOATS_AND_QUANT8, QI16, BOOL8, *(k for k in PLAIN_INTEGERS if k is not I64))
+_ASYMMETRIC_INT16 = OperandType.TENSOR_QUANT16_ASYMM_SIGNED
 _NORMALIZATION = ("gamma", "beta", "epsilon")
 _FILTER_SIZE = (Parameter("filter_width", minimum=1), Parameter("filter_height", minimum=1))
 
@@ -89,7 +90,8 @@ def _reduced(call: Call, axes: set[int], keep: bool) -> Shape:
 
 
 def _infer_reduction(call: Call) -> Inferred:
-    axes = {resolve_axis(axis, len(call.shape())) for axis in listed(call.parameters["axes"])}
+    rank = len(call.shape())  # Of a scalar, LiteRT does not look at the axes.
+    axes = {resolve_axis(axis, rank) for axis in listed(call.parameters["axes"]) if rank}
     shape = _reduced(call, axes, call.parameters["keep_dimensions"] > 0)
     return Inferred((shape,), Reduce(tuple(sorted(axes))))
 
@@ -97,7 +99,9 @@ def _infer_reduction(call: Call) -> Inferred:
 def _infer_mean(call: Call) -> Inferred:
     inferred = _infer_reduction(call)
     empty_result = inferred.shapes and 0 in inferred.shapes[0]
-    require(0 not in call.shape() or empty_result, "the mean of nothing is undefined")
+    require(
+        call.extended or 0 not in call.shape() or empty_result, "the mean of nothing is undefined"
+    )
     return inferred
 
 
@@ -201,7 +205,7 @@ OPERATORS = (
         name="SOFTMAX",
         signatures=with_optional((Data("input"), float_scalar("beta")), (_LAST_AXIS,)),
         types=uniform(FLOATS_AND_QUANT8, 2),
-        extended_types=((QI16, QI16),),
+        extended_types=((QI16, QI16), *((kind, _ASYMMETRIC_INT16) for kind in QUANT8)),
         max_rank=4,
         check_quantization=fixed_output_range(1 / 256, 0),
         infer=_infer_softmax,

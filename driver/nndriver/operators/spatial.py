@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -126,12 +127,13 @@ def _infer_space_to_batch(call: Call) -> Inferred:
     return Inferred((shape,), Blocks(tuple(block), tuple(before for before, _ in pairs)))
 
 
-def _infer_resize(call: Call) -> Inferred:
+def _infer_resize(call: Call, is_bilinear: bool) -> Inferred:
     parameters = call.parameters
     batch, height, width, depth = call.shape()
     options = Resize(parameters["align_corners"], parameters["half_pixel_centers"])
+    may_have_both = call.extended and not is_bilinear  # LiteRT's rule.
     require(
-        not (options.align_corners and options.half_pixel_centers),
+        may_have_both or not (options.align_corners and options.half_pixel_centers),
         "align_corners and half_pixel_centers exclude each other",
     )
     if "width_scale" in parameters:
@@ -157,7 +159,7 @@ def _resize(name: str) -> Operator:
     by_scale = (_IMAGE, float_scalar("width_scale"), float_scalar("height_scale"))
     return mover(
         name,
-        _infer_resize,
+        partial(_infer_resize, is_bilinear=name == "RESIZE_BILINEAR"),
         *with_optional(by_size, (NCHW,), *options),
         *with_optional(by_scale, (NCHW,), *options),
         extended=(_IMAGE, index_tensor("size"), *options[0], *options[1]),

@@ -24,7 +24,7 @@ def slide(call: Call, size: Pair) -> tuple[Window, Pair]:
     _, height, width, _ = call.shape()
     stride = parameters["stride_height"], parameters["stride_width"]
     dilation = parameters.get("dilation_height", 1), parameters.get("dilation_width", 1)
-    require(min(*size, height, width) > 0, "the filter and the image must not be empty")
+    require(min(size) > 0, "the filter must not be empty")
 
     before, positions = [], []
     for axis, (extent, sides) in enumerate(
@@ -39,8 +39,14 @@ def slide(call: Call, size: Pair) -> tuple[Window, Pair]:
         else:
             head = tail = 0
         padded = head + extent + tail
-        require(reach <= padded, f"a window of {reach} does not fit a padded extent of {padded}")
+        # LiteRT gives an empty image if the window overhangs by less than two strides.
+        overhang = 2 * stride[axis] - 1 if call.extended else 0
+        require(
+            reach <= padded + overhang,
+            f"a window of {reach} does not fit a padded extent of {padded}",
+        )
+        require(extent or (call.extended and reach > padded), "the image must not be empty")
         require(padded < 2**31, f"a padded extent of {padded} is too large")
         before.append(head)
-        positions.append((padded - reach) // stride[axis] + 1)
+        positions.append(max((padded - reach) // stride[axis] + 1, 0))
     return Window(size, stride, dilation, (before[0], before[1])), (positions[0], positions[1])

@@ -273,7 +273,9 @@ def _quantized_type(tensor: Any) -> tuple[OperandType, float, int, ChannelQuanti
         is_bias = plain in (OperandType.TENSOR_INT32, OperandType.TENSOR_INT64)
         return plain, float(scales[0]) if is_bias and len(scales) == 1 else 0.0, 0, None
     kind, zero_points = _QUANTIZED_TYPES[plain], integers(parameters.zeroPoint) or (0,)
-    if len(scales) == 1 and (kind.is_asymmetric or not zero_points[0]):
+    if len(scales) == 1:
+        if zero_points[0] and not kind.is_asymmetric:
+            kind = OperandType.TENSOR_QUANT16_ASYMM_SIGNED
         return kind, float(scales[0]), zero_points[0], None
     if plain is not OperandType.TENSOR_INT8 or any(zero_points):
         raise NotModelled(

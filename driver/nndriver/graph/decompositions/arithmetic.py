@@ -1,6 +1,7 @@
 """Normalizations and sums, as elementwise nodes and reductions. Float16 is computed in float32."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -184,3 +185,11 @@ def _local_response(build: NodeBuilder, node: Node) -> Tensor:
     return build.cast(
         build.apply("MUL", data, build.apply("POW", base, -options.beta)), source.dtype
     )
+
+
+@decomposes("MEAN", into=[], when=lambda node: not node.inputs[0].size)
+def _mean_of_nothing(build: NodeBuilder, node: Node) -> Tensor:
+    """As in LiteRT, it is NaN, or a stored 0 in a type that has no NaN."""
+    result = node.output
+    value = np.array(np.nan if result.is_float else 0, result.dtype)
+    return replace(result, data=np.broadcast_to(value, result.shape))
