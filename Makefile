@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= driver
-# The folder that holds conformance/ and models/.
+# The folder that holds conformance/, failing/ and models/.
 export NNDRIVER_TEST_DATA ?= ../shared
 CONFORMANCE = $(BIN)/nndriver conformance "$(NNDRIVER_TEST_DATA)/conformance"
 NOT_ON_OPENCL := BOX_WITH_NMS_LIMIT GENERATE_PROPOSALS DETECTION_POSTPROCESSING \

@@ -1,5 +1,6 @@
 """Operators that pick elements out: slices, splits and lookups."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ from nndriver.operators.declaration import (
     flag,
     index_tensor,
     integer,
+    keeps_quantization,
     keeps_quantization_in_hal,
     listed,
     resolve_axis,
@@ -171,6 +173,16 @@ def _infer_lookup(call: Call) -> Inferred:
     return Inferred((shape, lookups))
 
 
+def _infer_set_row(call: Call) -> Inferred:
+    shape, row, index = (call.shape(position) for position in range(3))
+    require(
+        shape and shape[0] and row == (1, *shape[1:]),
+        f"{shape_text(row)} is no row of {shape_text(shape)}",
+    )
+    require(math.prod(index) == 1, f"it needs one index, not {shape_text(index)}")
+    return Inferred((shape,))
+
+
 _AXIS, _AXIS_TENSOR = integer("axis")
 _COUNT = Parameter("count", minimum=1)
 _STRIDED: Signature = (
@@ -256,5 +268,13 @@ OPERATORS = (
             replace(call, outputs=call.outputs[:1])
         ),
         infer=_infer_lookup,
+    ),
+    Operator(
+        name="SET_ROW",
+        signatures=((INPUT, Data("row"), Data("index")),),
+        types=(),
+        extended_types=tuple((kind, kind, I32, kind) for kind in EVERY_TENSOR),
+        check_quantization=keeps_quantization,
+        infer=_infer_set_row,
     ),
 )

@@ -13,6 +13,7 @@ from nndriver.formats.tflite.narrow import is_narrow
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.formats.tflite.scope import Scope, SourceOperator, options_of
+from nndriver.formats.tflite.tensor_lists import emit_row_update, find_row_updates
 from nndriver.formats.tflite.weight_only import (
     emit_weight_only,
     only_read_as_weights,
@@ -156,7 +157,7 @@ class _Importer:
     def _scope(self, index: int, builder: SubgraphBuilder) -> Scope:
         return Scope(self._file, index, builder, self._initializer)
 
-    def _run_through(self, scope: Scope) -> tuple[int, ...]:
+    def _run_through(self, scope: Scope, is_callee: bool = False) -> tuple[int, ...]:
         """Converts the operators, and gives the output tensors."""
         structural = {
             "VAR_HANDLE": self._name_variable,
@@ -168,12 +169,15 @@ class _Importer:
             "WHILE": self._loop,
         }
         weights = cache(partial(only_read_as_weights, scope))
+        updates = find_row_updates(scope) if is_callee else {}
+        slices = {index for each in updates.values() for index in each.slices}
         for position, table in enumerate(scope.source.operators or ()):
             source = SourceOperator(scope, table)
+            result = next(iter(source.output_tensors), -1)
             with located(f"operator {position} ({source.name!r})"):
-                if widens_constant(source) and source.output_tensors[0] in weights():
-                    scope.postponed[source.output_tensors[0]] = source
-                elif not emit_weight_only(source):
+                if result in slices or (widens_constant(source) and result in weights()):
+                    scope.postponed[result] = source
+                elif not (emit_row_update(source, updates.get(result)) or emit_weight_only(source)):
                     for index in scope.postponed.keys() & set(source.input_tensors):
                         self._convert(scope.postponed.pop(index))
                     structural.get(source.name, self._convert)(source)
@@ -296,6 +300,8 @@ class _Importer:
             else:
                 inputs.append(inner.declare_input(tensor))
         results = [
-            inner.read(each) for each in self._run_through(inner) if not inner.is_resource(each)
+            inner.read(each)
+            for each in self._run_through(inner, is_callee=True)
+            if not inner.is_resource(each)
         ]
         return inner.builder, inputs, results

@@ -30,7 +30,8 @@ class Scope:
     resources: dict[int, str] = field(default_factory=dict)
     """The variable that each resource tensor names."""
     postponed: dict[int, "SourceOperator"] = field(default_factory=dict)
-    """By its result, each operator that widens a constant which its readers may take narrow."""
+    """By its result, each operator that its readers may do without, such as one that widens a
+    constant which they take narrow."""
     passed: dict[int, tuple["Scope", int]] = field(default_factory=dict)
     """The inputs of an inlined subgraph that are a caller's narrow constants, and their place."""
 

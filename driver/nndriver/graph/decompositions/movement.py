@@ -26,6 +26,18 @@ def _rank(build: NodeBuilder, node: Node) -> Tensor:
     return constant(len(node.inputs[0].shape), node.output.dtype)
 
 
+@decomposes("SET_ROW", into=["GATHER", "EQUAL", "SELECT"])
+def _set_row(build: NodeBuilder, node: Node) -> Tensor:
+    data, row, index = node.inputs
+    check_room(_INDEX_BYTES * data.shape[0], "its indexes")
+    numbers = constant(np.arange(data.shape[0]), np.int32)
+    checked = build.gather(numbers, build.reshape(index, (1,)), 0)  # It fails if out of range.
+    along = (-1,) + (1,) * (len(data.shape) - 1)
+    return build.apply(
+        "SELECT", build.reshape(build.apply("EQUAL", numbers, checked), along), row, data
+    )
+
+
 @decomposes("BROADCAST_TO", into=["TILE"])
 def _broadcast(build: NodeBuilder, node: Node) -> Tensor:
     return build.broadcast(node.inputs[0], node.output.shape)
