@@ -32,7 +32,7 @@ def test_a_short_soak(opencl):
 def test_the_rule_forgives_a_warm_up_and_noise_but_no_leak(measure, start, leak, is_flat):
     shares, noise = np.arange(400) / 400, np.random.default_rng(0).normal(0, 3, 400)
     values = start * np.minimum(shares * 5, 1) + leak * shares + noise
-    samples = [(share, {measure: value}) for share, value in zip(shares, values, strict=True)]
+    samples = [(int(share * 4), value) for share, value in zip(shares, values, strict=True)]
     assert Trend.of(measure, samples).is_flat(clients=16) == is_flat
 
 
