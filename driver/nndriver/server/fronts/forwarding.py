@@ -56,13 +56,15 @@ class Forwarder(grpc.GenericRpcHandler):
 
     async def call_for(self, caller: Caller, path: str, request: bytes) -> bytes:
         """A unary call for a client of another protocol. It raises what the worker raised."""
-        channel, peer = (await self._link.session()).channel, _PEERS[caller.is_local]
+        session, peer = await self._link.session(), _PEERS[caller.is_local]
         metadata = (FRONT_KEY, self._link.secret), (PEER_KEY, peer)
-        method: Any = channel.unary_unary(path)
+        method: Any = session.channel.unary_unary(path)
         try:
             response: bytes = await method(request, metadata=metadata)
         except grpc.aio.AioRpcError as error:
-            raise _error_of(error) from None
+            if isinstance(failure := _error_of(error), WorkerGone):
+                await self._link.await_end(session)
+            raise failure from None
         return response
 
     async def _unknown(self, path: str, requests: object, context: Context) -> None:
@@ -117,6 +119,7 @@ class Forwarder(grpc.GenericRpcHandler):
             error = cast(Any, raised)
             code, trailers = error.code(), tuple(map(tuple, error.trailing_metadata() or ()))
             if code in _CUT_CODES and all(each[0] != wire.STATUS_KEY for each in trailers):
+                await self._link.await_end(session)
                 await abort_as_cut_off(context)
             await context.abort(code, error.details() or "", trailers)
         finally:

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.fronts.fields import Part
 from nndriver.server.fronts.session import WorkerSession
-from nndriver.server.fronts.slot import AnswerWatcher, Decode, WorkerGone
+from nndriver.server.fronts.slot import AnswerWatcher, Decode, RelaySlot, WorkerGone
 from nndriver.server.fronts.turns import Turns
 from nndriver.server.settings import DRAIN_SECONDS, RESTART_WAIT_SECONDS
 from nndriver.transport.local_socket import ask
@@ -20,6 +20,7 @@ MOST_RUNS = 128
 """In the worker at once, from one front. Others wait in the front."""
 _LONE_RUNS_BEFORE_SPINNING = 16
 _RETRY_SECONDS = 0.05
+_DYING_SECONDS = 2
 _CACHED_REQUEST_BYTES = 2**12
 
 Form = Literal["execute", "infer"]
@@ -56,9 +57,7 @@ class WorkerLink:
             session = self._session = WorkerSession(self._path, granted, answers)
             self._opened.set()
             await session.ended.wait()
-            self._session = None
-            self._opened.clear()
-            self._wait_until = asyncio.get_running_loop().time() + RESTART_WAIT_SECONDS
+            self._forget(session)
             self._closing.add(closing := asyncio.create_task(session.close(DRAIN_SECONDS)))
             closing.add_done_callback(self._closing.discard)
 
@@ -71,6 +70,19 @@ class WorkerLink:
         if self._session is None:
             raise WorkerGone
         return self._session
+
+    async def await_end(self, session: WorkerSession) -> bool:
+        """Call it before telling a client that the worker has gone. False if the worker lives.
+
+        A dying process's sockets close one by one. A client that retried before the session's had
+        closed would be sent to the dead worker again.
+        """
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_DYING_SECONDS):
+                await session.ended.wait()
+        if session.ended.is_set():
+            self._forget(session)
+        return session.ended.is_set()
 
     def stop_waiting(self) -> None:
         """For a drain, in which no worker will be started."""
@@ -97,9 +109,13 @@ class WorkerLink:
             await turns.wait(client, len(message) + input_bytes)
         try:
             session = self._session or await self.session()
-            slot = session.take_idle(message, input_bytes) or await session.open_slot(input_bytes)
+            if (slot := session.take_idle(message, input_bytes)) is None:
+                session, slot = await self._open_slot(session, input_bytes)
             try:
                 return copy_out(await slot.run(message, tensors, decode, self._is_lightly_loaded))
+            except WorkerGone:
+                await self.await_end(session)
+                raise
             finally:
                 session.give_back(slot)
         finally:
@@ -112,6 +128,24 @@ class WorkerLink:
     def close_unused_slots(self) -> None:
         if self._session:
             self._session.close_unused_slots()
+
+    def _forget(self, session: WorkerSession) -> None:
+        if self._session is session:
+            self._session = None
+            self._opened.clear()
+            self._wait_until = asyncio.get_running_loop().time() + RESTART_WAIT_SECONDS
+
+    async def _open_slot(
+        self, session: WorkerSession, input_bytes: int
+    ) -> tuple[WorkerSession, RelaySlot]:
+        """Nothing has run yet, so if this worker has just died the next one may have the run."""
+        try:
+            return session, await session.open_slot(input_bytes)
+        except WorkerGone:
+            if not await self.await_end(session):
+                raise
+        session = await self.session()
+        return session, await session.open_slot(input_bytes)
 
     def _is_lightly_loaded(self) -> bool:
         """Under load, a spin would take a core that others need."""
