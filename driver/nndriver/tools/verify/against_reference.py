@@ -26,7 +26,7 @@ from nndriver.model.subgraph import Operand, Subgraph
 from nndriver.model.types import Array, Lifetime, OperandType
 from nndriver.operators import recurrent
 
-_FLOAT32_ERROR, _FLOAT16_ERROR, _HYBRID_ERROR = 1e-4, 5 * 2**-10, 2e-2
+FLOAT32_ERROR, FLOAT16_ERROR, _HYBRID_ERROR = 1e-4, 5 * 2**-10, 2e-2
 _DEVIATIONS = 6
 _STEPPED = ("ROUND", "FLOOR", "CEIL", "FLOOR_DIV", "FLOOR_MOD", "TFLITE_DETECTION_POSTPROCESS")
 _UNUSED = Operand(OperandType.TENSOR_FLOAT32, None, Lifetime.TEMPORARY_VARIABLE)
@@ -107,10 +107,10 @@ class Verifier:
             judges,
         )
         self._main, self._half = model.main, half
-        self._inputs = checked_inputs([model.main.operands[i] for i in model.inputs], inputs)
+        self.inputs = checked_inputs([model.main.operands[i] for i in model.inputs], inputs)
         self._executable = Executable(model, backends, half)
         state = variable_inputs(model, initial_variables(model, judges, warn))
-        self._values = dict(zip(model.main.inputs, [*self._inputs, *state], strict=True))
+        self._values = dict(zip(model.main.inputs, [*self.inputs, *state], strict=True))
         self._constant = set(self._valid.constants().shapes)
 
     def checks(
@@ -122,12 +122,17 @@ class Verifier:
             for (position,) in track(singles, "Operations"):
                 yield from self._check_operation(position)
             stopwatch = Stopwatch(per_kernel=True)
-            outputs = self._executable.run(self._inputs, RunContext(stopwatch=stopwatch))
+            outputs = self._executable.run(self.inputs, RunContext(stopwatch=stopwatch))
             timing = self._executable.timing(stopwatch, 0)
             kernels = [each.operations for each in timing.kernels if each.name != WHOLE_GRAPH]
             for group in track(self._fused_groups(kernels), "Kernels"):
                 yield self._compare("kernel", group, self._run(group, self._backends)[0])
             yield self._check_plan(dict(zip(self._model.outputs, outputs, strict=True)))
+
+    def outputs(self) -> list[Array]:
+        """The model's outputs on the backends, as a user gets them."""
+        with only_driver_errors():
+            return self._executable.run(self.inputs, RunContext())
 
     def has_only_nan_outputs(self) -> bool:
         """After the checks: whether they have compared nothing but NaN at the model's outputs."""
@@ -257,7 +262,7 @@ class Verifier:
             return None
         if self._half and is_float and "hybrid" not in kinds:
             # The reference does not round, so each operation adds its own independent error.
-            return _FLOAT16_ERROR * math.sqrt(max(len(kinds), 1))
+            return FLOAT16_ERROR * math.sqrt(max(len(kinds), 1))
         if is_float:
             halves = any(
                 self._main.operands[i].type.dtype == np.float16
@@ -266,7 +271,7 @@ class Verifier:
             )
             if "hybrid" in kinds:
                 return max(_HYBRID_ERROR, self._rounding_error(positions[0]))
-            return _FLOAT16_ERROR if halves else _FLOAT32_ERROR
+            return FLOAT16_ERROR if halves else FLOAT32_ERROR
         return 1 if output.type.is_quantized and not exact else 0
 
     def _rounding_error(self, position: int) -> float:

@@ -1,0 +1,152 @@
+"""Runs a .tflite file on LiteRT alone, in a child process, since LiteRT may crash or hang on it.
+
+The file's bytes reach LiteRT as they are. Nothing here uses the importer or a backend.
+"""
+
+import multiprocessing
+import os
+import resource
+import signal
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, Self
+
+import numpy as np
+
+from nndriver import limits
+from nndriver.model.content import Content, SealedBytes
+from nndriver.model.types import Array
+
+KERNEL_SETS = {
+    "reference": "BUILTIN_REF",
+    "built-in": "BUILTIN_WITHOUT_DEFAULT_DELEGATES",
+    "XNNPACK": "AUTO",
+}
+"""LiteRT's resolver for each set of kernels, the plainest first."""
+
+
+class NoAnswer(Exception):
+    """LiteRT refused the file, crashed on it or took too long."""
+
+
+class LiteRTProcess:
+    """A child that runs one file after another. One that dies is replaced at the next run."""
+
+    def __init__(self) -> None:
+        self._child: tuple[BaseProcess, Connection] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def run(self, content: Content, inputs: Sequence[Array], kernels: str) -> list[Array]:
+        """The outputs of the first subgraph."""
+        return list(self._call(content, None, dict(enumerate(inputs)), kernels).values())
+
+    def run_signature(
+        self, content: Content, signature: str, inputs: Mapping[str, Array], kernels: str
+    ) -> dict[str, Array]:
+        return self._call(content, signature, inputs, kernels)
+
+    def stop(self) -> None:
+        if self._child is not None:
+            (process, connection), self._child = self._child, None
+            process.kill()
+            process.join()
+            connection.close()
+
+    def _call(
+        self, content: Content, signature: str | None, inputs: Mapping[Any, Array], kernels: str
+    ) -> dict[Any, Array]:
+        _, connection = self._child = self._child or _start()
+        file, seconds = _path_or_bytes(content), limits.active.run_seconds
+        try:
+            connection.send((file, signature, inputs, kernels))
+            if not connection.poll(seconds):
+                self.stop()
+                raise NoAnswer(f"it takes longer than the limit run_seconds={seconds}")
+            reply: dict[Any, Array] | str = connection.recv()
+        except (EOFError, ConnectionError):
+            self.stop()
+            raise NoAnswer("it crashes") from None
+        if isinstance(reply, str):
+            raise NoAnswer(reply)
+        return reply
+
+
+def _path_or_bytes(content: Content) -> str | bytes:
+    if isinstance(content, SealedBytes):  # The child maps a large file, and needs no copy.
+        return f"/proc/{os.getpid()}/fd/{content.descriptor}"
+    return content
+
+
+def _start() -> tuple[BaseProcess, Connection]:
+    # A fork of a process that has imported LiteRT starts in milliseconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "ai_edge_litert.interpreter"])
+    ours, theirs = context.Pipe()
+    with theirs:
+        arguments = theirs, limits.active.memory_bytes
+        process = context.Process(target=_serve, args=arguments, daemon=True)
+        process.start()
+    return process, ours
+
+
+def _serve(connection: Connection, most_bytes: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with suppress(ValueError):  # A lower limit is already in force.
+        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
+    while True:
+        request = connection.recv()
+        try:
+            connection.send(_run(*request))
+        except Exception as error:
+            connection.send(" ".join(str(error).split()) or type(error).__name__)
+
+
+def _run(
+    file: bytes | str, signature: str | None, inputs: Mapping[Any, Array], kernels: str
+) -> dict[Any, Array]:
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    interpreter = Interpreter(
+        **{"model_path" if isinstance(file, str) else "model_content": file},
+        experimental_op_resolver_type=OpResolverType[KERNEL_SETS[kernels]],
+    )
+    # The public methods reach neither an empty output of a signature nor its shape.
+    native, subgraph = interpreter._interpreter, 0
+    sides = [dict(enumerate(each)) for each in (native.InputIndices(), native.OutputIndices())]
+    if signature is not None:
+        subgraph = native.GetSubgraphIndexFromSignature(signature)
+        sides = [native.GetSignatureDefs()[signature][side] for side in ("inputs", "outputs")]
+    given = [(int(index), inputs[key]) for key, index in sides[0].items()]
+    for index, array in given:
+        if tuple(native.TensorSize(index, subgraph)) != array.shape:
+            native.ResizeInputTensor(index, np.array(array.shape, np.int32), False, subgraph)
+    native.AllocateTensors(subgraph)
+    for index, array in given:
+        native.SetTensor(index, _as_litert_takes(array), subgraph)
+    native.Invoke(subgraph)
+    return {key: _output(native, int(index), subgraph) for key, index in sides[1].items()}
+
+
+def _as_litert_takes(array: Array) -> Array:
+    if not array.dtype.hasobject:  # Of NumPy's two equal 64-bit integer types, LiteRT knows one.
+        return array.view(array.dtype.str)
+    # It copies a scalar's raw bytes, which for a Python object would be its address.
+    return array if array.ndim else np.ndarray((), f"S{len(array.item())}", array.item())
+
+
+def _output(native: Any, index: int, subgraph: int) -> Array:
+    shape = tuple(native.TensorSize(index, subgraph))
+    if 0 in shape:
+        dtype = np.dtype(native.TensorType(index, subgraph))
+        return np.zeros(shape, object if dtype.kind == "S" else dtype)
+    return np.asarray(native.GetTensor(index, subgraph))
