@@ -1,7 +1,7 @@
 """Each script runs on LiteRT's Interpreter and on ours, and must see the same things."""
 
 from functools import partial
-from importlib.resources import files
+from inspect import signature
 
 import numpy as np
 import pytest
@@ -9,33 +9,19 @@ from ai_edge_litert.interpreter import Interpreter as LiteRTInterpreter
 from ai_edge_litert.interpreter import OpResolverType
 
 import nndriver
+from nndriver import interpreter as ours
 from tests.formats.tflite.stateful import accumulator, sequence_lstm, two_signatures
-from tests.support.decoders import summing_file
+from tests.interpreter.scripts import DIGITS, assert_same, failure, invoke
+from tests.support.decoders import ROW, summing_file
 from tests.support.models import noise
-from tests.support.nets import INT8, VALID, built
-from tests.support.service import running_service
-
-DIGITS = str(files("nndriver.demo") / "digits.tflite")
-
-
-def run(interpreter, *arrays):
-    for detail, array in zip(interpreter.get_input_details(), arrays, strict=True):
-        interpreter.set_tensor(detail["index"], array)
-    interpreter.invoke()
-    return [interpreter.get_tensor(each["index"]) for each in interpreter.get_output_details()]
-
-
-def failure(call, *arguments, **keywords):
-    with pytest.raises((ValueError, RuntimeError)) as caught:
-        call(*arguments, **keywords)
-    return isinstance(caught.value, ValueError)
+from tests.support.nets import FLOAT, INT8, VALID, built
 
 
 def classify(make):
     interpreter = make(model_path=DIGITS, num_threads=2)
     yield interpreter.get_input_details(), interpreter.get_output_details()
     interpreter.allocate_tensors()
-    yield run(interpreter, noise((1, 15, 15, 1)))
+    yield invoke(interpreter, noise((1, 15, 15, 1)))
     source, target = (
         each[0]["index"]
         for each in (interpreter.get_input_details(), interpreter.get_output_details())
@@ -58,7 +44,7 @@ def resize(make):
         interpreter.resize_tensor_input(0, shape, strict=strict)
         interpreter.allocate_tensors()
         yield interpreter.get_input_details(), interpreter.get_output_details()
-        yield run(interpreter, noise(shape))
+        yield invoke(interpreter, noise(shape))
     yield failure(interpreter.resize_tensor_input, 0, [1, 6, 5, 2], strict=True)
 
 
@@ -73,7 +59,7 @@ def allocate_before_resizing(make):
     interpreter.resize_tensor_input(interpreter.get_output_details()[0]["index"], (1, 7))
     yield interpreter.get_output_details(), failure(interpreter.invoke)
     interpreter.allocate_tensors()
-    yield interpreter.get_output_details(), run(interpreter, noise((1, 6, 5, 2)))
+    yield interpreter.get_output_details(), invoke(interpreter, noise((1, 6, 5, 2)))
 
 
 def large_tensors_of_a_signature(make):
@@ -99,7 +85,7 @@ def quantized(make):
     interpreter = make(model_content=content)
     interpreter.allocate_tensors()
     yield interpreter.get_tensor_details()[:3], interpreter.get_output_details()
-    yield run(interpreter, *inputs)
+    yield invoke(interpreter, *inputs)
 
 
 def mistakes(make):
@@ -124,11 +110,11 @@ def variables(make):
         content, inputs = built(build)
         interpreter = make(model_content=content)
         interpreter.allocate_tensors()
-        yield run(interpreter, *inputs), run(interpreter, *inputs)
+        yield invoke(interpreter, *inputs), invoke(interpreter, *inputs)
         interpreter.reset_all_variables()
-        yield run(interpreter, *inputs)
+        yield invoke(interpreter, *inputs)
         interpreter.allocate_tensors()
-        yield run(interpreter, *inputs)
+        yield invoke(interpreter, *inputs)
 
 
 def signatures(make):
@@ -140,32 +126,58 @@ def signatures(make):
     yield failure(add, quantity=noise((2,))), failure(add)
 
 
-def assert_same(ours, theirs):
-    if isinstance(theirs, dict):
-        assert ours.keys() == theirs.keys()
-        assert_same([ours[key] for key in theirs], list(theirs.values()))
-    elif isinstance(theirs, list | tuple):
-        assert type(ours) is type(theirs)
-        for pair in zip(ours, theirs, strict=True):
-            assert_same(*pair)
-    elif isinstance(theirs, np.ndarray):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
-    else:
-        assert ours == theirs
+def operators(make):
+    for content in (built(sequence_lstm)[0], built(accumulator)[0], summing_file()):
+        interpreter = make(model_content=content)
+        yield interpreter._get_ops_details(), interpreter._get_full_signature_list()
+        yield interpreter._get_tensor_details(1, 0), failure(interpreter._get_op_details, 99)
 
 
-@pytest.fixture(scope="module", params=["default", "reference", "service"])
-def make(request):
-    if request.param != "service":
-        yield partial(
-            nndriver.Interpreter, compute=None if request.param == "default" else "reference"
-        )
-        return
-    with running_service("-c", "litert") as (address, _), pytest.MonkeyPatch.context() as patch:
-        nndriver.connect(address, timeout=60).close()
-        patch.setenv("NNDRIVER_SERVER", address)
-        yield nndriver.Interpreter
+def intermediates(make):
+    def branches(n):
+        x = n.input((-1, 4, 4, 2))
+        halves = n.constant(noise((2,)).astype(np.float16), (np.float16, 0, 0))
+        summed = n.binary("ADD", n.conv(x, (2, 3, 3, 2)), n.op("DEQUANTIZE", halves, to=FLOAT))
+        return n.op("RESHAPE", n.op("RELU", summed), [-1])
+
+    for build, batch in ((branches, 1), (branches, 3), (accumulator, None)):
+        content, inputs = built(build)
+        interpreter = make(model_content=content, experimental_preserve_all_tensors=True)
+        if batch:
+            interpreter.resize_tensor_input(0, (batch, 4, 4, 2))
+            inputs = [noise((batch, 4, 4, 2))]
+        interpreter.allocate_tensors()
+        yield interpreter.get_output_details(), invoke(interpreter, *inputs)
+        for operator in interpreter._get_ops_details():
+            for index, kind in zip(operator["outputs"], operator["result_types"], strict=True):
+                if kind is not np.object_:
+                    yield interpreter.get_tensor(index), interpreter._get_tensor_details(index, 0)
+
+
+def intermediates_of_signatures(make):
+    interpreter = make(model_content=summing_file(), experimental_preserve_all_tensors=True)
+    yield interpreter._get_full_signature_list()
+    yield interpreter.get_signature_runner("fill")(x=ROW, total=ROW), interpreter.get_tensor(3, 1)
+    yield interpreter.get_signature_runner("step")(x=ROW, total=ROW, other=ROW)
+    yield interpreter.get_tensor(5)
+
+
+def preserved_state(make):
+    content, inputs = built(sequence_lstm)
+    interpreter = make(model_content=content, experimental_preserve_all_tensors=True)
+    interpreter.allocate_tensors()
+    states = interpreter._get_op_details(0)["inputs"][18:20]
+    for _ in range(2):
+        yield invoke(interpreter, *inputs), [*map(interpreter.get_tensor, states)]
+
+
+@pytest.fixture(params=["default", "reference", "service"])
+def make(request, monkeypatch):
+    if request.param == "service":
+        monkeypatch.setenv("NNDRIVER_SERVER", request.getfixturevalue("service"))
+    return partial(
+        nndriver.Interpreter, compute="reference" if request.param == "reference" else None
+    )
 
 
 @pytest.mark.parametrize(
@@ -173,6 +185,7 @@ def make(request):
     [
         *(classify, resize, allocate_before_resizing, quantized, mistakes, variables),
         *(signatures, large_tensors_of_a_signature),
+        *(operators, intermediates, intermediates_of_signatures, preserved_state),
     ],
 )
 def test_the_same_script(make, script):
@@ -187,7 +200,7 @@ def test_shapes_that_do_not_fit_fail_in_a_run_if_they_are_the_file_s_and_otherwi
     interpreter = nndriver.Interpreter(model_content=content)
     interpreter.allocate_tensors()
     with pytest.raises(RuntimeError, match="ADD"):
-        run(interpreter, *inputs)
+        invoke(interpreter, *inputs)
     interpreter.resize_tensor_input(0, [4])
     with pytest.raises(RuntimeError, match="ADD"):
         interpreter.allocate_tensors()
@@ -196,3 +209,51 @@ def test_shapes_that_do_not_fit_fail_in_a_run_if_they_are_the_file_s_and_otherwi
 def test_its_failures_are_driver_errors_too():
     with pytest.raises(nndriver.DriverError, match="allocate_tensors"):
         nndriver.Interpreter(DIGITS).invoke()
+
+
+def test_an_intermediate_tensor_that_is_not_preserved_names_the_option():
+    interpreter = nndriver.Interpreter(DIGITS)
+    interpreter.allocate_tensors()
+    with pytest.raises(ValueError, match="experimental_preserve_all_tensors"):
+        interpreter.get_tensor(interpreter._get_op_details(0)["outputs"][0])
+
+
+def test_options_have_litert_s_names_and_positions():
+    assert [(x.name, x.value) for x in ours.OpResolverType] == [
+        (x.name, x.value) for x in OpResolverType
+    ]
+    theirs = list(signature(LiteRTInterpreter).parameters.values())
+    assert list(signature(ours.Interpreter).parameters)[:6] == [x.name for x in theirs[:6]]
+    by_position = ours.Interpreter(DIGITS, *(each.default for each in theirs[1:]))
+    by_name = ours.Interpreter(DIGITS, **{each.name: each.default for each in theirs[1:]})
+    assert by_position.num_subgraphs() == by_name.num_subgraphs() == 1
+
+
+def test_another_delegate_is_announced_and_changes_no_result():
+    delegate = ours.load_delegate("libedgetpu.so.1", {"device": "usb"})
+    with pytest.warns(UserWarning, match="ignores delegates such as libedgetpu.so.1"):
+        seen = list(classify(partial(ours.Interpreter, experimental_delegates=[delegate])))
+    assert_same(seen, list(classify(LiteRTInterpreter)))
+
+
+def test_its_own_delegate_chooses_the_service(service, monkeypatch, capsys):
+    monkeypatch.setenv("NNDRIVER_COMPUTE", "reference")
+    monkeypatch.setenv("NNDRIVER_VERBOSE", "1")
+    delegate = ours.load_delegate("/opt/libnndriver_delegate.so", {"server": service})
+    ours.Interpreter(DIGITS, experimental_delegates=[delegate]).allocate_tensors()
+    assert "digits.tflite: 4 on litert" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore:nndriver chooses")
+def test_a_file_for_an_edge_tpu_says_what_to_use(make):
+    content, _ = built(lambda n: n.op("custom:edgetpu-custom-op", n.input((2,))))
+    advice = "compiled for an Edge TPU.*file that it was compiled from"
+    with pytest.raises(ValueError, match=advice):
+        make(model_content=content, experimental_delegates=[ours.load_delegate("libedgetpu.so")])
+    with pytest.raises(RuntimeError, match=advice):
+        make(model_content=content).allocate_tensors()
+
+
+def test_custom_operators_are_not_loaded_without_a_warning():
+    with pytest.warns(UserWarning, match="does not load custom operators"):
+        ours.InterpreterWithCustomOps(["Registerer"], model_path=DIGITS)

@@ -8,9 +8,12 @@ from numpy.typing import ArrayLike
 
 from nndriver.engine.inputs import as_array
 from nndriver.errors import DriverError
+from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, plain_type, text
 from nndriver.interpreter.errors import runtime_error, value_error
 from nndriver.model.types import UNKNOWN, Array, Shape, fits, shape_text
+
+Details = dict[str, Any]
 
 _LEAST_BORROWED_BYTES = 2**16
 
@@ -18,21 +21,22 @@ _LEAST_BORROWED_BYTES = 2**16
 class Tensors:
     """The shapes of one subgraph's tensors, and the arrays of its inputs and outputs."""
 
-    def __init__(self, file: TfliteFile, subgraph: int) -> None:
-        self._file = file
+    def __init__(self, file: TfliteFile, subgraph: int, results: tuple[int, ...]) -> None:
+        """`results` are the tensors that a run gives: the outputs, and any that are preserved."""
+        self._file, self.results = file, results
         source = file.subgraph(subgraph)
-        self._tables = source.tensors or []
+        self._tables, self.operators = source.tensors or [], source.operators or []
         self.inputs, self.outputs = integers(source.inputs), integers(source.outputs)
         self.shapes = [integers(table.shape) for table in self._tables]
         self.buffers: dict[int, Array] = {}
-        """The arrays of the inputs and outputs, by tensor index. Empty until they are allocated."""
+        """The arrays of the inputs and results, by tensor index. Empty until they are allocated."""
         self._borrowed: set[int] = set()
         """Buffers that the caller of a signature has too. Copies of caches would slow each step."""
 
     def input_shapes(self) -> tuple[Shape, ...]:
         return tuple(self.shapes[index] for index in self.inputs)
 
-    def details(self, index: int) -> dict[str, Any]:
+    def details(self, index: int) -> Details:
         table = self._table(index)
         parameters = table.quantization
         has_scales = parameters is not None and parameters.scale is not None
@@ -54,8 +58,25 @@ class Tensors:
                 "quantized_dimension": parameters.quantizedDimension if has_scales else 0,
                 "block_size": 0,
             },
-            "sparsity_parameters": {},
+            "sparsity_parameters": _sparsity_details(table.sparsity) if table.sparsity else {},
         }
+
+    def operator_details(self, index: int) -> Details:
+        if not 0 <= index < len(self.operators):
+            raise value_error(f"Invalid node index {index}: there are {len(self.operators)}")
+        operator = self.operators[index]
+        inputs, outputs = integers(operator.inputs), integers(operator.outputs)
+        return {
+            "index": index,
+            "op_name": self._file.operator_name(operator).removeprefix("custom:"),
+            "inputs": np.array(inputs, np.int32),
+            "outputs": np.array(outputs, np.int32),
+            "operand_types": [self._scalar_type(each) for each in inputs if each != -1],
+            "result_types": [self._scalar_type(each) for each in outputs if each != -1],
+        }
+
+    def dtype(self, index: int) -> np.dtype[Any]:
+        return plain_type(self._table(index)).dtype
 
     def resize(self, index: int, shape: Shape, strict: bool) -> None:
         """As in LiteRT, a computed tensor takes any shape, until allocation works out its own."""
@@ -73,9 +94,8 @@ class Tensors:
         self.buffers, self._borrowed = {}, set()
 
     def allocate(self) -> None:
-        for index in (*self.inputs, *self.outputs):
-            dtype = plain_type(self._table(index)).dtype
-            shape = self.shapes[index]
+        for index in (*self.inputs, *self.results):
+            dtype, shape = self.dtype(index), self.shapes[index]
             self.buffers[index] = (
                 np.full(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype)
             )
@@ -84,10 +104,13 @@ class Tensors:
         if index in self.buffers:
             return self.buffers[index]
         table = self._table(index)
-        if index in self.inputs + self.outputs:
+        if index in self.inputs + self.results:
             raise value_error(f"tensor {index} is unallocated; call allocate_tensors() first")
         if not self._file.has_value(table):
-            raise value_error(f"tensor {index} is intermediate, and nndriver does not keep those")
+            raise value_error(
+                f"tensor {index} is intermediate. With experimental_preserve_all_tensors=True, "
+                "those that the main subgraph or a signature computes can be read"
+            )
         return self._file.constant(table).value()
 
     def own_view(self, index: int) -> Array:
@@ -121,7 +144,7 @@ class Tensors:
         return bool(buffers)
 
     def write(self, index: int, value: ArrayLike, may_borrow: bool = False) -> None:
-        if index not in self.buffers and index not in self.inputs + self.outputs:
+        if index not in self.inputs and index not in self.outputs:
             raise value_error(f"Cannot set tensor: {index} is not an input of the model")
         buffer = self.view(index)
         try:
@@ -144,7 +167,7 @@ class Tensors:
             np.copyto(self.own_view(index), array)
 
     def keep(self, results: list[Array]) -> None:
-        for index, array in zip(self.outputs, results, strict=True):
+        for index, array in zip(self.results, results, strict=True):
             self.buffers[index], self.shapes[index] = array, array.shape
         self._borrowed.difference_update(self.outputs)
 
@@ -155,8 +178,23 @@ class Tensors:
 
     def _scalar_type(self, index: int) -> type:
         try:
-            dtype = plain_type(self._table(index)).dtype
+            dtype = self.dtype(index)
         except NotModelled:  # Resources and variants.
             return np.object_
         kind: type = np.bytes_ if dtype.kind == "O" else dtype.type
         return kind
+
+
+def _sparsity_details(sparsity: Any) -> Details:
+    def vector(values: Any) -> Array:
+        return np.array(integers(values), np.int32)
+
+    def level(table: Any) -> Details:
+        if table.format == schema.DimensionType.DENSE:
+            return {"format": table.format, "dense_size": table.denseSize}
+        segments, indices = vector(table.arraySegments.values), vector(table.arrayIndices.values)
+        return {"format": table.format, "array_segments": segments, "array_indices": indices}
+
+    blocks = {} if sparsity.blockMap is None else {"block_map": vector(sparsity.blockMap)}
+    levels = [*map(level, sparsity.dimMetadata or ())]
+    return {"traversal_order": vector(sparsity.traversalOrder), **blocks, "dim_metadata": levels}

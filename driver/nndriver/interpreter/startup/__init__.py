@@ -1,0 +1,1 @@
+"""`nndriver exec` puts this folder on PYTHONPATH, so Python imports its `sitecustomize`."""
