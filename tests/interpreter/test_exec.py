@@ -9,6 +9,7 @@ from importlib.util import find_spec
 import pytest
 
 from tests.interpreter.scripts import DIGITS
+from tests.support.nets import built
 from tests.support.service import NNDRIVER
 
 EXEC = [*NNDRIVER, "exec"]
@@ -139,3 +140,47 @@ def test_an_installed_tensorflow_keeps_the_rest_and_its_own_interpreter(launch):
 def test_options_that_cannot_work_are_refused(launch):
     assert "cannot go with --server" in launch([*EXEC, "-c", "a", "--server", "b", "app.py"])[2]
     assert "-I is not a script" in launch([*EXEC, "--", "-I", "app.py"])[2]
+
+
+FORKS = """
+import multiprocessing, sys
+import numpy as np
+from ai_edge_litert.compiled_model import CompiledModel
+from tflite_runtime.interpreter import Interpreter
+from nndriver.backend.contract import DeviceType
+from nndriver.compiler import choice
+from nndriver_opencl import OpenCLBackend
+
+start = OpenCLBackend.__init__
+def start_as_a_gpu(self):
+    start(self)
+    self.device_type, self.automatic = DeviceType.GPU, True
+OpenCLBackend.__init__ = start_as_a_gpu
+choice.Chooser.choose = lambda self, *_, **__: choice.Choice(self._all)
+
+inherited, compiled = Interpreter(sys.argv[1]), CompiledModel.from_file(sys.argv[1])
+inherited.allocate_tensors()
+
+def negate(x):
+    buffers = compiled.create_input_buffers(0), compiled.create_output_buffers(0)
+    buffers[0][0].write(np.float32([x]))
+    compiled.run_by_index(0, *buffers)
+    results = buffers[1][0].read(1, np.float32).tolist()
+    for interpreter in (inherited, Interpreter(sys.argv[1])):
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(0, np.float32([x]))
+        interpreter.invoke()
+        results += interpreter.get_tensor(1).tolist()
+    return results
+
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(negate(1), *pool.map(negate, [2]))
+"""
+
+
+def test_a_forked_child_leaves_the_gpu_and_says_so(launch, tmp_path, opencl_backend):
+    (tmp_path / "net.tflite").write_bytes(built(lambda n: n.op("NEG", n.input((1,))))[0])
+    code, output, log = launch([*EXEC, "-v", "app.py", "net.tflite"], {"app.py": FORKS})
+    assert (code, output) == (0, "[-1.0, -1.0, -1.0] [-2.0, -2.0, -2.0]\n"), log
+    assert log.count("1 on opencl") == log.count("1 on litert") == 3
+    assert log.count("cannot use its parent's GPU") == 1

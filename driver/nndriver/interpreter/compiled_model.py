@@ -11,7 +11,8 @@ from nndriver.backend.contract import DeviceType
 from nndriver.errors import require
 from nndriver.formats.tflite.reader import reporting_damage
 from nndriver.interpreter.device_buffers import buffers_of
-from nndriver.interpreter.engine import Engine, ModelPath, choose_device
+from nndriver.interpreter.devices import choose_device
+from nndriver.interpreter.engine import Engine, ModelPath
 from nndriver.interpreter.errors import DriverRuntimeError, raised_as, runtime_error, value_error
 from nndriver.interpreter.signatures import Port, Signature, item_at, item_named, signatures_of
 from nndriver.interpreter.tensor_buffer import TensorBuffer, run_on_buffers
@@ -246,9 +247,12 @@ class CompiledModel:
             engine.allocate(subgraph)
             sources = {port.tensor: x for port, x in zip(signature.inputs, inputs, strict=True)}
             require(sources.keys() == {*tensors.inputs}, "the signature leaves out an input")
+            stream = engine.begin_run(subgraph)
+            if self._buffers.device is not engine.device:  # After a fork.
+                self._buffers = buffers_of(engine.device)
             run_on_buffers(
                 engine.prepared(subgraph),
-                engine.streams[subgraph],
+                stream,
                 None if engine.has_variables(subgraph) else self._buffers,
                 [sources[each] for each in tensors.inputs],
                 [(tensors.outputs.index(port.tensor), buffer) for port, buffer in targets],

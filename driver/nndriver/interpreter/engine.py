@@ -3,18 +3,16 @@
 import os
 import sys
 from collections import Counter
-from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
-from nndriver.client.device import connect
-from nndriver.engine.device import open_device
 from nndriver.errors import DriverError, ErrorStatus, detached, located, printable
 from nndriver.formats.files import read_model_file
 from nndriver.formats.model import Model
 from nndriver.formats.tflite.reader import TfliteFile, integers, reporting_damage
 from nndriver.interface import Device, PreparedModel, Stream
 from nndriver.interpreter.delegates import foreign_hardware
-from nndriver.interpreter.errors import DriverRuntimeError, raised_as, runtime_error, value_error
+from nndriver.interpreter.devices import usable_here
+from nndriver.interpreter.errors import DriverRuntimeError, raised_as, runtime_error
 from nndriver.interpreter.tensors import Tensors
 from nndriver.model.content import content_of
 from nndriver.model.types import Shape, is_known
@@ -22,23 +20,6 @@ from nndriver.model.types import Shape, is_known
 ModelPath = str | bytes | os.PathLike[str]
 
 _PREPARED_MODELS = 8
-
-
-def choose_device(compute: str | Sequence[str] | None, server: str | None) -> Device:
-    """With neither, NNDRIVER_COMPUTE and NNDRIVER_SERVER decide. Callers share each device."""
-    if compute is None and server is None:
-        compute, server = (os.environ.get(f"NNDRIVER_{n}") or None for n in ("COMPUTE", "SERVER"))
-    elif compute is not None and server is not None:
-        raise value_error("compute cannot go with server: the service chooses its backends")
-    with raised_as(DriverRuntimeError):
-        return _shared_device(
-            compute if compute is None or isinstance(compute, str) else ",".join(compute), server
-        )
-
-
-@cache
-def _shared_device(compute: str | None, server: str | None) -> Device:
-    return connect(server) if server else open_device(compute)
 
 
 class Engine:
@@ -67,14 +48,18 @@ class Engine:
             ]
         names = {each.subgraph: name for name, each in self.file.signatures.items()}
         stated = [each.input_shapes() for each in self.tensors]
-        self.streams: dict[int, Stream] = {}
+        self._streams: dict[int, Stream] = {}
         self._prepared: dict[int, PreparedModel | DriverError] = {}
         """An error is for a subgraph that cannot run at the shapes that the file states."""
         self._stateful = stateful = set[int]()
+        self._has_state = False
+        """Whether a run may have changed a variable."""
         name, hardware = self._name, self.foreign_hardware  # `self` in `prepare` would be a cycle.
 
         @lru_cache(_PREPARED_MODELS)
-        def prepare(subgraph: int, shapes: tuple[Shape, ...]) -> PreparedModel | DriverError:
+        def prepare(
+            device: Device, subgraph: int, shapes: tuple[Shape, ...]
+        ) -> PreparedModel | DriverError:
             """Gives the error if the file's own shapes may be at fault, and raises any other."""
             signature = names[subgraph] if subgraph else None
             model = Model.from_tflite(runnable.content, signature=signature, input_shapes=shapes)
@@ -98,12 +83,12 @@ class Engine:
         if tensors.buffers:
             return
         with raised_as(DriverRuntimeError):
-            prepared = self._prepared[subgraph] = self._prepare(subgraph, tensors.input_shapes())
+            self._follow_fork()
+            was_allocated = subgraph in self._streams
+            prepared = self._open(subgraph)
             # Scripts allocate before they resize, and LiteRT lets placeholder shapes pass.
             if isinstance(prepared, DriverError):
                 return tensors.allocate()
-            was_allocated = subgraph in self.streams
-            self.streams[subgraph] = prepared.stream(next(iter(self.streams.values()), None))
             if was_allocated:
                 self.reset()
         for index, info in zip(tensors.results, prepared.outputs, strict=True):
@@ -118,6 +103,13 @@ class Engine:
             raise DriverRuntimeError(prepared.status, prepared.message)
         return prepared
 
+    def begin_run(self, subgraph: int) -> Stream:
+        """The stream of a subgraph that is allocated."""
+        self._follow_fork()
+        self.prepared(subgraph)
+        self._has_state |= subgraph in self._stateful
+        return self._streams[subgraph]
+
     def has_variables(self, subgraph: int) -> bool:
         return subgraph in self._stateful
 
@@ -125,16 +117,28 @@ class Engine:
         tensors = self.tensors[subgraph]
         if not tensors.buffers:
             raise runtime_error("Invoke called on model that is not ready; call allocate_tensors()")
-        self.prepared(subgraph)
         with raised_as(DriverRuntimeError):
-            tensors.keep(
-                self.streams[subgraph].execute([tensors.buffers[i] for i in tensors.inputs])
-            )
+            stream = self.begin_run(subgraph)
+            tensors.keep(stream.execute([tensors.buffers[i] for i in tensors.inputs]))
 
     def reset(self) -> None:
         """Resets variable tensors. Like LiteRT, it leaves resource variables as they are."""
-        if stream := next(iter(self.streams.values()), None):
+        if stream := next(iter(self._streams.values()), None):
             stream.reset(keep_resources=True)
+
+    def _open(self, subgraph: int) -> PreparedModel | DriverError:
+        shapes = self.tensors[subgraph].input_shapes()
+        prepared = self._prepared[subgraph] = self._prepare(self.device, subgraph, shapes)
+        if not isinstance(prepared, DriverError):
+            self._streams[subgraph] = prepared.stream(next(iter(self._streams.values()), None))
+        return prepared
+
+    def _follow_fork(self) -> None:
+        """Variables that have changed cannot leave the GPU, so their model's runs fail there."""
+        if not self._has_state and (device := usable_here(self.device)) is not self.device:
+            self.device, self._streams = device, {}
+            for subgraph in [each for each in self._prepared if self.tensors[each].buffers]:
+                self._open(subgraph)
 
 
 def _compiled_for(hardware: str, name: str) -> DriverError:

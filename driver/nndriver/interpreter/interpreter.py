@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from nndriver.interpreter.delegates import server_of
-from nndriver.interpreter.engine import Engine, ModelPath, choose_device
+from nndriver.interpreter.devices import choose_device
+from nndriver.interpreter.engine import Engine, ModelPath
 from nndriver.interpreter.errors import DriverValueError, raised_as, value_error
 from nndriver.interpreter.tensors import Details, Tensors
 from nndriver.model.types import Array
