@@ -1,7 +1,9 @@
 """The backend contract, on OpenCL."""
 
 import logging
+import math
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,10 +26,12 @@ from nndriver_opencl.kernels.registry import missing_kernel
 from nndriver_opencl.kernels.tiling.layouts import Product
 from nndriver_opencl.planning.plan import Plan, plan_of
 from nndriver_opencl.planning.schedule import schedule
-from nndriver_opencl.runtime.device import count_peers, driver_errors, find_device
+from nndriver_opencl.runtime.device import driver_errors
+from nndriver_opencl.runtime.discovery import count_peers, find_device
 from nndriver_opencl.runtime.memory import pinned_bytes
 from nndriver_opencl.runtime.tensors import OpenCLTensor
-from nndriver_opencl.runtime.workload import OpenCLWorkload
+from nndriver_opencl.runtime.workload import GroupTooLarge, OpenCLWorkload
+from nndriver_opencl.targets.hardware import Hardware
 from nndriver_opencl.tuning.file import TuningFile, Winner, tuned_tiling
 from nndriver_opencl.tuning.plan_cache import PlanCache
 from nndriver_opencl.tuning.tuner import tune
@@ -68,6 +72,9 @@ class OpenCLBackend(Backend):
             return f"{reason}; add reference to compute to run it"
         if any(tensor.size > _MAX_ELEMENTS for tensor in node.inputs + node.outputs):
             return f"a tensor has more than {_MAX_ELEMENTS} elements"
+        most = self.opencl.hardware.buffer_bytes
+        if any(tensor.nbytes > most for tensor in node.inputs + node.outputs):
+            return f"a tensor is over {most} bytes, the largest buffer that the device allows"
         return None
 
     def compile(self, graph: Graph) -> Workload:
@@ -77,7 +84,7 @@ class OpenCLBackend(Backend):
                     tune(self.opencl, self._tuning_file, graph, self._tunes_at, lambda *_: None)
                 except DriverError as error:  # A damaged file or a full disk costs only speed.
                     _log.warning("not tuned: %s", error.message)
-            return OpenCLWorkload(self.opencl, self._plan(graph), stored_constants(graph))
+            return self._load(graph, self.opencl.hardware)
 
     def tune(self, graph: Graph, level: TuningLevel, progress: Progress) -> str:
         with driver_errors():
@@ -93,22 +100,34 @@ class OpenCLBackend(Backend):
             return pinned_bytes(self.opencl.queue, size, "a host array")[:size]
 
     def device_tensor(self, dtype: np.dtype[Any], shape: Shape) -> DeviceTensor:
+        self.opencl.check_buffer(math.prod(shape) * dtype.itemsize, "a tensor")
         return OpenCLTensor(self.opencl.queue, dtype, shape)
 
-    def _plan(self, graph: Graph) -> Plan:
+    def _load(self, graph: Graph, hardware: Hardware) -> Workload:
+        """Only a built kernel tells how large its group may be, so a plan may be made again."""
+        try:
+            return OpenCLWorkload(self.opencl, self._plan(graph, hardware), stored_constants(graph))
+        except GroupTooLarge as error:
+            if not 0 < error.allowed < hardware.max_group_size:
+                raise
+            return self._load(graph, replace(hardware, max_group_size=error.allowed))
+
+    def _plan(self, graph: Graph, hardware: Hardware) -> Plan:
         try:
             winners = self._tuning_file.read()
         except DriverError as error:
             _log.warning("running untuned: %s", error.message)
             winners = {}
-        make = partial(self._new_plan, graph, winners)
-        return self._plans.get(graph, self.opencl.hardware, winners, make)
+        make = partial(self._new_plan, graph, hardware, winners)
+        return self._plans.get(graph, hardware, winners, make)
 
-    def _new_plan(self, graph: Graph, winners: dict[Product, Winner]) -> tuple[Plan, list[Product]]:
+    def _new_plan(
+        self, graph: Graph, hardware: Hardware, winners: dict[Product, Winner]
+    ) -> tuple[Plan, list[Product]]:
         # Build workers take longer to start than the plan takes to make.
         layers = sum(node.op == "CONV_2D" for node in graph.nodes)
         self.opencl.compiler.workers.expect(min(layers // 8, 3), layers * _SOURCE_PER_LAYER)
-        ordered = schedule(graph, self.opencl.hardware, partial(tuned_tiling, winners))
+        ordered = schedule(graph, hardware, partial(tuned_tiling, winners))
         shapes = {kernel.layout.shape for kernel in ordered.kernels if kernel.layout}
         is_tuned = bool(shapes) and shapes <= winners.keys()
         return plan_of(ordered, fewest_launches=is_tuned), list(shapes)

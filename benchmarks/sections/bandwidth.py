@@ -7,7 +7,7 @@ import pyopencl as cl
 from worker import Worker
 
 import nndriver
-from nndriver_opencl.runtime.device import find_device
+from nndriver_opencl.runtime.discovery import find_device
 from sections.common import WrongOutput
 
 _EXACT = {"NEG": np.negative, "RSQRT": lambda x: 1 / np.sqrt(x)}

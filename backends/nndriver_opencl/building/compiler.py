@@ -12,6 +12,7 @@ from nndriver_opencl.building.cache import Cache, digest
 from nndriver_opencl.building.workers import Workers
 
 _PROGRAMS_IN_MEMORY = 1024
+_NEED_A_LATER_LANGUAGE = {"cl_khr_subgroups", "cl_khr_integer_dot_product"}
 
 
 def _binary_of(program: cl.Program) -> bytes:
@@ -30,6 +31,15 @@ def _binary_of(program: cl.Program) -> bytes:
     return program.binaries[0]
 
 
+def _language_options(device: cl.Device) -> list[str]:
+    """Kernels are OpenCL C 1.2, but compilers offer some extensions only in a later language."""
+    extensions, major = set(device.extensions.split()), device.version.removeprefix("OpenCL ")[:1]
+    is_nvidia = "cl_nv_device_attribute_query" in extensions  # Its assembly does all that they do.
+    if extensions & _NEED_A_LATER_LANGUAGE and major in ("2", "3") and not is_nvidia:
+        return [f"-cl-std=CL{major}.0", "-cl-uniform-work-group-size"]
+    return ["-cl-std=CL1.2"]
+
+
 class Compiler:
     """Looks for a program in memory, then on disk, and only then builds it."""
 
@@ -37,8 +47,10 @@ class Compiler:
         self._context = context
         self._cache = cache
         (device,) = context.devices
-        self._options = ["-cl-std=CL1.2", "-w"]
-        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+        self._options = [*_language_options(device), "-w"]
+        exact = cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+        self.divides_exactly = bool(device.single_fp_config & exact)
+        if self.divides_exactly:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
         names = (device.platform.version, device.name, device.driver_version, *self._options)
         self._identity = repr(names).encode()

@@ -16,7 +16,7 @@ from nndriver_opencl.kernels.packing import Reordering, Weight
 from nndriver_opencl.kernels.rendering import render
 from nndriver_opencl.kernels.syntax import from_raw, raw_type, storage_type, to_raw, value_type
 from nndriver_opencl.kernels.tiling.cost import default_tiling
-from nndriver_opencl.kernels.tiling.layouts import WARP, Layout, Product, Tiling
+from nndriver_opencl.kernels.tiling.layouts import Layout, Product, Tiling
 from nndriver_opencl.targets.hardware import Hardware
 
 FAULT = Tensor(np.dtype(np.int32), (2,))
@@ -278,7 +278,8 @@ class KernelWriter:
         """For a template in which each thread works alone, on the item of that number."""
         size = share = self.hardware.group_size
         if self.hardware.persistent:  # Few items are spread thinly, so that no unit is idle.
-            share = min(size, WARP * syntax.ceil_div(items, WARP * self.hardware.resident_groups))
+            simd = self.hardware.simd_width
+            share = min(size, simd * syntax.ceil_div(items, simd * self.hardware.resident_groups))
         body = self.render(template, **values)
         groups = syntax.ceil_div(items, share)
         return self.finish("items", groups, size, items=items, share=share, work=body)

@@ -1,6 +1,6 @@
 """A plan on a device, ready to run for many threads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +10,7 @@ from nndriver.backend.context import RunLimits
 from nndriver.backend.contract import BoundRun, DeviceTensor, KernelTime, Workload
 from nndriver.backend.pool import Pool, Slot
 from nndriver.budget import Charge
-from nndriver.errors import invalid
+from nndriver.errors import DriverError, ErrorStatus, invalid
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array, Shape
 from nndriver_opencl.planning.plan import Plan
@@ -18,6 +18,7 @@ from nndriver_opencl.runtime import forking
 from nndriver_opencl.runtime.device import OpenCLDevice, as_driver_error
 from nndriver_opencl.runtime.execution import ExecutionContext, LoadedPlan
 from nndriver_opencl.runtime.memory import upload
+from nndriver_opencl.runtime.probes import largest_group
 from nndriver_opencl.runtime.replay import with_places
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.variables import StreamVariables
@@ -37,6 +38,24 @@ def _zero_inputs(plan: Plan) -> list[Array]:
     return [np.broadcast_to(np.zeros((), dtype), shape) for dtype, shape in slots]
 
 
+class GroupTooLarge(DriverError):
+    """A built kernel takes so many registers that the device cannot run its group."""
+
+    def __init__(self, name: str, allowed: int) -> None:
+        message = f"the kernel {name} allows groups of only {allowed} threads"
+        super().__init__(ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT, message)
+        self.allowed = allowed
+
+
+def _check_groups(device: OpenCLDevice, plan: Plan, programs: Mapping[str, cl.Program]) -> None:
+    if device.hardware.has_ptx:  # NVIDIA's compiler fits the registers to the required group.
+        return
+    for launch in {each.source: each for each in plan.launches}.values():
+        kernel = cl.Kernel(programs[launch.source], launch.name)
+        if (allowed := largest_group(kernel, device.queue.device)) < launch.group_size:
+            raise GroupTooLarge(launch.name, allowed)
+
+
 class OpenCLWorkload(Workload):
     """Loads a plan's weights and programs, and runs it in a pool of execution contexts."""
 
@@ -47,9 +66,12 @@ class OpenCLWorkload(Workload):
         forking.keep_in_children(self)
         self._device = device
         self._charge = Charge(plan.constants.nbytes, "the biases and tables")
+        device.check_buffer(plan.arena_size, "the tensors of a run")
+        device.check_buffer(max((x.packing.nbytes for x in plan.weights), default=0), "a weight")
+        programs = device.compiler.programs(launch.source for launch in plan.launches)
+        _check_groups(device, plan, programs)
         data = [each.data for each in stored if each.data is not None]
         weights = device.weights.load([(data[number], packing) for number, packing in plan.weights])
-        programs = device.compiler.programs(launch.source for launch in plan.launches)
         constants = cl.Buffer(device.context, cl.mem_flags.READ_ONLY, plan.constants.nbytes)
         upload(device.queue, constants, 0, with_places(plan.constants, plan.launches, weights))
         self._plan = replace(plan, constants=plan.constants[:0].copy())

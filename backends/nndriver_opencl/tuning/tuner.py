@@ -28,7 +28,7 @@ from nndriver_opencl.planning.plan import Plan, plan_of
 from nndriver_opencl.planning.schedule import lay_out, schedule
 from nndriver_opencl.planning.work import outside_tensors
 from nndriver_opencl.runtime.device import OpenCLDevice
-from nndriver_opencl.runtime.workload import OpenCLWorkload
+from nndriver_opencl.runtime.workload import GroupTooLarge, OpenCLWorkload
 from nndriver_opencl.targets.hardware import Hardware
 from nndriver_opencl.tuning.file import TuningFile, Winner
 
@@ -114,7 +114,11 @@ def time_tilings(
         _build(device, plans)
         for tried, plan in zip(schedules, plans, strict=True):
             totals: dict[tuple[Product, Tiling], list[float]] = defaultdict(list)
-            times = _median_times(OpenCLWorkload(device, plan, stored_constants(graph)), inputs)
+            try:
+                workload = OpenCLWorkload(device, plan, stored_constants(graph))
+            except GroupTooLarge:
+                continue
+            times = _median_times(workload, inputs)
             for kernel, time in zip(tried.kernels, times, strict=True):
                 if kernel.layout and kernel.layout.shape in candidates:
                     totals[kernel.layout.shape, kernel.layout.tiling].append(time)
@@ -146,13 +150,13 @@ def _noise(tensor: Tensor) -> Array:
 
 
 def _plainest_tiling(shape: Product, hardware: Hardware) -> Tiling:
-    return Tiling(1, min(ceil_div(shape.pixels, 2), 32), 1, 1)
+    return Tiling(1, min(ceil_div(shape.pixels, 2), 32, hardware.max_group_size), 1, 1)
 
 
 def _check_plans(kernel: Kernel, tiling: Tiling) -> tuple[tuple[Tensor, ...], Plan, Plan]:
     """The layer's inputs, the layer alone with the tiling, and the layer in its plainest form."""
     target = replace(kernel.target, variables={})
-    portable = replace(target.hardware, has_ptx=False, has_tensor_cores=False, persistent=False)
+    portable = target.hardware.portable()
     inputs = tuple(target.as_stored(t) for t in outside_tensors(kernel.group) if t.data is None)
     ours, plain = (
         plan_of(lay_out([write_kernel(kernel.group, each)], {}, inputs, (kernel.output,)))

@@ -134,7 +134,7 @@ def _quantize(writer: KernelWriter, node: Node) -> str:
     source, output = node.inputs[0], node.output
     if not source.is_float:
         return requantized(source, output, "a")
-    return saturated(output, f"round_to_int(a / {float_literal(output.scale)})")
+    return saturated(output, f"round_to_int(exact_quotient(a, {float_literal(output.scale)}))")
 
 
 def _dequantize(writer: KernelWriter, node: Node) -> str:

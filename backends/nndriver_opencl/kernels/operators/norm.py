@@ -3,7 +3,6 @@
 from nndriver.graph.ir import OMITTED, Node
 from nndriver.operators.attributes import Norm
 from nndriver_opencl.kernels.syntax import ceil_div, float_literal, power_of_two_at_most, widest
-from nndriver_opencl.kernels.tiling.layouts import WARP
 from nndriver_opencl.kernels.writer import Kernel, KernelWriter
 
 NORMS = ("RMS_NORM", "LAYER_NORM")
@@ -14,7 +13,7 @@ def norm_kernel(writer: KernelWriter, node: Node) -> Kernel:
     size, depth = hardware.reducing_group_size, source.shape[-1]
     rows, width = source.size // depth, widest(depth)
     groups = hardware.resident_groups if hardware.persistent else 4 * hardware.compute_units
-    wanted = max(groups * size // rows, WARP, depth // 1024)
+    wanted = max(groups * size // rows, hardware.simd_width, depth // 1024)
     slices = power_of_two_at_most(min(wanted, 2 * depth // width - 1, size))
     rows_per_group = min(size // slices, ceil_div(rows, groups))
     return writer.finish(

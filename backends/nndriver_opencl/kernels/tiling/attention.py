@@ -6,8 +6,8 @@ from functools import lru_cache
 from itertools import product
 
 from nndriver_opencl.kernels.syntax import ceil_div, power_of_two_at_most
-from nndriver_opencl.kernels.tiling.layouts import REGISTER_FILE, WARP
-from nndriver_opencl.targets.hardware import SHORT_ARITHMETIC, Hardware
+from nndriver_opencl.kernels.tiling.layouts import REGISTER_FILE
+from nndriver_opencl.targets.hardware import SHORT_ARITHMETIC, WARP, Hardware
 
 _FEW_QUERIES = 4
 _LOCAL_BYTES, _MOST_REGISTERS = 45 * 1024, 192
@@ -160,7 +160,8 @@ def _tiles(shape: AttentionShape, hardware: Hardware, half: bool) -> Iterator[Qu
 
 
 def _estimated_cycles(tile: QueryTile, hardware: Hardware) -> float:
-    groups, warps = ceil_div(tile.groups, hardware.compute_units), ceil_div(tile.threads, WARP)
+    groups = ceil_div(tile.groups, hardware.compute_units)
+    warps = ceil_div(tile.threads, hardware.simd_width)
     together = 1
     if not hardware.persistent:
         taken = min(tile.registers * 3 // 2, 256)  # A compiler uses more where it has no limit.
@@ -169,7 +170,9 @@ def _estimated_cycles(tile: QueryTile, hardware: Hardware) -> float:
         groups = together * ceil_div(groups, together)
     loaded = tile.keys * (tile.shape.depth + tile.shape.value_depth)
     # With fewer than eight warps at work, a unit waits for their results.
-    working = tile.cycles_per_warp * max(warps, 8 / together)
+    working = (
+        tile.cycles_per_warp * max(warps, 8 / together) * hardware.spill_factor(tile.registers)
+    )
     waiting = (800 + 16 * loaded / tile.group_size) / together
     return groups * (tile.chunks * (working + waiting + loaded / 16) + 1000 / together)
 

@@ -5,22 +5,28 @@ import operator
 from functools import lru_cache
 
 from nndriver_opencl.kernels.syntax import ceil_div
-from nndriver_opencl.kernels.tiling.layouts import WARP, Layout, Product, Tiling, legal_layouts
+from nndriver_opencl.kernels.tiling.layouts import (
+    REGISTER_FILE,
+    Layout,
+    Product,
+    Tiling,
+    legal_layouts,
+)
 from nndriver_opencl.targets.hardware import Hardware
 
 
 def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
     """The quantities that a GPU's time grows with."""
     shape, tiling = layout.shape, layout.tiling
-    on_cores, sums = tiling.tensor_cores, tiling.sums_per_thread
+    on_cores, sums, simd = tiling.tensor_cores, tiling.sums_per_thread, hardware.simd_width
     steps = layout.chunks * layout.turns
     products = steps * sums
     outputs = tiling.pixels * tiling.channel_quads
     finishes = ceil_div(outputs, layout.group_size) if layout.pixels_per_round else sums
     gathers = layout.chunks * layout.gathers
-    gathered = tiling.pixels // layout.run * layout.chunks * layout.chunk_units / WARP
+    gathered = tiling.pixels // layout.run * layout.chunks * layout.chunk_units / simd
     loads = shape.loads_per_quad * (1 + layout.run) / 2
-    warps = ceil_div(tiling.threads, WARP)
+    warps = ceil_div(tiling.threads, simd)
     multiplying = [
         products * (not on_cores and not shape.bytewise),
         products * (not on_cores and shape.bytewise),
@@ -46,8 +52,8 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         gathered,
         gathered * loads,
         gathered * loads * (not layout.rows_per_gather),
-        outputs / WARP,
-        outputs / WARP * shape.bytewise,
+        outputs / simd,
+        outputs / simd * shape.bytewise,
         depth_bytes * tiling.channel_quads / 64,
         depth_bytes * tiling.pixels / 256,
         tiling.pixels / tiling.channel_threads,
@@ -56,13 +62,15 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
     groups = ceil_div(layout.groups, hardware.compute_units)
     together = 1
     if not shape.persistent:
-        by_registers = 65536 // (layout.registers * warps * WARP)
+        by_registers = REGISTER_FILE // (layout.registers * warps * simd)
         together = max(min(by_registers, 4 * hardware.local_bytes // layout.local_bytes, 24), 1)
     waves = max(groups / together, 1)
-    return [*(waves * n for n in one_thread), *(groups * n for n in whole_group)]
+    waves, work = (each * hardware.spill_factor(layout.registers) for each in (waves, groups))
+    return [*(waves * n for n in one_thread), *(work * n for n in whole_group)]
 
 
 # Nanoseconds for each term, as benchmarks/fit_tiling.py finds them on an H100.
+# They only rank tilings, so other GPUs use them too, on terms counted for their own record.
 # fmt: off
 LAUNCHED_NANOSECONDS = (
     8.42, 0, 0, 0, 1.95, 44.5, 0, 0, 34.7, 17.4, 9.86, 30.2, 0, 19.4,

@@ -13,7 +13,6 @@ from itertools import product
 from nndriver_opencl.kernels.syntax import ceil_div, power_of_two_at_most
 from nndriver_opencl.targets.hardware import Hardware
 
-WARP = 32
 _LOCAL_BYTES = 40 * 1024  # More would leave a GPU too few groups in flight.
 REGISTER_FILE = 65536
 _MOST_REGISTERS = 224

@@ -29,6 +29,10 @@ FUNCTION int dot_bytes(int a, int b, int sum)
     return sum;
 }
 {% else %}
+{% if hardware.has_half %}
+FUNCTION float from_half(ushort bits) { return convert_float(as_half(bits)); }
+FUNCTION ushort to_half(float x) { return as_ushort(convert_half_rte(x)); }
+{% else %}
 FUNCTION float from_half(ushort bits) { return vload_half(0, (const half*)&bits); }
 
 FUNCTION ushort to_half(float x)
@@ -37,13 +41,21 @@ FUNCTION ushort to_half(float x)
     vstore_half_rte(x, 0, (half*)&bits);
     return bits;
 }
+{% endif %}
 
 FUNCTION float2 from_half2(int bits) { return (float2)(from_half(bits), from_half(bits >> 16)); }
 
 FUNCTION int dot_bytes(int a, int b, int sum)
 {
+{% if hardware.dot_extension == "cl_khr_integer_dot_product" %}
+    const int total = dot_4x8packed_ss_int(as_uint(a), as_uint(b));
+{% elif hardware.dot_extension %}
+    const int total = arm_dot(as_char4(a), as_char4(b));
+{% else %}
     const int4 products = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
-    return (int)((uint)sum + (uint)(products.s0 + products.s1 + products.s2 + products.s3));
+    const int total = products.s0 + products.s1 + products.s2 + products.s3;
+{% endif %}
+    return (int)((uint)sum + (uint)total);
 }
 {% endif %}
 

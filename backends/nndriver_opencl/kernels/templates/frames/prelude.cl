@@ -1,3 +1,6 @@
+{% for extension in ("cl_khr_fp16" if hardware.has_half, hardware.dot_extension, hardware.subgroup_extension) if extension %}
+#pragma OPENCL EXTENSION {{ extension }} : enable
+{% endfor %}
 #define SETTING(value) ((int)(value))
 #define FUNCTION static inline __attribute__((always_inline))
 {# A CPU compiler takes seconds over a kernel in which everything is inlined. #}
@@ -7,9 +10,27 @@ FUNCTION float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 FUNCTION float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 FUNCTION int round_to_int(float x) { return x != x ? 0 : convert_int_sat(round(x)); }
 
+// For a quotient that is then rounded to a whole number, where the last bit decides.
+{% if hardware.divides_exactly %}
+FUNCTION float exact_quotient(float a, float b) { return a / b; }
+{% else %}
+FUNCTION float exact_quotient(float a, float b)
+{
+    if (!isfinite(a) || !isfinite(b) || a == 0 || b == 0) return a / b;
+    int top_exponent, bottom_exponent;  // Set aside, so that no remainder underflows.
+    const float top = frexp(fabs(a), &top_exponent), bottom = frexp(fabs(b), &bottom_exponent);
+    const float estimate = top / bottom;
+    const float near = estimate + fma(-estimate, bottom, top) / bottom;
+    // The answer is `near` or its neighbour, and both their remainders are exact.
+    const float rest = fma(-near, bottom, top), other = as_float(as_int(near) + (rest > 0 ? 1 : -1));
+    const float nearest = fabs(fma(-other, bottom, top)) < fabs(rest) ? other : near;
+    return ldexp((a < 0) != (b < 0) ? -nearest : nearest, top_exponent - bottom_exponent);
+}
+{% endif %}
+
 FUNCTION float floor_divide(float a, float b)
 {
-    const float quotient = floor(a / b);  // The division may have rounded up to a whole number.
+    const float quotient = floor(exact_quotient(a, b));  // The division may have rounded up to a whole number.
     const float rest = fma(-quotient, b, a);
     return (b > 0 ? rest < 0 : rest > 0) && isfinite(rest) ? quotient - 1 : quotient;
 }
@@ -54,6 +75,20 @@ FUNCTION int sort_key(float x)
     return x != x ? INT_MAX : x < 0 ? -bits : bits;
 }
 
+{% if hardware.subgroup_extension %}
+// The sum of a value over all threads of a group, with one barrier. It assumes nothing of how
+// they are dealt to subgroups. `parts` needs an element for each thread.
+FUNCTION float group_sum(float value, __local float* parts)
+{
+    const float own = sub_group_reduce_add(value);
+    if (get_sub_group_local_id() == 0) parts[get_sub_group_id()] = own;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    float total = 0;
+    for (uint part = 0; part < get_num_sub_groups(); ++part) total += parts[part];
+    return total;
+}
+
+{% endif %}
 {% include "narrow_types.cl" %}
 {% if hardware.has_tensor_cores %}
 

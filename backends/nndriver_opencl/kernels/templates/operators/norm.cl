@@ -13,6 +13,9 @@ for (uint turn = 0; turn < {{ turns }}; ++turn) {
 {% macro mean_in_row(array, term) %}
 total = 0;
 {{ for_each_vector("total += %s;" % term) }}
+{% if slices == group_size and writer.hardware.subgroup_extension %}
+total = group_sum(total, {{ array }});
+{% else %}
 {{ array }}[thread] = total;
 barrier(CLK_LOCAL_MEM_FENCE);
 {% if parts < slices %}
@@ -24,6 +27,7 @@ barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 total = 0;
 for (uint part = 0; part < {{ parts }}; ++part) total += {{ array }}[thread - slice + part];
+{% endif %}
 total /= {{ depth }};
 {%- endmacro %}
 {% macro finish() %}

@@ -24,7 +24,11 @@ for (uint k = slice; k < {{ depth }}; k += {{ slices }}) {
     const {{ value_type }} value = {{ writer.read(source, 1, "start + k * " ~ stride) }};
     total += {{ power }};
 }
+{% if slices == group_size and sum_type == "float" and writer.hardware.subgroup_extension %}
+total = group_sum(total, sums);
+{% else %}
 {{ share_in_row("sums", "total", "{} + {}") }}
+{% endif %}
 if (item < {{ rows }}) {
     for (uint k = slice; k < {{ depth }}; k += {{ slices }}) {
         const uint i = start + k * {{ stride }};
