@@ -17,6 +17,7 @@ from nndriver.hal.execution import (
     IFencedExecutionCallback,
     IPreparedModel,
 )
+from nndriver.hal.extension import ExtensionOperandType, ExtensionOperationType
 from nndriver.hal.registry import listServices
 from nndriver.hal.types import (
     BufferDesc,
@@ -27,6 +28,8 @@ from nndriver.hal.types import (
     ExecutionPreference,
     ExecutionResult,
     Extension,
+    ExtensionNameAndPrefix,
+    ExtensionOperandTypeInformation,
     FusedActivationFunc,
     Memory,
     Model,
@@ -61,6 +64,10 @@ __all__ = [
     "ExecutionPreference",
     "ExecutionResult",
     "Extension",
+    "ExtensionNameAndPrefix",
+    "ExtensionOperandType",
+    "ExtensionOperandTypeInformation",
+    "ExtensionOperationType",
     "FencedExecutionResult",
     "FusedActivationFunc",
     "IBuffer",

@@ -8,9 +8,11 @@ from nndriver import interface
 from nndriver.client import hal_requests as requests
 from nndriver.errors import invalid, require
 from nndriver.formats.model import Model as DriverModel
+from nndriver.hal.extension import ID_BITS, ExtensionOperandType, ExtensionOperationType, own_prefix
 from nndriver.hal.types import (
     DataLocation,
     ExecutionResult,
+    ExtensionNameAndPrefix,
     Memory,
     Model,
     Operand,
@@ -40,21 +42,29 @@ def marshalling() -> Iterator[None]:
 def driver_model(model: Model) -> DriverModel:
     message = model_pb2.OperationList(relaxed=model.relaxComputationFloat32toFloat16)
     with marshalling():
-        _fill_subgraph(message.main, model.main, model)
+        prefix = own_prefix(model.extensionNameToPrefix)
+        message.extended = prefix is not None
+        _fill_subgraph(message.main, model.main, model, prefix)
         for subgraph in model.referenced:
-            _fill_subgraph(message.referenced.add(), subgraph, model)
+            _fill_subgraph(message.referenced.add(), subgraph, model, prefix)
     return DriverModel.from_operation_list(message)
 
 
-def _fill_subgraph(message: model_pb2.Subgraph, subgraph: Subgraph, model: Model) -> None:
+def _fill_subgraph(
+    message: model_pb2.Subgraph, subgraph: Subgraph, model: Model, prefix: int | None
+) -> None:
+    def type_name(base: type[IntEnum], extension: type[IntEnum], code: int) -> str:
+        its_prefix, identifier = divmod(code, 2**ID_BITS)
+        return _name(extension, identifier) if its_prefix == prefix else _name(base, code)
+
     message.inputs.extend(subgraph.inputIndexes)
     message.outputs.extend(subgraph.outputIndexes)
     for operation in subgraph.operations:
-        name = _name(OperationType, operation.type)
+        name = type_name(OperationType, ExtensionOperationType, operation.type)
         message.operations.add(type=name, inputs=operation.inputs, outputs=operation.outputs)
     for operand in subgraph.operands:
         added = message.operands.add(
-            type=_name(OperandType, operand.type),
+            type=type_name(OperandType, ExtensionOperandType, operand.type),
             dimensions=operand.dimensions,
             scale=operand.scale,
             zero_point=operand.zeroPoint,
@@ -147,6 +157,8 @@ def hal_timing(timing: interface.Timing | None) -> Timing:
     return Timing() if timing is None else Timing(timing.device_ns, timing.driver_ns)
 
 
-def check_hints(hints: list[TokenValuePair]) -> None:
+def check_hints(hints: list[TokenValuePair], extensions: list[ExtensionNameAndPrefix]) -> None:
     """The driver knows no hint, so none is sent."""
+    if extensions:
+        own_prefix(extensions)
     require(len({hint.token for hint in hints}) == len(hints), "two hints have the same token")

@@ -15,6 +15,7 @@ from nndriver.errors import DriverError, ErrorStatus, as_driver_error, require
 from nndriver.hal import registry
 from nndriver.hal.conversion import check_hints, driver_model, pooled_constants
 from nndriver.hal.execution import IPreparedModel
+from nndriver.hal.extension import described
 from nndriver.hal.proxy import Liveness, Proxy
 from nndriver.hal.types import (
     BufferDesc,
@@ -95,7 +96,7 @@ class IDevice(Proxy[RemoteDevice]):
         return self._remote.get_capabilities().device_type
 
     def getSupportedExtensions(self) -> list[Extension]:
-        return [Extension(name) for name in self._remote.get_capabilities().extensions]
+        return [*map(described, self._remote.get_capabilities().extensions)]
 
     def getNumberOfCacheFilesNeeded(self) -> NumberOfCacheFiles:
         return NumberOfCacheFiles(*self._remote.get_capabilities().cache_files)
@@ -123,7 +124,7 @@ class IDevice(Proxy[RemoteDevice]):
         self, model: Model, config: PrepareModelConfig, callback: IPreparedModelCallback
     ) -> None:
         def start() -> Future[RemotePreparedModel]:
-            check_hints(config.compilationHints)
+            check_hints(config.compilationHints, config.extensionNameToPrefix)
             files = CacheFiles(config.cacheToken, config.modelCache, config.dataCache)
             return self._remote.prepare_in_background(
                 driver_model(model),

@@ -112,7 +112,7 @@ class IPreparedModel(Proxy[RemotePreparedModel]):
     def _call(
         self, request: Request, config: ExecutionConfig, deadline_ns: int
     ) -> tuple[requests.Request, requests.Options]:
-        check_hints(config.executionHints)
+        check_hints(config.executionHints, config.extensionNameToPrefix)
         self._check_spares_constants(request)
         options = requests.Options(config.measureTiming, deadline_ns, config.loopTimeoutDurationNs)
         return driver_request(request), options

@@ -89,12 +89,19 @@ class Subgraph:
 
 
 @dataclass
+class ExtensionNameAndPrefix:
+    name: str
+    prefix: int
+
+
+@dataclass
 class Model:
     main: Subgraph
     referenced: list[Subgraph] = field(default_factory=list)
     operandValues: bytes = field(default=b"", repr=False)
     pools: list[Memory] = field(default_factory=list)
     relaxComputationFloat32toFloat16: bool = False
+    extensionNameToPrefix: list[ExtensionNameAndPrefix] = field(default_factory=list)
 
 
 @dataclass
@@ -126,6 +133,7 @@ class ExecutionConfig:
     measureTiming: bool = False
     loopTimeoutDurationNs: int = -1
     executionHints: list[TokenValuePair] = field(default_factory=list)
+    extensionNameToPrefix: list[ExtensionNameAndPrefix] = field(default_factory=list)
 
 
 @dataclass
@@ -138,6 +146,7 @@ class PrepareModelConfig:
     dataCache: list[int] = field(default_factory=list)
     cacheToken: bytes = bytes(32)
     compilationHints: list[TokenValuePair] = field(default_factory=list)
+    extensionNameToPrefix: list[ExtensionNameAndPrefix] = field(default_factory=list)
 
 
 @dataclass
@@ -193,8 +202,16 @@ class Capabilities:
 
 
 @dataclass(frozen=True)
+class ExtensionOperandTypeInformation:
+    type: int
+    isTensor: bool
+    byteSize: int
+
+
+@dataclass(frozen=True)
 class Extension:
     name: str
+    operandTypes: tuple[ExtensionOperandTypeInformation, ...] = field(default=(), compare=False)
 
 
 @dataclass(frozen=True)
