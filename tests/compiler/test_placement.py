@@ -76,6 +76,19 @@ def test_each_crossing_counts_against_the_gpu(cpu_times):
     assert set(devices(Gpu(refuses={"RSQRT"}))[0].prepare(model).placement) == {"cpu"}
 
 
+def test_light_work_between_the_cpu_s_operations_does_not_cross(cpu_times):
+    b = Builder()
+    filters = b.constant(noise((64, 3, 3, 64))), b.constant(noise((64,)))
+    heavy = b.op("CONV_2D", b.input([1, 128, 128, 64]), *filters, SAME, 1, 1, NONE)
+    model = b.model(b.op("RSQRT", b.op("NEG", b.op("RSQRT", b.op("MEAN", heavy, [1, 2], 0)))))
+    by_cost, strict = devices(Gpu(refuses={"RSQRT"}))
+    assert by_cost.prepare(model).placement == ["gpu", "gpu", "cpu", "cpu", "cpu"]
+    assert "too little work" in by_cost.explain_support(model)[3].refusals["gpu"]
+    assert strict.prepare(model).placement == ["gpu", "gpu", "cpu", "gpu", "cpu"]
+    cannot = devices(Gpu(refuses={"RSQRT"}), Picky(refuses={"NEG"}))[0]
+    assert cannot.prepare(model).placement == ["gpu", "gpu", "cpu", "gpu", "cpu"]
+
+
 def test_the_gpu_keeps_what_the_cpu_cannot_run_and_what_has_no_size(cpu_times):
     assert devices(Gpu(), Picky(refuses={"NEG"}))[0].prepare(negation()).placement == ["gpu"]
     assert devices(Gpu())[0].prepare(negation([0])).placement == ["gpu"]

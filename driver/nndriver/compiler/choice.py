@@ -3,7 +3,7 @@
 import hashlib
 import statistics
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from nndriver.backend.discovery import Backends
 from nndriver.compiler import cost
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable
+from nndriver.compiler.support import Failures
 from nndriver.errors import DriverError
 from nndriver.forking import new_lock
 from nndriver.formats.model import Model, TfliteSource
@@ -28,6 +29,8 @@ class Choice:
     """Why the others are left out."""
     executable: Executable | None = None
     """On `backends`, if choosing needed that."""
+    declined: Failures = field(default_factory=dict)
+    """Operations that a backend takes, and that would be slower there."""
 
 
 class Chooser:
@@ -43,23 +46,27 @@ class Chooser:
         first, valid = next(iter(self._all)), validate(model)
         if first in self._cpus or not self._cpus or not valid.likely_shapes_fit():
             return Choice(self._all)
-        estimate = cost.estimate(valid, self._all[first])
+        estimate = cost.estimate(valid, self._all[first], next(iter(self._cpus.values())))
+        declined = {(at, first): why for at, why in estimate.not_worth_crossing.items()}
+        on_gpu = Choice(self._all, declined=declined)
         if estimate.cpu_floor_us > estimate.gpu_us:
-            return Choice(self._all)
+            return on_gpu
 
         needed_us, key = cost.GPU_MARGIN * estimate.gpu_us, _digest(model)
         if (self._cpu_us.get(key) or 0) * estimate.gpu_share > needed_us:
-            return Choice(self._all)
+            return on_gpu
         try:
             executable = Executable(model, self._cpus, half)
         except DriverError:
-            return Choice(self._all)
+            return on_gpu
         # Blank inputs could keep a loop going.
         cpu_us = None if valid.callees else self._remembered_us(key, model, executable)
         if (cpu_us or 0) * estimate.gpu_share > needed_us:
-            return Choice(self._all)
+            return on_gpu
         reason = f"the model is too small for it: about {estimate.gpu_us:.0f} µs there"
-        if cpu_us is not None:
+        if not estimate.gpu_us and declined:
+            reason = "the parts that it could take are too small for it, once they have crossed"
+        elif cpu_us is not None:
             reason += f", against {cpu_us * estimate.gpu_share:.0f} µs on the CPU"
         return Choice(self._cpus, reason, executable)
 

@@ -1,6 +1,7 @@
 """Estimates a run on a GPU from the model alone. Times are in microseconds."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nndriver.backend.contract import Backend
@@ -21,6 +22,7 @@ GPU_MARGIN = 1.25  # The figures above are rough, and the CPU's time is measured
 # Rates that a CPU does not reach on models small enough for the choice to matter.
 CPU_ARITHMETIC_PER_US = 1e6
 CPU_BYTES_PER_US = 5e4
+CPU_MOST_SLOWDOWN = 20  # From those rates to a slow CPU's.
 
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
 _PRODUCTS = ("FULLY_CONNECTED", "WEIGHT_ONLY_FULLY_CONNECTED", "MATMUL", "ATTENTION")
@@ -35,14 +37,20 @@ class Estimate:
     """The least that a CPU needs for those."""
     other_floor_us: float
     """The least that a CPU needs for the rest."""
+    not_worth_crossing: Mapping[int, str]
+    """Operations beside the CPU's that the GPU could take, and why it should not. They count
+    among the rest."""
 
     @property
     def gpu_share(self) -> float:
         return self.cpu_floor_us and self.cpu_floor_us / (self.cpu_floor_us + self.other_floor_us)
 
 
-def estimate(valid: ValidSubgraph, gpu: Backend) -> Estimate:
-    """For the likely shapes. Each branch and each loop body counts once."""
+def estimate(valid: ValidSubgraph, gpu: Backend, cpu: Backend | None = None) -> Estimate:
+    """For the likely shapes. Each branch and each loop body counts once.
+
+    In a model that is split anyway, `cpu` gets the parts that it finishes before they could cross.
+    """
     facts, resolutions = valid.likely()
     lowering = Lowering(valid, facts)
     nodes = [
@@ -58,18 +66,28 @@ def estimate(valid: ValidSubgraph, gpu: Backend) -> Estimate:
         "gpu": sum(each.cpu_floor_us for each in inner),
         "cpu": sum(each.other_floor_us for each in inner),
     }
+    is_split = any(each and place == "cpu" for each, place in zip(nodes, places, strict=True))
+    reasons: dict[int, str] = {}
     for part in partition(valid, places, range(len(places)), valid.constants().shapes):
         members = [node for position in part.operations for node in nodes[position]]
-        floors[part.backend] += sum(map(_cpu_floor_us, members))
-        if part.backend == "gpu":
+        place, floor_us = part.backend, sum(map(_cpu_floor_us, members))
+        if place == "gpu":
             crossing = (lowering.tensors.get(index) for index in part.data + part.outputs)
             kilobytes = sum(abs(tensor.nbytes) for tensor in crossing if tensor) / 1e3
-            gpu_us += GPU_PART_US + GPU_KERNEL_US * _kernels(members) + GPU_US_PER_KB * kilobytes
-    return Estimate(gpu_us, floors["gpu"], floors["cpu"])
+            part_us = GPU_PART_US + GPU_KERNEL_US * _kernels(members) + GPU_US_PER_KB * kilobytes
+            is_light = floor_us * CPU_MOST_SLOWDOWN < part_us and not any(x.late for x in members)
+            if cpu and is_split and is_light and _takes(cpu, members):
+                place = "cpu"
+                why = f"it is too little work to cross to it and back, in about {part_us:.0f} µs"
+                reasons |= dict.fromkeys(part.operations, why)
+            else:
+                gpu_us += part_us
+        floors[place] += floor_us
+    return Estimate(gpu_us, floors["gpu"], floors["cpu"], reasons)
 
 
-def _takes(gpu: Backend, nodes: list[Node]) -> bool:
-    return bool(nodes) and nodes[0].op != "OPAQUE" and not first_refusal(gpu, nodes)
+def _takes(backend: Backend, nodes: list[Node]) -> bool:
+    return bool(nodes) and nodes[0].op != "OPAQUE" and not first_refusal(backend, nodes)
 
 
 def _kernels(nodes: list[Node]) -> float:

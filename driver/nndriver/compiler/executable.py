@@ -16,6 +16,7 @@ from nndriver.backend.discovery import Backends
 from nndriver.backend.residency import Room, has_own_memory, stays_on_device
 from nndriver.compiler.context import RunContext, Stopwatch
 from nndriver.compiler.runner import Runner
+from nndriver.compiler.support import Failures
 from nndriver.errors import DriverError, invalid, require
 from nndriver.formats.model import Model
 from nndriver.graph.batching import with_batch
@@ -29,11 +30,14 @@ _Value = TypeVar("_Value")
 
 
 class Executable:
-    def __init__(self, model: Model, backends: Backends, half: bool = False) -> None:
+    def __init__(
+        self, model: Model, backends: Backends, half: bool = False, declined: Failures | None = None
+    ) -> None:
         valid = validate(model)
         if variables := _variable_operands(model):
             valid = replace(valid, variables=variables)
         self.model, self._backends, self._half = model, backends, half
+        self._declined = declined
         self.first_choice = next(iter(backends))
         self.warnings: list[str] = []
         self.input_operands = [model.main.operands[index] for index in model.inputs]
@@ -46,7 +50,7 @@ class Executable:
                 runner = Runner(*whole, warn)
         self._runs_whole = runner is not None
         if runner is None:
-            runner = Runner(valid, backends, warn, half)
+            runner = Runner(valid, backends, warn, half, declined)
             facts = runner.static.copy()
         valid.propagate(facts)
         self.runner = runner
@@ -104,6 +108,7 @@ class Executable:
 
         `of_streams` adds a last input, which has a 0 for each row whose variables must stay.
         """
+        require(not self._declined, "parts of it were placed by their cost at batch 1")
         used = {name: x for name, x in self._backends.items() if name in self.runner.placement}
         with budget.charging(budget.Account(client=client)):
             model = with_idle_steps(self.model) if of_streams else self.model

@@ -27,13 +27,14 @@ class Runner:
         backends: Backends,
         warn: Callable[[str], None],
         half: bool = False,
+        declined: support.Failures | None = None,
     ) -> None:
         self._valid = valid
         self._backends = backends
         self._warn = warn
         self._half = half
         self._account = budget.current_account()
-        self._failures: support.Failures = {}
+        self._failures: support.Failures = declined or {}
         self._lookup, self._building = new_lock(), new_lock()
         self.placement = support.place(valid, backends, self._failures)
         self._callees = {

@@ -14,7 +14,7 @@ from nndriver.interface import OperationSupport
 from nndriver.operators.binding import Binding
 
 Failures = dict[tuple[int, str], str]
-"""Reasons by operation and backend, found only when compiling."""
+"""Reasons by operation and backend that no query gives: a failure to compile, or the cost."""
 
 
 def first_refusal(backend: Backend, nodes: Iterable[Node]) -> tuple[Node, str] | None:

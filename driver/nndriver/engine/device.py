@@ -40,11 +40,11 @@ def _charging(model: Model, client: Hashable) -> AbstractContextManager[None]:
     return budget.charging(budget.Account(size, client))
 
 
-def _explain(model: Model, backends: Backends) -> list[OperationSupport]:
-    valid, whole = validate(model), whole_file(model, backends)
+def _explain(model: Model, choice: Choice) -> list[OperationSupport]:
+    valid, whole = validate(model), whole_file(model, choice.backends)
     if whole and (name := ask_backends(*whole)[0].backend):
         return [OperationSupport(each.type, name, {}) for each in model.main.operations]
-    return ask_backends(valid, backends)
+    return ask_backends(valid, choice.backends, choice.declined)
 
 
 class LocalDevice(Device):
@@ -77,7 +77,7 @@ class LocalDevice(Device):
     def explain_support(self, model: Model, client: Hashable = None) -> list[OperationSupport]:
         with only_driver_errors(), _charging(model, client):
             choice = self._choose(model, half=False)
-            answers = _explain(model, choice.backends)
+            answers = _explain(model, choice)
             for name in reversed([each for each in self._backends if each not in choice.backends]):
                 own = ask_backends(validate(model), {name: self._backends[name]})
                 answers = [
@@ -109,7 +109,7 @@ class LocalDevice(Device):
         with only_driver_errors(), _charging(model, client):
             half = half or (self._fp16_enabled and isinstance(model, Model) and model.relaxed)
             choice = self._choose(model, half)
-            return choice.executable or Executable(model, choice.backends, half)
+            return choice.executable or Executable(model, choice.backends, half, choice.declined)
 
     def close(self) -> None:
         self._closed = True
