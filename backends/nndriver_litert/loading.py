@@ -66,7 +66,7 @@ def load(
 ) -> Workload:
     """`working_bytes` is None unless the driver has checked all that is to run."""
     traits, sandboxed = file.traits, partial(SandboxedFile, file, inputs, outputs)
-    if working_bytes is None or traits.has_other_custom_operators:
+    if working_bytes is None or traits.has_other_custom_operators or traits.loops:
         return sandboxed()
     make = partial(LiteRTWorkload, file, inputs, outputs, asked_threads(), may_try=True)
     size, weights = session_bytes(inputs, working_bytes), traits.weight_bytes

@@ -232,7 +232,7 @@ class SandboxedFile(Workload):
     def __init__(
         self, file: LiteRTFile, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
     ) -> None:
-        self._file, self._loops, self._number = file, file.traits.has_loops, next(_numbers)
+        self._file, self._loops, self._number = file, file.traits.loops, next(_numbers)
         self._account = budget.current_account() or budget.Account()
         at_once = most_sessions(file.traits.weight_bytes)
         self._processes = _pools.setdefault((self._account, at_once), Pool(at_once))
@@ -285,8 +285,9 @@ class SandboxedFile(Workload):
         if inputs is None:
             return []
         seconds = run.loop_seconds(extended=True) if self._loops else math.inf
-        order = {"verb": "run", "number": self._number}
-        return process.call(order, inputs, seconds, endless_loop(seconds), run)[1]
+        # LiteRT does not say when each loop starts, so they share the sum of their limits.
+        order, most = {"verb": "run", "number": self._number}, seconds * max(self._loops, 1)
+        return process.call(order, inputs, most, endless_loop(seconds), run)[1]
 
 
 def _drop(holders: weakref.WeakSet[_Process], number: int) -> None:

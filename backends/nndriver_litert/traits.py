@@ -33,7 +33,8 @@ class Traits:
     the unpacking of weights, and never writes the output."""
     is_reusable: bool
     """False if that is an output of a called subgraph. LiteRT writes it in the first run only."""
-    has_loops: bool
+    loops: int
+    """How many loop operators there are."""
     has_custom_operators: bool
     has_free_extents: bool
     signature: int | None
@@ -104,7 +105,11 @@ def _traits_of(root: Any, subgraph: int, file_packing: FilePacking) -> Traits:
         outputs=integers(main.outputs),
         allows_xnnpack=not folding,
         is_reusable=folding <= {subgraph},
-        has_loops=not names.isdisjoint(_LOOPS),
+        loops=sum(
+            operator_name(root, operator) in _LOOPS
+            for index in reached
+            for operator in root.subgraphs[index].operators or ()
+        ),
         has_custom_operators=_has_custom(names),
         has_free_extents=any(-1 in integers(each.shapeSignature) for each in main.tensors or ()),
         signature=signature,

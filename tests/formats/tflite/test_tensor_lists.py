@@ -3,6 +3,7 @@
 import pytest
 
 import nndriver
+from nndriver.compiler.control_flow import ControlStep
 from nndriver.compiler.plans import PlanCache
 from tests.support.models import refused
 from tests.support.nets import BOOL, FLOAT, INT32, built, check_against_litert
@@ -62,6 +63,11 @@ def test_the_body_compiles_once(device, vector, monkeypatch):
     monkeypatch.setattr(PlanCache, "_compile", counting)
     check_against_litert(device, recurrence(vector))
     assert compiled and len(compiled) == len(set(compiled))
+
+
+def test_litert_runs_the_loop_itself_when_it_comes_first(monkeypatch):
+    monkeypatch.delattr(ControlStep, "run")
+    check_against_litert(nndriver.open("litert"), recurrence())
 
 
 @pytest.mark.parametrize(

@@ -51,13 +51,13 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
     names = file.operator_names()
     tensors = (tensor for each in file.root.subgraphs for tensor in each.tensors or ())
     is_stateful = "VAR_HANDLE" in names or any(tensor.isVariable for tensor in tensors)
-    # LiteRT would keep the state itself, and has no loop timeout.
+    # LiteRT would keep the state itself.
     can_run_whole = not is_stateful
     try:
         imported = _Importer(file).main(subgraph, input_shapes)
         can_run_whole &= file.runs_alike_in_litert
         # LiteRT's box selection leaves an earlier run's results in the slots that stay empty.
-        if not can_run_whole or names & {"WHILE", "custom:TFLite_Detection_PostProcess"}:
+        if not can_run_whole or "custom:TFLite_Detection_PostProcess" in names:
             return imported
         # XNNPACK and LiteRT's IF can leave such an output unwritten. Taken apart, it is a constant.
         if any(map(has_folded_output, file.root.subgraphs)):
