@@ -4,8 +4,6 @@ STUBS ?= driver
 # The folder that holds conformance/, failing/ and models/.
 export NNDRIVER_TEST_DATA ?= ../shared
 CONFORMANCE = $(BIN)/nndriver conformance "$(NNDRIVER_TEST_DATA)/conformance"
-NOT_ON_OPENCL := BOX_WITH_NMS_LIMIT GENERATE_PROPOSALS DETECTION_POSTPROCESSING \
-	HEATMAP_MAX_KEYPOINT HASHTABLE_LOOKUP LSH_PROJECTION RANDOM_MULTINOMIAL
 
 .PHONY: demo test test-shared conformance test-all soak fuzz lint protos check-protos support-table opencl
 .PHONY: native lint-native test-sanitized
@@ -24,7 +22,7 @@ conformance: .venv/.run opencl
 	$(CONFORMANCE) --junit build/reference.xml --strict --compute reference
 	$(CONFORMANCE) --junit build/litert.xml --compute litert
 	$(CONFORMANCE) --junit build/default.xml --strict
-	$(CONFORMANCE) --junit build/opencl.xml --strict --compute opencl $(NOT_ON_OPENCL:%=--without %)
+	$(CONFORMANCE) --junit build/opencl.xml --strict --compute opencl
 
 test-all: test test-shared conformance
 

@@ -4,6 +4,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from types import SimpleNamespace
 
 from nndriver.backend.contract import Backend
 from nndriver.compiler.support import first_refusal
@@ -17,6 +18,7 @@ from nndriver.operators import OPERATORS
 from nndriver.operators.declaration import EVERY_TENSOR, Call, Data, Operator, TypeRow
 from nndriver_litert import LiteRTBackend
 from nndriver_opencl import OpenCLBackend
+from nndriver_opencl.targets.hardware import Hardware
 from nndriver_reference import ReferenceBackend
 
 PAGE = Path(__file__).parent.parent / "docs" / "support.md"
@@ -27,6 +29,7 @@ BACKENDS: dict[str, Backend] = {
     "opencl": object.__new__(OpenCLBackend),
     "litert": object.__new__(LiteRTBackend),
 }
+vars(BACKENDS["opencl"])["opencl"] = SimpleNamespace(hardware=Hardware(True, 1, 256, 2**15))
 SHORT_NAMES = {
     "FLOAT32": "f32",
     "FLOAT16": "f16",
@@ -37,6 +40,7 @@ SHORT_NAMES = {
     "QUANT16_ASYMM": "qu16",
     "QUANT16_SYMM": "qs16",
     "BOOL8": "bool",
+    "COMPLEX64": "c64",
     **{f"INT{bits}": f"i{bits}" for bits in (8, 16, 32, 64)},
     **{f"UINT{bits}": f"u{bits}" for bits in (8, 16, 32)},
 }

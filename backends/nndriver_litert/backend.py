@@ -22,7 +22,8 @@ from nndriver.graph.vouching import are_ordinary
 from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Opaque
-from nndriver_litert import elementwise, layers, movement, reduction, weight_only
+from nndriver.operators.quantized_recurrent import SEQUENCE
+from nndriver_litert import counterparts, elementwise, layers, movement, reduction, weight_only
 from nndriver_litert.exporter import Exporter, Unsupported
 from nndriver_litert.loading import (
     greet_through_interpreter,
@@ -37,10 +38,11 @@ from nndriver_litert.widening import widened
 
 _TRANSLATORS = {
     op: widened(translator)
-    for family in (elementwise, layers, movement, reduction)
+    for family in (counterparts, elementwise, layers, movement, reduction)
     for op, translator in family.TRANSLATORS.items()
 } | weight_only.TRANSLATORS
 _DIVISIONS = ("FLOOR_DIV", "FLOOR_MOD", "TRUNCATE_DIV")
+_SIZED_BY_DATA = ("WHERE", "SEGMENT_SUM")  # Only a sandbox can limit what they allocate.
 _REMEMBERED_FILES = 4096
 _MAX_ELEMENTS = 2**31 - 1  # Kernels index in 32 bits.
 
@@ -100,6 +102,8 @@ class LiteRTBackend(Backend):
     def refusal(self, node: Node) -> str | None:
         if node.op != "OPAQUE" and node.op not in _TRANSLATORS:
             return f"{node.op} has no LiteRT form"
+        if node.op == SEQUENCE and node.inputs[0].dtype == np.int16:
+            return "LiteRT has no LSTM for int16 inputs"
         if any(tensor.size > _MAX_ELEMENTS for tensor in node.inputs + node.outputs):
             return f"a tensor has more than {_MAX_ELEMENTS} elements"
         try:
@@ -148,6 +152,8 @@ def _check_late(node: Node) -> None:
 
 
 def _is_ordinary(node: Node) -> bool:
+    if node.op in _SIZED_BY_DATA:
+        return False
     return are_ordinary(node.op, [x for x in node.inputs + node.outputs if x is not OMITTED])
 
 

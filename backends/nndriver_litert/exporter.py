@@ -91,6 +91,16 @@ class Exporter:
         table.customOptions = np.frombuffer(custom_options, np.uint8) if custom_options else None
         return outputs
 
+    def variable(self, data: Tensor) -> Tensor:
+        """A copy that an operator may update in place."""
+        copy = self.op("RESHAPE", [data, ints(data.shape)], data)
+        self._writer.subgraph.tensors[self._index(copy)].isVariable = True
+        return copy
+
+    def set_intermediates(self, tensors: Sequence[Tensor]) -> None:
+        """Of the latest operator."""
+        self._writer.subgraph.operators[-1].intermediates = [*map(self._index, tensors)]
+
     def reshape(self, data: Tensor, shape: Shape) -> Tensor:
         if data.shape == shape:
             return data

@@ -26,6 +26,7 @@ from nndriver_opencl.kernels.registry import missing_kernel
 from nndriver_opencl.kernels.tiling.layouts import Product
 from nndriver_opencl.planning.plan import Plan, plan_of
 from nndriver_opencl.planning.schedule import schedule
+from nndriver_opencl.runtime.adapters import adapted
 from nndriver_opencl.runtime.device import driver_errors
 from nndriver_opencl.runtime.discovery import count_peers, find_device
 from nndriver_opencl.runtime.memory import pinned_bytes
@@ -78,17 +79,18 @@ class OpenCLBackend(Backend):
         return None
 
     def compile(self, graph: Graph) -> Workload:
+        graph, adapt = adapted(graph)
         with driver_errors():
             if self._tunes_at:
                 try:
                     tune(self.opencl, self._tuning_file, graph, self._tunes_at, lambda *_: None)
                 except DriverError as error:  # A damaged file or a full disk costs only speed.
                     _log.warning("not tuned: %s", error.message)
-            return self._load(graph, self.opencl.hardware)
+            return adapt(self._load(graph, self.opencl.hardware))
 
     def tune(self, graph: Graph, level: TuningLevel, progress: Progress) -> str:
         with driver_errors():
-            tune(self.opencl, self._tuning_file, graph, level, progress)
+            tune(self.opencl, self._tuning_file, adapted(graph)[0], level, progress)
         self.compile(graph)  # So that the next start is a warm one.
         return str(self._tuning_file.path)
 

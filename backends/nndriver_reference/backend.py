@@ -15,18 +15,21 @@ from nndriver_reference import (
     detection,
     elementwise,
     fixed_point,
+    integer_lstm,
     movement,
     randomized,
     reduction,
     regions,
     resize,
+    scattering,
+    spectral,
     transformer,
 )
 from nndriver_reference.forking import delaying_forks
 
 _FAMILIES = (
-    *(convolution, detection, elementwise, fixed_point, movement),
-    *(randomized, reduction, regions, resize, transformer),
+    *(convolution, detection, elementwise, fixed_point, integer_lstm, movement),
+    *(randomized, reduction, regions, resize, scattering, spectral, transformer),
 )
 _BODIES = {op: body for family in _FAMILIES for op, body in family.BODIES.items()}
 
@@ -48,6 +51,10 @@ def _scratch_bytes(node: Node) -> int:
     if node.op == "ATTENTION":  # One head's scores at a time.
         scores = node.inputs[0].shape[1] * node.inputs[1].shape[1]
         return 32 * scores + 2 * total_bytes(node.inputs[:3] + node.outputs)
+    if node.op == "WHERE":  # Its result is charged once its size is known.
+        return node.inputs[0].size
+    if node.op == "SEGMENT_SUM":
+        return 4 * total_bytes(node.inputs)
     copies = 2 if node.outputs[0].is_float else 6
     read, written = (sum(abs(t.size) for t in side) for side in (node.inputs, node.outputs))
     return 8 * (read + copies * written)

@@ -1,11 +1,13 @@
 """Box selection. A box is a row of two opposite corners, and overlaps are computed in float32."""
 
+import heapq
+
 import numpy as np
 
-from nndriver.backend.contract import illegal_value
+from nndriver.graph.boxes import check_count
 from nndriver.graph.ir import Node, Tensor
-from nndriver.model.types import UNKNOWN, Array
-from nndriver.operators.attributes import Detection, Proposals, Suppression
+from nndriver.model.types import Array
+from nndriver.operators.attributes import Detection, Overlaps, Proposals, Suppression
 from nndriver.operators.binding import TO_NHWC
 from nndriver_reference.codecs import Body, decode_real, encode_real
 from nndriver_reference.regions import check_boxes, moved_boxes
@@ -103,9 +105,7 @@ def detect(node: Node, predictions: Array, deltas: Array, anchors: Array) -> lis
 
 
 def _checked_count(node: Node, results: list[Array]) -> list[Array]:
-    declared, count = node.outputs[0].shape[0], len(results[0])
-    if declared not in (UNKNOWN, count):
-        raise illegal_value(node, f"it selects {count} boxes, but its outputs declare {declared}")
+    check_count(node, len(results[0]))
     return results
 
 
@@ -167,7 +167,35 @@ def propose(node: Node, *stored: Array) -> list[Array]:
     return _checked_count(node, list(map(encode_real, node.outputs, columns)))
 
 
+def suppress_as_litert(node: Node, corners: Array, scores: Array) -> list[Array]:
+    """NON_MAX_SUPPRESSION. A score is lowered only when its box reaches the head of the queue.
+
+    A box that is chosen goes back into the queue, so one with no area may be chosen again.
+    """
+    options, limit = node.attributes_as(Overlaps), node.outputs[0].size
+    first, second = corners[:, :2], corners[:, 2:]
+    boxes = np.hstack([np.minimum(first, second), np.maximum(first, second)])
+    decay = np.float32(-0.5 / options.sigma if options.sigma > 0 else 0)
+    queue = sorted((-scores[n], n, 0) for n in np.flatnonzero(scores > options.score_threshold))
+    indexes, kept_scores = np.zeros(limit, np.int32), np.zeros(limit, np.float32)
+    count, most = 0, min(limit, len(queue))
+    while queue and count < most:
+        negated, box, compared = heapq.heappop(queue)
+        overlaps = _overlaps(boxes[box], boxes[indexes[compared:count]])[::-1]
+        if np.any(overlaps >= options.overlap_threshold):
+            continue
+        score, compared = -negated, count
+        for overlap in overlaps if decay else ():
+            score *= np.exp(decay * overlap * overlap)
+        if score == -negated:
+            indexes[count], kept_scores[count], count = box, score, count + 1
+        if score > options.score_threshold:
+            heapq.heappush(queue, (-score, box, compared))
+    return [*[indexes, kept_scores][: len(node.outputs) - 1], np.array(count, np.int32)]
+
+
 BODIES: dict[str, Body] = {
+    "NON_MAX_SUPPRESSION": suppress_as_litert,
     "TFLITE_DETECTION_POSTPROCESS": detect_as_litert,
     "DETECTION_POSTPROCESSING": detect,
     "BOX_WITH_NMS_LIMIT": limit_boxes,

@@ -176,6 +176,8 @@ BODIES: dict[str, Body] = {
     "POW": _on_reals(np.power),
     "PRELU": prelu,
     "NEG": _on_reals(np.negative),
+    "SIGN": _on_reals(np.sign),
+    "ATAN2": _on_reals(np.arctan2),
     "RSQRT": _on_reals(lambda x: 1 / np.sqrt(x)),
     "LOGISTIC": _squashing(lambda x: 1 / (1 + np.exp(-x))),
     "TANH": _squashing(np.tanh),

@@ -31,13 +31,20 @@ def _inverse_root(number: int) -> Multiplier:
     return Multiplier(root << max(exponent, 0), min(exponent, 0))
 
 
-def standardize(node: Node, rows: Array, totals: Array, squares: Array) -> Array:
+def standardized(rows: Array, least_variance: int = 0) -> Array:
+    """Each row's (x - mean) / deviation, with 10 bits of fraction."""
     count, results = rows.shape[1], []
-    for row, (total,), (square,) in zip(rows, totals.tolist(), squares.tolist(), strict=True):
+    for row in rows.astype(np.int64):
+        total, square = int(row.sum()), int(row @ row)
         mean = int(np.sign(total)) * (abs(total) * 2**10 // count)
         variance = (square * (2**20 // count) - mean**2) >> 20
-        results.append(rescale(row.astype(np.int64) * 2**10 - mean, _inverse_root(variance)))
+        factor = _inverse_root(variance if variance > 0 else least_variance)
+        results.append(rescale(row * 2**10 - mean, factor))
     return np.array(results, np.int32)
+
+
+def standardize(node: Node, rows: Array, totals: Array, squares: Array) -> Array:
+    return standardized(rows)
 
 
 BODIES: dict[str, Body] = {"RESCALE": rescale_columns, "STANDARDIZE": standardize}

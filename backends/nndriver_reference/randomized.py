@@ -1,8 +1,12 @@
 """Hashing and sampling."""
 
+import secrets
+from functools import partial
+
 import numpy as np
 
 from nndriver.backend.contract import illegal_value
+from nndriver.graph import draws
 from nndriver.graph.ir import OMITTED, Node
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Projection
@@ -28,16 +32,24 @@ def project(node: Node, seeds: Array, data: Array, weights: Array) -> Array:
     return np.asarray(bits @ (1 << np.arange(width)[::-1]) + offsets).astype(np.int32)
 
 
+def _fractions(seeds: Array, count: int) -> Array:
+    start = int.from_bytes(seeds.astype(">i4").tobytes()) or secrets.randbits(64)
+    state = np.arange(1, count + 1, dtype=np.uint64) * draws.STEP + start
+    for shift, factor in draws.ROUNDS:
+        state = (state ^ state >> shift) * factor
+    return (state >> 11) / 2**53
+
+
 def multinomial(node: Node, logits: Array, seeds: Array) -> Array:
     """As on Android, a class whose logit is not finite is never drawn."""
     possible = np.isfinite(logits)
     if not possible.any(axis=1).all():
-        raise illegal_value(node, "a row has no finite logit")
+        raise illegal_value(node, draws.NO_CLASS)
     wide = np.where(possible, logits.astype(np.float64), -np.inf)
     shares = np.exp(wide - wide.max(axis=1, keepdims=True))
-    random = np.random.default_rng(seeds.astype(np.uint32) if seeds.any() else None)
-    count = node.output.shape[1]
-    return np.array([random.choice(len(row), count, p=row / row.sum()) for row in shares], np.int32)
+    totals, fractions = shares.cumsum(axis=1), _fractions(seeds, node.output.size)
+    drawn = fractions.reshape(node.output.shape) * totals[:, -1:]
+    return np.array([*map(partial(np.searchsorted, side="right"), totals, drawn)], np.int32)
 
 
 BODIES: dict[str, Body] = {"LSH_PROJECTION": project, "RANDOM_MULTINOMIAL": multinomial}

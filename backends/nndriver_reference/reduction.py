@@ -9,7 +9,7 @@ from nndriver.graph import int16_tables
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import Summation, softmax_steps, softmax_table
 from nndriver.model.types import Array
-from nndriver.operators.attributes import Reduce, Softmax, Window
+from nndriver.operators.attributes import Reduce, RunningSum, Softmax, Window
 from nndriver_reference.codecs import Body, decode, divide_half_away, encode, rescale
 from nndriver_reference.windows import taps
 
@@ -115,7 +115,18 @@ def softmax(node: Node, data: Array) -> Array:
     return encode(output, divide_half_away(powers * softmax_steps(output), total * 256))
 
 
+def running_sum(node: Node, data: Array) -> Array:
+    options = node.attributes_as(RunningSum)
+    terms = np.moveaxis(decode(node.inputs[0], data), options.axis, 0)
+    order = slice(None, None, -1 if options.reverse else 1)
+    sums = np.cumsum(terms[order], axis=0)
+    if options.exclusive:
+        sums = np.concatenate([np.zeros_like(sums[:1]), sums[:-1]])
+    return encode(node.output, np.moveaxis(sums[order], 0, options.axis))
+
+
 BODIES: dict[str, Body] = {
+    "CUMSUM": running_sum,
     "AVERAGE_POOL_2D": average_pool,
     "L2_POOL_2D": l2_pool,
     "MAX_POOL_2D": max_pool,

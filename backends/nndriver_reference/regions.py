@@ -22,7 +22,6 @@ from nndriver_reference.codecs import (
 )
 
 _PIXEL = 2**agreed.POSITION_BITS
-_FURTHEST_PEAK = 1.5
 
 
 def check_boxes(node: Node, boxes: Array, batches_fit: bool = True) -> None:
@@ -140,13 +139,13 @@ def _peak(patch: Array, tolerance: float) -> tuple[Array, float]:
     if not abs(determinant) >= tolerance * (1 + xx * yy) or not np.isfinite(determinant):
         return np.zeros(2), patch[1, 1]
     offset = -np.array([[yy, -xy], [-xy, xx]]) @ slope / determinant
-    offset /= max(np.abs(offset).max() / _FURTHEST_PEAK, 1)
+    offset /= max(np.abs(offset).max() / agreed.FURTHEST_PEAK, 1)
     return offset, patch[1, 1] + slope @ offset + offset @ [[xx, xy], [xy, yy]] @ offset / 2
 
 
 def keypoints(node: Node, heatmaps: Array, boxes: Array) -> list[Array]:
     check_boxes(node, boxes)
-    tolerance = 1e-3 if heatmaps.dtype == np.float16 else 1e-5
+    tolerance = agreed.flat_peak(node.inputs[0])
     heatmaps, boxes = map(decode_real, node.inputs, (heatmaps, boxes))
     if node.attributes_as(Keypoints).channels_first:
         heatmaps = heatmaps.transpose(TO_NHWC)

@@ -20,13 +20,13 @@ if form == "large":
 
 def build(n):
     x = n.op("FULLY_CONNECTED", n.input((-1, 256)), np.eye(256), None, table="FullyConnected")
-    return n.op("CUMSUM", x, 1, table="Cumsum") if form == "sandboxed" else x
+    return n.opaque_round(x) if form == "sandboxed" else x
 
 prepared = nndriver.open(compute).prepare(nndriver.Model.from_tflite(built(build)[0]))
 
 def check(value, batch=64):
     x = np.full((batch, 256), value, np.float32)
-    assert np.array_equal(prepared.execute([x])[0], x.cumsum(1) if form == "sandboxed" else x)
+    assert np.array_equal(prepared.execute([x])[0], x)
 
 def keep_running():
     while not done.is_set():

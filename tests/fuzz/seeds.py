@@ -16,6 +16,7 @@ from nndriver.formats.tflite.writer import TfliteWriter
 from tests.backends.litert.test_promises import CALLS, late_model, rows_of
 from tests.formats.tflite import stateful
 from tests.formats.tflite.cases import CASES
+from tests.formats.tflite.integer_lstms import integer_lstm
 from tests.hal.cases import counting
 from tests.operators import test_detection as detection
 from tests.operators import test_quantized_lstm as quantized_lstm
@@ -82,6 +83,13 @@ def _spectrum(n):
     return n.op("SQRT", n.op("GATHER_ND", magnitude, found))
 
 
+def opaque_chain(n):
+    """How many distinct values there are depends on the data."""
+    diagonal = n.op("MATRIX_DIAG", n.opaque_round(n.op("NEG", n.input((4, 8)))))
+    distinct, _ = n.op("UNIQUE", n.op("RESHAPE", diagonal, [-1]), to=[FLOAT, INT32], table="Unique")
+    return n.op("SQRT", n.op("ABS", distinct))
+
+
 def whole_loop(n):
     """Counts up to its input. The constant string keeps the file from being taken apart."""
 
@@ -122,6 +130,8 @@ RARE = {
     "box selection": _box_selection,
     "transposed with bias": _transposed_with_bias,
     "spectrum": _spectrum,
+    "opaque chain": opaque_chain,
+    "integer lstm": integer_lstm,
     "whole loop": whole_loop,
     "plain branch": _plain_branch,
     "two signatures": stateful.two_signatures,

@@ -56,11 +56,11 @@ def test_an_output_can_be_both_fed_back_and_returned(device):
 
 
 def test_an_opaque_operator_is_no_obstacle():
-    model = summing(last="SIGN")
+    model = summing(last="MATRIX_DIAG")
     assert any(each.type.startswith(OPAQUE_PREFIX) for each in model.main.operations)
     stream = nndriver.open("reference,litert").prepare(model, feedback=True).stream()
-    assert_agree(stream.execute([ROW])[:1], [np.sign(ROW)])
-    assert_agree(stream.execute([-2 * ROW])[:1], [-np.sign(ROW)])
+    assert_agree(stream.execute([ROW])[:1], [ROW * np.eye(ROW.size, dtype=ROW.dtype)[None]])
+    assert_agree(stream.execute([-2 * ROW])[:1], [-ROW * np.eye(ROW.size, dtype=ROW.dtype)[None]])
 
 
 def test_what_no_output_needs_is_not_computed(reference):

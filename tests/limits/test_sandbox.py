@@ -36,6 +36,7 @@ def sandboxes():
 
 
 def counting():
+    """Nobody can vouch for the whole file, as its input decides a size."""
     return from_net(lambda n: n.op("RANGE", 0, n.input((), INT32), 1))
 
 
@@ -50,7 +51,7 @@ def test_an_ordinary_file_needs_none(device, monkeypatch, name):
 
 
 def test_one_model_s_operators_share_one_which_ends_with_the_model(litert, sandboxes):
-    content, inputs = seeds.tflite("spectrum")
+    content, inputs = seeds.tflite("opaque chain")
     prepared = litert.prepare(nndriver.Model.from_tflite(content))
     prepared.execute(inputs)
     assert eventually(lambda: len(sandboxes()) == 1)
@@ -94,12 +95,12 @@ def test_a_deadline_that_passes_while_it_loads_does_not_count_against_litert(dev
         return load(*arguments)
 
     load = sandbox._Process.load
-    prepared = device.prepare(from_net(lambda n: n.op("CUMSUM", n.input((-1,)), 0, table="Cumsum")))
+    prepared = device.prepare(from_net(lambda n: n.opaque_round(n.input((-1,)))))
     monkeypatch.setattr(sandbox._Process, "load", slowly)
     error = prepared.execute_async([np.float32([1, 2])], timeout=0.05).exception(60)
     assert error is None or error.status is nndriver.ErrorStatus.MISSED_DEADLINE_TRANSIENT
     assert prepared.placement == ["litert"]
-    assert prepared.execute([np.float32([1, 2])])[0].tolist() == [1, 3]
+    assert prepared.execute([np.float32([1, 2.7])])[0].tolist() == [1, 3]
 
 
 @pytest.mark.usefixtures("no_garbage")
@@ -124,9 +125,9 @@ def test_threads_get_their_own_results(device):
 
 
 def test_large_and_strided_tensors(device):
-    model = from_net(lambda n: n.op("CUMSUM", n.input((2**20, 2)), 1, table="Cumsum"))
-    x = noise((2, 2**20)).T
-    np.testing.assert_array_equal(device.prepare(model).execute([x])[0], x.cumsum(1))
+    model = from_net(lambda n: n.opaque_round(n.input((2**20, 2))))
+    x = np.float32(noise((2, 2**20), np.int8) + 0.25).T
+    np.testing.assert_array_equal(device.prepare(model).execute([x])[0], x.round())
 
 
 @pytest.mark.parametrize("word", [b"", b"cat", b"\xff\0"])

@@ -182,14 +182,14 @@ def widened(n, values):
 def split_in_two(n):
     """Weights for a later partition, for LiteRT's own operator, and for the caller."""
     weights = [widened(n, [1.0 + each, 2.0]) for each in range(3)]
-    x = n.op("ATAN2", n.op("NEG", n.input((2,))), weights[0])
+    x = n.op("MATRIX_SET_DIAG", n.op("NEG", n.input((2, 2))), weights[0])
     return [n.binary("MUL", n.binary("ADD", x, weights[1]), weights[2]), weights[2]]
 
 
 def test_each_partition_widens_its_own_weights(delegate):
     content, inputs = built(split_in_two)
     interpreter = delegated(content, delegate)
-    assert left_to_litert(interpreter) == ["DEQUANTIZE", "ATAN2"]
+    assert left_to_litert(interpreter) == ["DEQUANTIZE", "MATRIX_SET_DIAG"]
     assert len(partitions(interpreter)) == 2
     assert_agree(invoke(interpreter, inputs), run_litert(content, inputs))
 

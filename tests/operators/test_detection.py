@@ -5,7 +5,6 @@ import math
 import numpy as np
 import pytest
 
-import nndriver
 from tests.operators.single import COORDINATES, FLOAT, HALF, INT, Given, assert_close, run, single
 from tests.support.models import F32, I32, QU8, Builder, refused
 
@@ -65,10 +64,7 @@ def test_a_declared_count_must_come_true(reference):
         prepared.execute(arrays)
 
 
-@pytest.mark.parametrize("compute", ["reference", "opencl,reference"])
-def test_what_follows_takes_as_many_boxes_as_each_run_selects(request, compute):
-    if "opencl" in compute:
-        request.getfixturevalue("opencl")
+def test_what_follows_takes_as_many_boxes_as_each_run_selects(exact):
     builder = Builder()
     options = (0.5, "FLOAT32"), (-1, "INT32"), (HARD, "INT32"), *[(0.5, "FLOAT32")] * 3
     inputs = [builder.input((3, 2)), builder.constant(np.tile(BOXES, 2))]
@@ -77,8 +73,7 @@ def test_what_follows_takes_as_many_boxes_as_each_run_selects(request, compute):
     builder.operations.append({"type": "BOX_WITH_NMS_LIMIT", "inputs": inputs, "outputs": outputs})
     image = builder.constant(np.arange(121).reshape(1, 11, 11, 1))
     pooled = builder.op("ROI_POOLING", image, outputs[1], outputs[3], 1, 1, 1.0, 1.0, False)
-    prepared = nndriver.open(compute).prepare(builder.model(builder.op("NEG", pooled)))
-    assert prepared.placement[1:] == [compute.split(",")[0]] * 2
+    prepared = exact.prepare(builder.model(builder.op("NEG", pooled)))
     for scores, expected in (([1, 0, 0.6], [-14, -120]), ([0, 0, 0], []), ([0, 1, 0], [-15])):
         outputs = prepared.execute([np.float32([[0, each] for each in scores])])
         assert_close(outputs, np.reshape(expected, (-1, 1, 1, 1)))

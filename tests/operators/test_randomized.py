@@ -35,6 +35,13 @@ def test_the_builtin_is_imported(reference, weighted, kind):
     check_against_litert(reference, build)
 
 
+@pytest.mark.parametrize(("length", "kind"), [(3, DENSE), (8, SPARSE), (29, DENSE), (130, DENSE)])
+def test_opencl_hashes_as_the_reference_does(opencl, reference, length, kind):
+    rows, weights = noise((3, length), np.uint8), Given(noise((3,)))
+    ours, wanted = (project(each, rows, kind, weights=weights) for each in (opencl, reference))
+    assert ours.tolist() == wanted.tolist()
+
+
 def test_a_signature_is_the_bits_of_its_function(reference):
     rows = noise((5, 2), np.uint8)
     bits = project(reference, rows, DENSE)
@@ -56,12 +63,13 @@ def test_samples_follow_the_softmax_of_their_own_row(reference, kind):
     np.testing.assert_allclose(shares, [[0.25, 0.75, 0, 0], [1 / 3, 1 / 3, 0, 1 / 3]], rtol=0.05)
 
 
-def test_seeds_repeat_a_draw_unless_both_are_zero(reference):
-    model, (logits, _) = draw(Given([[0] * 9]), [0, 0], samples=50)
-    prepared = reference.prepare(model)
+def test_seeds_repeat_a_draw_unless_both_are_zero(exact, reference):
+    model, (logits, _) = draw(Given([[*noise((8,)), np.nan]]), [0, 0], samples=50)
+    prepared = exact.prepare(model)
     pairs = [0, 1], [0, 1], [1, 0], [0, 0], [0, 0]
     draws = [prepared.execute([logits, np.int32(seeds)])[0].tobytes() for seeds in pairs]
     assert draws[0] == draws[1]
+    assert draws[2] == reference.prepare(model).execute([logits, np.int32([1, 0])])[0].tobytes()
     assert len(set(draws)) == 4
 
 

@@ -9,14 +9,7 @@ from nndriver.tools.conformance.cases import covering_sample, load_cases
 from nndriver.tools.conformance.runs import Outcome, check_case
 from tests.shared.data import DATA
 
-OPENCL_MAY_DECLINE = {
-    *("BOX_WITH_NMS_LIMIT", "GENERATE_PROPOSALS", "DETECTION_POSTPROCESSING"),
-    *("HEATMAP_MAX_KEYPOINT", "HASHTABLE_LOOKUP", "LSH_PROJECTION", "RANDOM_MULTINOMIAL"),
-}
-
 CASES = load_cases(DATA / "conformance")
-FOR_OPENCL = [case for case in CASES if not case.operations & OPENCL_MAY_DECLINE]
-BEYOND_OPENCL = [case for case in CASES if case.operations & OPENCL_MAY_DECLINE]
 
 
 def by_spec(cases):
@@ -30,7 +23,7 @@ def not_passed(device, cases):
 
 
 def test_the_corpus_is_whole():
-    assert (len(CASES), len(FOR_OPENCL)) == (9104, 8644)
+    assert len(CASES) == 9104
     assert {name for case in CASES for name in case.operations} == HAL_OPERATION_CODES.keys()
 
 
@@ -38,7 +31,7 @@ def test_the_sample_covers_every_operation_and_type():
     def forms(cases):
         return {form for case in cases for form in case.forms}
 
-    assert forms(covering_sample(FOR_OPENCL)) == forms(FOR_OPENCL)
+    assert forms(covering_sample(CASES)) == forms(CASES)
 
 
 @by_spec(CASES)
@@ -46,15 +39,9 @@ def test_reference(service, cases):
     assert not_passed(service("reference"), cases) == []
 
 
-@by_spec(covering_sample(FOR_OPENCL))
+@by_spec(covering_sample(CASES))
 def test_opencl(service, cases):
     assert not_passed(service("opencl"), cases) == []
-
-
-@by_spec(covering_sample(BEYOND_OPENCL))
-def test_opencl_beside_the_reference(service, cases):
-    """Among these are the tensors that turn out empty, which all come from box selection."""
-    assert not_passed(service("opencl,reference"), cases) == []
 
 
 @by_spec(covering_sample(CASES))

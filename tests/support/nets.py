@@ -143,6 +143,10 @@ class Net:
         table = name.title() if name in ("ADD", "SUB", "MUL", "DIV") else None
         return self.op(name, first, second, table=table, **options)
 
+    def opaque_round(self, data):
+        """Rounds to an integer, with an operator that the driver does not model."""
+        return self.op("FAKE_QUANT", data, table="FakeQuant", min=-32768, max=32767, numBits=16)
+
     def end_subgraph(self, outputs):
         self.writer.set_boundary(self.inputs, outputs if isinstance(outputs, list) else [outputs])
 

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from nndriver.graph.decompositions.integer_sequences import STEPS
 from nndriver.graph.ir import Node
+from nndriver.operators.scattering import UNSORTED_SEGMENTS
 from nndriver_opencl.kernels.operators import (
     attention,
     convolution,
@@ -11,27 +13,36 @@ from nndriver_opencl.kernels.operators import (
     detection,
     elementwise,
     fixed_point,
+    fourier,
+    lstm,
     movement,
     narrow,
+    proposals,
+    randomized,
     reduction,
     regions,
     resize,
+    scalars,
+    scattering,
+    suppression,
     update,
 )
 from nndriver_opencl.kernels.operators.matrix_vector import is_matrix_vector, matrix_vector_kernel
 from nndriver_opencl.kernels.operators.norm import NORMS, norm_kernel
+from nndriver_opencl.kernels.operators.routines import Routine, routine_kernel
 from nndriver_opencl.kernels.operators.softmax import softmax_kernel
 from nndriver_opencl.kernels.operators.top import top_kernel
 from nndriver_opencl.kernels.syntax import widest
 from nndriver_opencl.kernels.writer import Emitter, Group, Kernel, KernelWriter, Target
 
-ELEMENTWISE = elementwise.EXPRESSIONS.keys() | fixed_point.EMITTERS.keys()
+ELEMENTWISE = elementwise.EXPRESSIONS.keys() | fixed_point.EMITTERS.keys() | scalars.EMITTERS.keys()
 
 EMITTERS: dict[str, Emitter] = {
     **dict.fromkeys(elementwise.EXPRESSIONS, elementwise.emit),
     **fixed_point.EMITTERS,
     **movement.EMITTERS,
     **regions.EMITTERS,
+    **scalars.EMITTERS,
     **update.EMITTERS,
     **dict.fromkeys(reduction.REDUCTIONS, reduction.emit),
     "DEPTHWISE_CONV_2D": depthwise.emit,
@@ -51,7 +62,23 @@ ANCHORS: dict[str, Callable[[KernelWriter, Node], Kernel]] = {
     attention.OPERATOR: attention.attention_kernel,
     update.SLICE_PATCH: update.slice_kernel,
     update.MASKED_PATCH: update.masked_kernel,
+    fourier.OPERATOR: fourier.fourier_kernel,
+    suppression.OPERATOR: suppression.suppression_kernel,
+    STEPS: lstm.steps_kernel,
 }
+
+EXPANSIONS: dict[str, Callable[[Node], list[Node]]] = {
+    **dict.fromkeys(detection.OPERATORS, detection.expanded),
+    **dict.fromkeys(("SCATTER_ND", "SEGMENT_SUM", *UNSORTED_SEGMENTS), scattering.scatter),
+    "WHERE": scattering.where,
+    "NON_MAX_SUPPRESSION": suppression.non_maximum,
+    "BOX_WITH_NMS_LIMIT": proposals.limit_boxes,
+    "GENERATE_PROPOSALS": proposals.propose,
+    "HEATMAP_MAX_KEYPOINT": proposals.keypoints,
+    "LSH_PROJECTION": randomized.project,
+    "RANDOM_MULTINOMIAL": randomized.multinomial,
+}
+"""For operators that take several kernels: the nodes that stand for one."""
 
 _REFUSALS = {
     attention.OPERATOR: attention.refusal,
@@ -64,19 +91,22 @@ _LONGEST_INLINE_REDUCTION = 16
 
 def missing_kernel(node: Node) -> str | None:
     """Why there is none for the node, or None."""
-    if node.op == detection.OPERATOR:
-        return detection.refusal(node)
     if node.op in _REFUSALS and not node.late:
         return _REFUSALS[node.op](node)
-    known = node.op in EMITTERS or node.op in ANCHORS
+    known = any(node.op in table for table in (EMITTERS, ANCHORS, EXPANSIONS, [fourier.WHOLE]))
     return None if known else f"there is no OpenCL kernel for {node.op}"
+
+
+def stands_alone(node: Node) -> bool:
+    """Whether it needs a launch of its own, with its inputs and its output in memory."""
+    return isinstance(node.attributes, Routine) or node.op in (suppression.OPERATOR, STEPS)
 
 
 def is_anchor(node: Node) -> bool:
     """Whether the node decides how a kernel's work is divided."""
     if node.op in reduction.REDUCTIONS:
         return reduction.term_count(node) > _LONGEST_INLINE_REDUCTION
-    return node.op in ANCHORS and node.attributes is not update.PREVIEW
+    return stands_alone(node) or (node.op in ANCHORS and node.attributes is not update.PREVIEW)
 
 
 def write_kernel(group: Group, target: Target) -> Kernel:
@@ -85,6 +115,8 @@ def write_kernel(group: Group, target: Target) -> Kernel:
     writer = KernelWriter(group, target, EMITTERS)
     if group.anchor is not None and is_matrix_vector(group.anchor):
         return matrix_vector_kernel(writer, group.anchor)
+    if group.anchor is not None and isinstance(group.anchor.attributes, Routine):
+        return routine_kernel(writer, group.anchor)
     if group.anchor is not None:
         return ANCHORS[group.anchor.op](writer, group.anchor)
     width = widest(group.output.size)

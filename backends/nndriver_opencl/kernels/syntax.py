@@ -11,6 +11,7 @@ from nndriver.model.types import Shape
 _STORAGE_TYPES = {
     "float32": "float",
     "float16": "half",
+    "complex64": "long",
     "int64": "long",
     "int32": "int",
     "uint32": "uint",

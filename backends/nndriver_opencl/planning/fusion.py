@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.operators.attributes import Regions, Transpose, Window
-from nndriver_opencl.kernels.operators import attention, narrow, update
+from nndriver_opencl.kernels.operators import attention, fourier, narrow, update
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS, depth_of
 from nndriver_opencl.kernels.operators.matrix_vector import can_fold, is_matrix_vector
 from nndriver_opencl.kernels.operators.norm import NORMS
 from nndriver_opencl.kernels.operators.reduction import term_count
-from nndriver_opencl.kernels.registry import ELEMENTWISE, is_anchor
+from nndriver_opencl.kernels.registry import ELEMENTWISE, is_anchor, stands_alone
 from nndriver_opencl.kernels.writer import Group
 from nndriver_opencl.planning.rewrites import rewritten
 from nndriver_opencl.targets.hardware import Hardware
@@ -84,7 +84,7 @@ class _Fuser:
 
     def _claim_epilogue(self, anchor: Node) -> None:
         draft = self.drafts[anchor] = _Draft([anchor], anchor, anchor)
-        longest = 0 if anchor.op in update.PATCHES else _LONGEST_BRANCHING
+        longest = 0 if anchor.op in update.PATCHES or stands_alone(anchor) else _LONGEST_BRANCHING
         while (nodes := self._until_one_result(draft, longest)) and draft.has_room_for(nodes):
             self.drafts.update(dict.fromkeys(nodes, draft))
             draft.root = nodes[-1]
@@ -189,6 +189,8 @@ def fuse(graph: Graph, hardware: Hardware) -> list[Group]:
 
 def _may_compute(reader: Node, tensor: Tensor) -> bool:
     """Whether the reader can call a function for that input, or needs it in memory."""
+    if stands_alone(reader):
+        return False
     if reader.op in update.PATCHES:
         return tensor is not reader.inputs[0]
     needs_others = is_anchor(reader) and reader.op != attention.OPERATOR
@@ -209,6 +211,7 @@ def _reads_every_element(reader: Node) -> bool:
         "GATHER_ND",
         "BATCH_TO_SPACE_ND",
         "RESIZE_BILINEAR",
+        fourier.OPERATOR,
         *update.EMITTERS,
     )
     if reader.op == attention.OPERATOR:  # It does, but a fault there would follow a cache's patch.

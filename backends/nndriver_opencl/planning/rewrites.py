@@ -6,9 +6,9 @@ from itertools import chain
 
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.operators.attributes import Axis
-from nndriver_opencl.kernels.operators import attention, detection, update
+from nndriver_opencl.kernels.operators import attention, fourier, update
 from nndriver_opencl.kernels.operators.matrix_vector import can_fold
-from nndriver_opencl.kernels.registry import is_anchor
+from nndriver_opencl.kernels.registry import EXPANSIONS, is_anchor
 from nndriver_opencl.targets.hardware import Hardware
 
 _MAX_CONCATENATED = 16
@@ -110,7 +110,9 @@ def _with_own_norms(graph: Graph) -> Iterator[Node]:
 def _expanded(node: Node, hardware: Hardware, half: bool) -> list[Node]:
     if node.op == attention.OPERATOR:
         return attention.expanded(node, hardware, half)
-    return detection.expanded(node) if node.op == detection.OPERATOR else _narrowed(node)
+    if node.op == fourier.WHOLE:
+        return fourier.expanded(node, hardware)
+    return EXPANSIONS.get(node.op, _narrowed)(node)
 
 
 def _narrowed(node: Node) -> list[Node]:

@@ -8,7 +8,7 @@ from nndriver_opencl.kernels.operators import attention, narrow
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS, depth_of
 from nndriver_opencl.kernels.operators.norm import NORMS
 from nndriver_opencl.kernels.operators.reduction import term_count
-from nndriver_opencl.kernels.registry import ELEMENTWISE
+from nndriver_opencl.kernels.registry import ELEMENTWISE, stands_alone
 from nndriver_opencl.kernels.writer import Group, Target
 from nndriver_opencl.targets.hardware import SHORT_ARITHMETIC, SHORT_BYTES
 
@@ -52,6 +52,8 @@ def bytes_moved(group: Group, target: Target) -> int:
 
 def is_short(group: Group, target: Target) -> bool:
     """Whether it is quicker as a step of a persistent kernel."""
+    if group.anchor is not None and stands_alone(group.anchor):
+        return False
     hardware = target.hardware
     is_narrow = target.half or group.output.dtype.itemsize < 4
     is_narrow |= any(narrow.splits_its_input(node, target) for node in group.nodes)

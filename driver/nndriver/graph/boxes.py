@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from nndriver.errors import require
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import Multiplier
-from nndriver.model.types import Array
+from nndriver.model.types import UNKNOWN, Array
 
 BAD_BOX = "a box has its corners the wrong way round, or its batch index is out of range"
 BAD_REGION = (
@@ -17,6 +18,23 @@ POSITION_BITS = 32
 WEIGHT_BITS = 14
 MEAN_BITS = 16
 DELTA_BITS = 24
+FURTHEST_PEAK = 1.5
+"""In pixels, from a heatmap's largest value."""
+
+
+def flat_peak(heatmaps: Tensor) -> float:
+    """Where a fitted quadratic's relative determinant is smaller, the largest value is the peak."""
+    return 1e-3 if heatmaps.dtype == np.float16 else 1e-5
+
+
+def check_count(node: Node, count: int) -> None:
+    """Fails the run if the model declares another number of rows than the node has selected."""
+    declared = node.outputs[0].shape[0]
+    require(
+        declared in (UNKNOWN, count),
+        f"operation {node.origin} ({node.op}): "
+        f"it selects {count} boxes, but its outputs declare {declared}",
+    )
 
 
 def furthest_corner(extent: int) -> float:

@@ -60,7 +60,7 @@ class OperandType(Enum):
     TENSOR_UINT8 = _FIRST_EXTENSION_CODE + 3, "uint8"
     TENSOR_UINT32 = _FIRST_EXTENSION_CODE + 4, "uint32"
     TENSOR_UINT16 = _FIRST_EXTENSION_CODE + 5, "uint16"
-    # No declared operator reads the rest: they pass between opaque operations.
+    # The rest only pass between opaque operations, but for the complex64 of a spectrum.
     TENSOR_UINT64 = _FIRST_EXTENSION_CODE + 6, "uint64"
     TENSOR_FLOAT64 = _FIRST_EXTENSION_CODE + 7, "float64"
     TENSOR_COMPLEX64 = _FIRST_EXTENSION_CODE + 8, "complex64"

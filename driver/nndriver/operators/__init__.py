@@ -6,6 +6,7 @@ from nndriver.operators import (
     convolution,
     detection,
     elementwise,
+    generators,
     indexing,
     movement,
     quantized_recurrent,
@@ -13,8 +14,11 @@ from nndriver.operators import (
     recurrent,
     reduction,
     regions,
+    scattering,
     spatial,
+    spectral,
     transformer,
+    volumes,
     weight_only,
 )
 from nndriver.operators.declaration import Operator
@@ -24,6 +28,7 @@ _FAMILIES = (
     convolution,
     detection,
     elementwise,
+    generators,
     indexing,
     movement,
     quantized_recurrent,
@@ -31,8 +36,11 @@ _FAMILIES = (
     recurrent,
     reduction,
     regions,
+    scattering,
     spatial,
+    spectral,
     transformer,
+    volumes,
     weight_only,
 )
 

@@ -30,6 +30,30 @@ class Window:
 
 
 @dataclass(frozen=True)
+class VolumeWindow:
+    """CONV_3D and CONV_3D_TRANSPOSE. Each field is (depth, height, width)."""
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    before: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Progression:
+    """RANGE."""
+
+    start: float
+    delta: float
+
+
+@dataclass(frozen=True)
+class Extents:
+    """The result of BROADCAST_ARGS, and the lengths of RFFT2D's transform."""
+
+    values: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Reduce:
     axes: tuple[int, ...]
     """Ascending and distinct."""
@@ -203,7 +227,7 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class QuantizedRecurrence:
-    """QUANTIZED_LSTM. A clip of 0 is none."""
+    """QUANTIZED_LSTM and QUANTIZED_SEQUENCE_LSTM. A clip of 0 is none."""
 
     cell_clip: float
     projection_clip: float
@@ -211,6 +235,7 @@ class QuantizedRecurrence:
     """Of what enters the layer normalization of the input, forget, cell and output gate."""
     hidden_scale: float
     hidden_zero_point: int
+    time_major: bool = False
 
 
 @dataclass(frozen=True)
@@ -261,6 +286,16 @@ class Suppression:
     overlap_threshold: float
     sigma: float
     lowered_score_threshold: float
+
+
+@dataclass(frozen=True)
+class Overlaps:
+    """NON_MAX_SUPPRESSION, whose outputs are indexes, their scores if it has three, and a count."""
+
+    overlap_threshold: float
+    score_threshold: float
+    sigma: float
+    """Unless it is 0, an overlap x under the threshold scales a score by exp(-x² / 2 sigma)."""
 
 
 @dataclass(frozen=True)

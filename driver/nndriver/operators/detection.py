@@ -3,8 +3,8 @@
 import math
 
 from nndriver.errors import require
-from nndriver.model.types import UNKNOWN, Shape, shape_text
-from nndriver.operators.attributes import Detection, Proposals, Suppression
+from nndriver.model.types import UNKNOWN, OperandType, Shape, shape_text
+from nndriver.operators.attributes import Detection, Overlaps, Proposals, Suppression
 from nndriver.operators.declaration import (
     F32,
     FLOATS,
@@ -34,6 +34,7 @@ from nndriver.operators.regions import (
 
 _COUNTS = ("max_detections", "classes_per_detection", "detections_per_class", "class_count")
 _THRESHOLDS = ("score_threshold", "overlap_threshold")
+_OVERLAPS = ("overlap_threshold", "score_threshold", "sigma")
 _SCALES = ("y_scale", "x_scale", "height_scale", "width_scale")
 _ANCHORS = Data("anchors", rank=2)
 
@@ -135,7 +136,31 @@ def _infer_proposals(call: Call) -> Inferred:
     return Inferred(_selected(call, math.prod(scores)), options)
 
 
+def _infer_non_maximum(call: Call) -> Inferred:
+    parameters = call.parameters
+    expect_shape(call, 0, "boxes", (*call.shape(1), 4))
+    options = Overlaps(*(parameters.get(name, 0.0) for name in _OVERLAPS))
+    require(not options.sigma < 0, f"sigma must be at least 0, not {options.sigma}")
+    return Inferred((*[(parameters["limit"],)] * (len(call.outputs) - 1), ()), options)
+
+
+def _non_maximum(version: int, parameters: tuple[str, ...], *outputs: OperandType) -> Operator:
+    reals = [Parameter(name, (F32,), rank=0) for name in parameters]
+    limit = Parameter("limit", (I32,), rank=0, minimum=0)
+    return Operator(
+        name=f"NON_MAX_SUPPRESSION_V{version}",
+        lowers_to="NON_MAX_SUPPRESSION",
+        signatures=((BOXES, Data("scores", rank=1), limit, *reals),),
+        types=(),
+        extended_types=((F32, F32, *outputs),),
+        output_counts=(len(outputs),),
+        infer=_infer_non_maximum,
+    )
+
+
 OPERATORS = (
+    _non_maximum(4, _OVERLAPS[:2], I32, I32),
+    _non_maximum(5, _OVERLAPS, I32, F32, I32),
     Operator(
         name="TFLITE_DETECTION_POSTPROCESS",
         signatures=(

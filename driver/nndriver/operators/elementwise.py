@@ -151,6 +151,11 @@ def _with_coefficient(name: str, value: Parameter, kinds: tuple[OperandType, ...
     )
 
 
+def _infer_pairs(call: Call) -> Inferred:
+    require(call.shape() == call.shape(1), "its two inputs must have one shape")
+    return same_shape(call)
+
+
 def _infer_select(call: Call) -> Inferred:
     shapes = {call.shape(position) for position in range(3)}
     require(len(shapes) == 1 or call.extended, "its three inputs must have one shape")
@@ -209,11 +214,13 @@ OPERATORS = (
     _binary("FLOOR_DIV", (), extended=(F32, I32, I64)),
     _binary("FLOOR_MOD", (), extended=(F32, I32, I64)),
     _binary("TRUNCATE_DIV", (), extended=(I32,)),
+    replace(_binary("ATAN2", (), extended=FLOATS), infer=_infer_pairs),
     _binary("LOGICAL_AND", (BOOL8,)),
     _binary("LOGICAL_OR", (BOOL8,)),
     *map(_comparison, COMPARISONS),
     _binary("PRELU", FLOATS_AND_QUANT8),
     _unary("NEG", (*FLOATS, I32), extended=(I64,)),
+    _unary("SIGN", (), extended=(F32, I32)),
     _unary("RSQRT", FLOATS_AND_QUANT8),
     _unary("ABS", (*FLOATS, I32), extended=QUANT8),
     *(_unary(name, FLOATS, extended=QUANT8) for name in ("EXP", "LOG", "SQRT", "SIN")),

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from itertools import product
 
 from nndriver.errors import require
 from nndriver.model.types import OperandType, shape_text
 from nndriver.operators.attributes import Axis, Transpose
 from nndriver.operators.declaration import (
+    C64,
     EVERY_TENSOR,
     F16,
     F32,
@@ -46,13 +48,14 @@ def mover(
     lowers_to: str | None = None,
 ) -> Operator:
     """An operator whose outputs hold its input's stored elements. Extended, it takes any type."""
+    spectra = (C64,) if (lowers_to or name) == "RESHAPE" else ()
     return Operator(
         name=name,
         lowers_to=lowers_to,
         signatures=signatures,
         extended_signatures=(extended,) if extended else (),
         types=uniform(kinds, 2),
-        extended_types=uniform(EVERY_TENSOR, 2),
+        extended_types=uniform(EVERY_TENSOR + spectra, 2),
         max_rank=max_rank,
         check_quantization=keeps_quantization_in_hal,
         infer=infer,
@@ -196,7 +199,7 @@ OPERATORS = (
         name="SHAPE",
         signatures=((INPUT,),),
         types=(),
-        extended_types=tuple((kind, index) for kind in EVERY_TENSOR for index in (I32, I64)),
+        extended_types=tuple(product((*EVERY_TENSOR, C64), (I32, I64))),
         reads_only_shapes=True,
         infer=lambda call: Inferred(((len(call.shape()),),)),
     ),

@@ -17,6 +17,7 @@ from nndriver.operators.attributes import (
 from nndriver.operators.declaration import (
     ACTIVATION,
     BOOL8,
+    F32,
     FLOATS,
     FLOATS_AND_QUANT8,
     I32,
@@ -222,7 +223,7 @@ OPERATORS = (
         name="CUMSUM",
         signatures=((Data("input"), integer("axis")[1], flag("exclusive"), flag("reverse")),),
         types=(),
-        extended_types=uniform((I32, I64), 2),  # A float sum would depend on the order of terms.
+        extended_types=uniform((F32, I32, I64), 2),
         infer=_infer_running_sum,
     ),
     Operator(

@@ -142,8 +142,8 @@ def test_large_outputs_go_back_in_uncopied_and_stay_as_they_were(device, monkeyp
 
 
 def test_a_later_signature_runs_in_a_sandbox_where_it_must(device):
-    content = file_of(a=negation, b=lambda n: n.op("CUMSUM", n.input((1, 3)), 1, table="Cumsum"))
-    assert run_whole(device, content, "b", ROW).tolist() == [[1, 3, 6]]
+    content = file_of(a=negation, b=lambda n: n.opaque_round(n.input((1, 3))))
+    assert run_whole(device, content, "b", ROW + 0.75).tolist() == [[2, 3, 4]]
 
 
 def test_a_key_that_is_not_plain_reaches_no_option(device, monkeypatch):

@@ -52,7 +52,7 @@ CONSTANTS = {
     "int8": (dequantized((np.int8, 0.5, 1)), (STORED - 1) / 2),
     "float16": (dequantized((np.float16, 0, 0)), STORED),
     "sum": (lambda n: n.binary("ADD", 1.0 * STORED, 1.0 * STORED), 2 * STORED),
-    "opaque": (lambda n: n.op("CUMSUM", 1.0 * STORED, 1, table="Cumsum"), STORED.cumsum(1)),
+    "opaque": (lambda n: n.opaque_round(STORED + 0.25), STORED),
     "stored": (lambda n: n.constant(1.0 * STORED), STORED),
 }
 
@@ -103,7 +103,7 @@ def test_box_selection_is_zero_past_its_count(device, monkeypatch, form, per_cla
     def build(n, whole=False):
         anchors = [[10.0 * each, 0, 1, 1] for each in range(8)]
         # The tensors before the selection are dead by then, so their memory is free for reuse.
-        boxes = n.op("NEG", n.op("CUMSUM", n.op("ABS", n.input((1, 8, 4))), 0, table="Cumsum"))
+        boxes = n.op("NEG", n.opaque_round(n.op("ABS", n.input((1, 8, 4)))))
         found = n.op(DETECTION, boxes, n.input((1, 8, 2)), anchors, count=4)
         options = {"max_detections": 6, "max_classes_per_detection": 1, "num_classes": 2}
         options |= {"nms_score_threshold": 0.5, "nms_iou_threshold": 0.5}

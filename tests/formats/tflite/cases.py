@@ -11,6 +11,7 @@ CASES = {}
 FLOAT_AND_8_BIT = (FLOAT, INT8, UINT8)
 EVERY_WIDTH = (*FLOAT_AND_8_BIT, INT16)
 IMAGE = (2, 7, 6, 3)
+COMPLEX = (np.complex64, 0, 0)
 
 
 def case(name, kinds, build):
@@ -194,3 +195,69 @@ case("GATHER_ND", MOVED, lambda n, k: n.op("GATHER_ND", n.input((3, 5, 4), k), n
 case("EMBEDDING_LOOKUP", [FLOAT, (np.int8, 0.1, 0)], lambda n, k: n.op("EMBEDDING_LOOKUP", n.input((3,), INT32, [4, 0, 4]), n.constant(noise((5, 6), k[0]), k), to=FLOAT))
 case("HASHTABLE_LOOKUP", [FLOAT], lambda n, k: n.op("HASHTABLE_LOOKUP", n.input((3,), INT32, [9, 5, -2]), [-2, 4, 9], noise((3, 2)), to=[FLOAT, (np.uint8, 0, 0)]))
 unary("LOG_SOFTMAX", [INT8, UINT8], to=lambda kind: (kind[0], 1 / 16, np.iinfo(kind[0]).max))
+
+case("CUMSUM-exclusive", [FLOAT], lambda n, k: n.op("CUMSUM", n.input((2, 4, 3)), 1, table="Cumsum", exclusive=True))
+case("SIGN", [FLOAT], lambda n, k: n.op("SIGN", n.input((6,), k, [-np.inf, -2, -0.0, 0, 1e-30, np.nan])))
+case("SIGN", [INT32], lambda n, k: n.op("SIGN", n.input((4,), k, [-(2**31), -1, 0, 7])))
+case("ATAN2", [FLOAT], lambda n, k: n.op("ATAN2", n.input((6,), k, [0, -0.0, 0, 1, -3, np.inf]), n.input((6,), k, [-1, -1, 0, 0, 2, -np.inf])))
+on_one_input("ZEROS_LIKE", [FLOAT, INT64], (2, 3))
+case("RANGE", [FLOAT], lambda n, k: n.binary("ADD", n.op("RANGE", 1.5, -2000.0, -0.1), n.input(())))
+case("RANGE", [INT32, INT64], lambda n, k: n.op("RANGE", n.input((), k, -3), n.input((), k, 8), n.constant(3, k)))
+case("BROADCAST_ARGS", [INT64], lambda n, k: n.op("BROADCAST_ARGS", n.input((2,), k, [1, 4]), n.input((3,), k, [2, 3, 1])))
+case("ONE_HOT", [FLOAT], lambda n, k: n.op("ONE_HOT", n.input((2, 2), INT32, [0, 4, -1, 5]), 5, 2.5, -1.0, to=k, table="OneHot", axis=-1))
+case("ONE_HOT", [INT8, BOOL], lambda n, k: n.op("ONE_HOT", n.input((2, 2), INT64, [1, 2, 2**32, 0]), [3], n.input((), k, 1), n.constant([0], k), to=k, table="OneHot", axis=1))
+
+
+def spectrum(n, shape, lengths):
+    return n.op("RFFT2D", n.input(shape), lengths, to=COMPLEX)
+
+
+def polar(n, kind):
+    bins = n.op("RESHAPE", spectrum(n, (5, 1, 50), [1, 64]), [5, 33])
+    return [n.op("COMPLEX_ABS", bins, to=kind), n.op("ATAN2", n.op("IMAG", bins, to=kind), n.op("REAL", bins, to=kind))]
+
+
+def parts(n, bins):
+    return [n.op(name, bins, to=FLOAT) for name in ("REAL", "IMAG")]
+
+
+case("RFFT2D-frames", [FLOAT], polar)
+case("RFFT2D-cropped", [FLOAT], lambda n, k: parts(n, spectrum(n, (2, 3, 11), [4, 8])))
+case("RFFT2D-long", [FLOAT], lambda n, k: n.op("IMAG", spectrum(n, (2, 7000), [1, 8192]), to=k))
+
+
+def ids(n, shape, low, high):
+    return n.input(shape, INT32, noise(shape, np.uint16).astype(int) % (high - low) + low)
+
+
+case("WHERE", [BOOL], lambda n, k: n.op("WHERE", n.input((3, 1, 50), k), to=INT64))
+case("WHERE", [FLOAT], lambda n, k: n.op("WHERE", n.input((4,), k, [-0.0, np.nan, 0, 2]), to=INT64))
+case("SCATTER_ND", [FLOAT, INT8, BOOL], lambda n, k: n.op("SCATTER_ND", ids(n, (4, 5, 2), 0, 3), n.input((4, 5, 2), k), [3, 4, 2], to=k))
+case("SEGMENT_SUM", [FLOAT], lambda n, k: n.op("SEGMENT_SUM", n.input((5, 2), k), n.input((5,), INT32, [0, 0, 1, 2, 2])))
+case("SEGMENT_SUM-stored", [INT32], lambda n, k: n.op("SEGMENT_SUM", n.input((3,), k), [0, 1, 1]))
+for name, kind in (("SUM", FLOAT), ("PROD", INT32), ("MAX", FLOAT), ("MIN", INT32)):
+    case(f"UNSORTED_SEGMENT_{name}", [kind], lambda n, k, name=name: n.op(f"UNSORTED_SEGMENT_{name}", n.input((4, 5, 2), k), ids(n, (4, 5), -1, 5), 6))
+
+
+def volume_options(padding, stride, dilation):
+    steps = {f"stride{axis}": each for axis, each in zip("DHW", stride, strict=True)}
+    gaps = {f"dilation{axis}Factor": each for axis, each in zip("DHW", dilation, strict=True)}
+    return {"table": "Conv3D", "to": FLOAT, "padding": padding, **steps, **gaps}
+
+
+case("CONV_3D-same", [FLOAT], lambda n, k: n.op("CONV_3D", n.input((2, 5, 4, 6, 3)), noise((3, 2, 3, 3, 4)), noise((4,)), fusedActivationFunction=1, **volume_options(SAME, (2, 1, 2), (1, 2, 1))))
+case("CONV_3D-valid", [FLOAT], lambda n, k: n.op("CONV_3D", n.input((1, 6, 4, 3, 2)), n.input((2, 2, 3, 2, 3)), None, **volume_options(VALID, (1, 2, 1), (3, 1, 1))))
+case("CONV_3D_TRANSPOSE-same", [FLOAT], lambda n, k: n.op("CONV_3D_TRANSPOSE", [2, 5, 4, 6, 4], noise((3, 2, 3, 4, 3)), n.input((2, 3, 4, 3, 3)), noise((4,)), fusedActivationFunction=1, **volume_options(SAME, (2, 1, 2), (1, 2, 1))))
+case("CONV_3D_TRANSPOSE-valid", [FLOAT], lambda n, k: n.op("CONV_3D_TRANSPOSE", [1, 9, 5, 3, 2], noise((2, 2, 3, 2, 3)), n.input((1, 2, 2, 1, 3)), None, **volume_options(VALID, (3, 2, 1), (4, 1, 1))))
+
+
+def suppression(n, limit, *thresholds):
+    """Corners come in any order, and one box has no area, so that LiteRT chooses it repeatedly."""
+    inputs = n.input((150, 4)), n.input((150,))
+    n.arrays[0][np.argsort(n.arrays[1])[-40]] = 1
+    kinds = [INT32, FLOAT, INT32] if len(thresholds) == 3 else [INT32, INT32]
+    return n.op(f"NON_MAX_SUPPRESSION_V{len(kinds) + 2}", *inputs, limit, *thresholds, to=kinds)
+
+
+case("NON_MAX_SUPPRESSION_V4", [FLOAT], lambda n, k: suppression(n, 200, 0.2, 0.1))
+case("NON_MAX_SUPPRESSION_V5", [FLOAT], lambda n, k: suppression(n, 30, 1.0, 0.0, 0.25))

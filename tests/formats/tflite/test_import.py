@@ -9,9 +9,10 @@ from flatbuffers import flexbuffers
 
 import nndriver
 from nndriver.formats.tflite import schema
+from tests.fuzz.seeds import opaque_chain
 from tests.support.litert import run_litert
 from tests.support.models import assert_agree, noise, refused
-from tests.support.nets import BOOL, FLOAT, INT8, INT16, INT32, Net, built, check_against_litert
+from tests.support.nets import FLOAT, INT8, INT16, INT32, Net, built, check_against_litert
 from tests.support.service import running_service
 
 
@@ -157,24 +158,16 @@ def test_slots_without_a_box_show_nothing_of_an_earlier_run(reference, options):
 
 
 def test_opaque_operators_run_on_litert_between_the_others(with_fallback):
-    def build(n):
-        summed = n.op("CUMSUM", n.op("NEG", n.input((4, 8))), 1, table="Cumsum")
-        spectrum = n.op("RFFT2D", summed, [4, 8], to=(np.complex64, 0, 0))
-        magnitude = n.op("COMPLEX_ABS", spectrum, to=FLOAT)
-        # How many indexes there are depends on the data.
-        found = n.op("WHERE", n.op("GREATER", magnitude, 5.0, to=BOOL), to=(np.int64, 0, 0))
-        return n.op("SQRT", n.op("GATHER_ND", magnitude, found))
-
-    prepared, _ = check_against_litert(with_fallback, build)
-    assert [name == "litert" for name in prepared.placement] == [0, 1, 1, 1, 0, 1, 0, 0]
+    prepared, _ = check_against_litert(with_fallback, opaque_chain)
+    assert [name == "litert" for name in prepared.placement] == [0, 1, 1, 0, 1, 0, 0]
 
 
 @pytest.mark.parametrize("stated", [[4, 8], [], [9]])
 def test_what_follows_an_opaque_operator_is_not_judged_by_a_stale_shape(litert, stated):
     def build(n):
-        summed = n.op("CUMSUM", n.input((4, 8)), 1, table="Cumsum")
-        n.writer.subgraph.tensors[summed].shape = stated
-        return [n.op("NEG", summed), n.op("CUMSUM", summed, 1, table="Cumsum")]
+        rounded = n.opaque_round(n.input((4, 8)))
+        n.writer.subgraph.tensors[rounded].shape = stated
+        return [n.op("NEG", rounded), n.opaque_round(rounded)]
 
     check_against_litert(litert, build)
 

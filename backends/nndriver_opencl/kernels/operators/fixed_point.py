@@ -6,11 +6,12 @@ from nndriver_opencl.kernels.syntax import lane, value_type, vector
 from nndriver_opencl.kernels.writer import Emitter, KernelWriter
 
 
-def _on_lanes(writer: KernelWriter, node: Node, width: int, body: str, *names: str) -> str:
+def on_lanes(writer: KernelWriter, node: Node, width: int, body: str, *names: str) -> str:
     """`body` gives one element of the output from one of each input, by these names."""
     pairs = list(zip(names, node.inputs, strict=True))
     parameters = ", ".join(f"{value_type(tensor)} {name}" for name, tensor in pairs)
-    scalar = writer.function(f"{node.op}_element", "int", parameters, body)
+    kind = value_type(node.output)
+    scalar = writer.function(f"{node.op}_element", kind, parameters, body)
     lines = [
         f"const {value_type(each, width)} {name} = {broadcast(writer, each, node.output, width)};"
         for name, each in pairs
@@ -19,17 +20,17 @@ def _on_lanes(writer: KernelWriter, node: Node, width: int, body: str, *names: s
         f"{scalar}(TENSORS, {', '.join(lane(name, width, each) for name in names)})"
         for each in range(width)
     ]
-    return "\n".join([*lines, f"return {vector('int', lanes)};"])
+    return "\n".join([*lines, f"return {vector(kind, lanes)};"])
 
 
 def _rescale(writer: KernelWriter, node: Node, width: int) -> str:
     body = "return rescale(x, mantissa, exponent);"
-    return _on_lanes(writer, node, width, body, "x", "mantissa", "exponent")
+    return on_lanes(writer, node, width, body, "x", "mantissa", "exponent")
 
 
 def _standardize(writer: KernelWriter, node: Node, width: int) -> str:
-    body = writer.render("standardize", count=node.output.shape[-1])
-    return _on_lanes(writer, node, width, body, "x", "total", "squares")
+    body = writer.render("standardize", count=node.output.shape[-1], least=0)
+    return on_lanes(writer, node, width, body, "x", "total", "squares")
 
 
 EMITTERS: dict[str, Emitter] = {"RESCALE": _rescale, "STANDARDIZE": _standardize}

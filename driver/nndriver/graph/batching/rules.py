@@ -15,10 +15,12 @@ from nndriver.operators.attributes import (
     NarrowWeights,
     Pad,
     Reduce,
+    RunningSum,
     Slice,
     Softmax,
     Transpose,
 )
+from nndriver.operators.spectral import COMPLEX_PARTS
 
 MIXES_ROWS = "it would mix the rows of a batch"
 
@@ -148,6 +150,22 @@ def _softmax(one: Node, many: Node, rows: Placed) -> int:
     return _only(rows).outer(one.output.shape)
 
 
+def _running_sum(one: Node, many: Node, rows: Placed) -> int:
+    require(_only(rows).axis != one.attributes_as(RunningSum).axis, MIXES_ROWS)
+    return _only(rows).outer(one.output.shape)
+
+
+def _one_hot(one: Node, many: Node, rows: Placed) -> int:
+    found = _only(rows)
+    axis = found.axis + (found.axis >= one.attributes_as(Axis).axis)
+    return replace(found, axis=axis).outer(one.output.shape)
+
+
+def _transform(one: Node, many: Node, rows: Placed) -> int:
+    require(_only(rows).axis < len(one.output.shape) - 2, MIXES_ROWS)
+    return _only(rows).outer(one.output.shape)
+
+
 def _concatenation(one: Node, many: Node, rows: Placed) -> int:
     require(_common(rows).axis != one.attributes_as(Axis).axis, MIXES_ROWS)
     return _common(rows).outer(one.output.shape)
@@ -224,6 +242,7 @@ _REDUCTIONS = (
 )
 _RULES: dict[str, Rule] = {
     **{operator.node_name: _elementwise for operator in elementwise.OPERATORS},
+    **dict.fromkeys(COMPLEX_PARTS, _elementwise),
     **dict.fromkeys(_BY_FIRST_AXIS, _first_axis),
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(("WEIGHT_ONLY_FULLY_CONNECTED", "WEIGHT_ONLY_GATHER"), _weight_only),
@@ -231,11 +250,14 @@ _RULES: dict[str, Rule] = {
     "ATTENTION": _attention,
     "BATCH_TO_SPACE_ND": _batch_to_space,
     "CONCATENATION": _concatenation,
+    "CUMSUM": _running_sum,
     "FULLY_CONNECTED": _fully_connected,
     "GATHER": _gather,
     "GATHER_ND": _gather_nd,
     "MATMUL": _matmul,
+    "ONE_HOT": _one_hot,
     "PAD": _pad,
+    "RFFT2D": _transform,
     "SLICE": _slice,
     "SOFTMAX": _softmax,
     "TFLITE_DETECTION_POSTPROCESS": _box_selection,

@@ -5,12 +5,15 @@ import numpy as np
 from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.decompositions import (
     arithmetic,
+    generators,
     hybrid,
+    integer_sequences,
     movement,
     products,
     quantized_recurrent,
     recurrent,
     transformer,
+    volumes,
     weight_only,
 )
 from nndriver.graph.decompositions.registry import DECOMPOSITIONS, FALLBACKS, Decomposition
@@ -20,13 +23,16 @@ __all__ = [
     "arithmetic",
     "decompose",
     "fallback",
+    "generators",
     "has_fallback",
     "hybrid",
+    "integer_sequences",
     "movement",
     "products",
     "quantized_recurrent",
     "recurrent",
     "transformer",
+    "volumes",
     "weight_only",
 ]
 

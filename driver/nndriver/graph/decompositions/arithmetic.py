@@ -7,7 +7,7 @@ import numpy as np
 
 from nndriver.budget import check_room
 from nndriver.graph.builder import NodeBuilder, constant
-from nndriver.graph.decompositions.registry import decomposes
+from nndriver.graph.decompositions.registry import decomposes, falls_back
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import SOFTMAX_FRACTION_BITS, softmax_table
 from nndriver.operators.attributes import (
@@ -38,7 +38,7 @@ def _add_all(build: NodeBuilder, node: Node) -> Tensor:
     return total
 
 
-@decomposes("CUMSUM", into=["PAD", "SLICE", "ADD"])
+@falls_back("CUMSUM", into=["PAD", "SLICE", "ADD"])
 def _running_sum(build: NodeBuilder, node: Node) -> Tensor:
     """Each step adds the sums so far, shifted twice as far as in the step before."""
     total, options = node.inputs[0], node.attributes_as(RunningSum)

@@ -13,6 +13,7 @@ import numpy as np
 from nndriver.graph.builder import NodeBuilder, constant
 from nndriver.graph.decompositions.registry import decomposes
 from nndriver.graph.gate_tables import ONE, logistic_table, tanh_table
+from nndriver.graph.integer_lstm import GATE_SCALE, clip_in_steps, scale_ratio
 from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.graph.quantized import Multiplier
 from nndriver.operators.attributes import QuantizedRecurrence
@@ -23,7 +24,6 @@ _OPS = (
     *("RESCALE", "CAST", "FULLY_CONNECTED", "CONCATENATION", "SLICE", "GATHER"),
     *("ADD", "SUB", "MUL", "CLAMP"),
 )
-_GATE_SCALE = 2**-12
 _GATE_INTEGER_BITS = 3
 _HIGH_HALF = Multiplier(2**16, 0)
 """Brings a product with a Q0.15 factor back to the other factor's format, with ties going up."""
@@ -32,13 +32,6 @@ _HIGH_HALF = Multiplier(2**16, 0)
 def _shift(bits: int) -> Multiplier:
     """A right shift with ties away from zero, as a RESCALE. It is exact below 2**30."""
     return Multiplier(2**31 - 1, -bits)
-
-
-def _ratio(first: float, second: float, divisor: float) -> Multiplier:
-    """A ratio of scales, computed in float32 as Android does."""
-    with np.errstate(over="ignore"):
-        real = np.float32(first) * np.float32(second) / np.float32(divisor)
-    return Multiplier.of(min(float(real), 2.0**31))
 
 
 class _Integers:
@@ -114,8 +107,8 @@ def _basic_cell(build: NodeBuilder, node: Node) -> list[Tensor]:
     # cuts up the weights that it hands to a driver.
     rows = build.concatenate([ints.steps("input"), ints.steps("hidden")], 1)
     weights = build.concatenate([ints.stacked("recurrent"), ints.stacked("weights")], 1)
-    multiplier = _ratio(
-        ints.tensors["weights_input"].scale, ints.tensors["input"].scale, _GATE_SCALE
+    multiplier = scale_ratio(
+        ints.tensors["weights_input"].scale, ints.tensors["input"].scale, GATE_SCALE
     )
     sums = ints.rescale(build.dense(rows, weights, ints.stacked("bias")), multiplier)
     admit, forget, candidate, emit = ints.split(ints.saturated(sums), GATES).values()
@@ -135,7 +128,7 @@ class _Cell(_Integers):
         self.gates = [gate for gate in GATES if self.has(f"weights_{gate}")]
         self.normalized = self.has("norm_output")
         self.scales = {
-            gate: scale if self.normalized else _GATE_SCALE
+            gate: scale if self.normalized else GATE_SCALE
             for gate, scale in zip(GATES, self.options.gate_scales, strict=True)
         }
         self.cell_exponent = round(math.log2(self.tensors["cell"].scale))
@@ -163,14 +156,14 @@ class _Cell(_Integers):
         hidden = self.product(
             self.logistic(gates["output"]),
             self.tanh(cell, 15 + self.cell_exponent),
-            _ratio(2**-15, 2**-15, self.options.hidden_scale),
+            scale_ratio(2**-15, 2**-15, self.options.hidden_scale),
         )
         return [self._projected(hidden), self.build.cast(cell, np.int16)]
 
     def _share(self, source: str, stem: str, bias: Tensor) -> Tensor:
         scale = self.tensors[source].scale
         multipliers = [
-            _ratio(self.tensors[f"{stem}_{gate}"].scale, scale, self.scales[gate])
+            scale_ratio(self.tensors[f"{stem}_{gate}"].scale, scale, self.scales[gate])
             for gate in self.gates
         ]
         sums = self.build.dense(self.steps(source), self.stacked(stem, self.gates), bias)
@@ -191,7 +184,9 @@ class _Cell(_Integers):
         if gate == "cell":
             return constant(np.zeros(cell.shape), np.int32)
         name = f"peephole_{gate}"
-        multiplier = _ratio(2.0**self.cell_exponent, self.tensors[name].scale, self.scales[gate])
+        multiplier = scale_ratio(
+            2.0**self.cell_exponent, self.tensors[name].scale, self.scales[gate]
+        )
         return self.product(cell, self.steps(name), multiplier)
 
     def _normalize(self, values: Tensor, gates: list[str]) -> Tensor:
@@ -202,12 +197,11 @@ class _Cell(_Integers):
         standard = build.reshape(apply("STANDARDIZE", rows, total, squares), values.shape)
         weighted = apply("MUL", standard, self.stacked("norm", gates))
         rounded = self.rescale(apply("ADD", weighted, self.stacked("bias", gates)), _shift(10))
-        scales = (self.tensors[f"norm_{gate}"].scale / _GATE_SCALE for gate in gates)
+        scales = (self.tensors[f"norm_{gate}"].scale / GATE_SCALE for gate in gates)
         return self.saturated(self.rescale(rounded, *map(Multiplier.of, scales)))
 
     def _clipped(self, steps: Tensor, limit: float, state: Tensor) -> Tensor:
-        with np.errstate(over="ignore"):
-            bound = min(float(np.trunc(np.float32(limit) / np.float32(state.scale))), ONE)
+        bound = clip_in_steps(limit, state.scale, ONE)
         return self.build.clamp(steps, -bound, bound) if bound > 0 else steps
 
     def _projected(self, hidden: Tensor) -> Tensor:
@@ -221,7 +215,7 @@ class _Cell(_Integers):
             self.steps("projection_bias") if self.has("projection_bias") else OMITTED,
         )
         scale = self.tensors["projection"].scale
-        steps = self.rescale(sums, _ratio(scale, self.options.hidden_scale, state.scale))
+        steps = self.rescale(sums, scale_ratio(scale, self.options.hidden_scale, state.scale))
         clipped = self._clipped(steps, self.options.projection_clip, state)
         return self.stored(clipped, state, state.zero_point)
 

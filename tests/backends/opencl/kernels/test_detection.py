@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 import nndriver
-from tests.support.models import F32, Builder, assert_matches_reference, noise, refused
+from tests.operators.single import FLOAT, INT, Given, single
+from tests.support.models import (
+    F32,
+    Builder,
+    assert_agree,
+    assert_matches_reference,
+    noise,
+    refused,
+)
 
 BOXES, CLASSES, DETECTIONS = 300, 3, 4
 
@@ -37,9 +45,60 @@ def test_it_matches_the_reference(opencl, reference, spread, threshold, step, ba
     assert_matches_reference(opencl, reference, model, [noise((1, BOXES, 4)), scores])
 
 
-def test_selection_within_each_class_is_declined(opencl):
-    with refused("only by their best class; add reference", "GENERAL_FAILURE"):
-        opencl.prepare(selection(3, 0.0, 0, per_class=True))
+def tied(shape):
+    return np.round(noise(shape) * 4) / 4
+
+
+def test_selection_within_each_class(opencl, reference):
+    inputs = [noise((1, BOXES, 4)), tied((1, BOXES, CLASSES))]
+    assert_matches_reference(opencl, reference, selection(3, 0.0, 0, per_class=True), inputs)
+
+
+def corners(*shape):
+    starts = np.abs(noise((*shape, 2))) * 3
+    return np.concatenate([starts, starts + 1 + np.abs(noise((*shape, 2), seed=1))], -1)
+
+
+def limited_boxes():
+    boxes = Given(corners(BOXES, CLASSES).reshape(BOXES, -1))
+    images = Given(noise((BOXES,), np.uint8) % 3 * 5, INT)
+    options = 0.5, 20, 1, 0.3, 0.5, 0.4
+    operands = Given(tied((BOXES, CLASSES))), boxes, images, *options
+    return single("BOX_WITH_NMS_LIMIT", *operands, to=[FLOAT, FLOAT, INT, INT])
+
+
+def proposals():
+    maps = Given(tied((2, 3, 9, 11))), Given(noise((2, 12, 9, 11)) / 4)
+    operands = *maps, Given(corners(3)), Given([[20, 30], [9, 9]]), 2.0, 3.0, 90, 70, 0.2, 1.0, True
+    return single("GENERATE_PROPOSALS", *operands, to=[FLOAT, FLOAT, INT])
+
+
+def several_classes():
+    tensors = tied((2, BOXES, CLASSES + 1)), noise((2, BOXES, 4)), corners(BOXES)
+    options = *[5.0] * 4, False, 9, 2, 1, 2.25, 0.3, True
+    operands = *map(Given, tensors), *options
+    return single("DETECTION_POSTPROCESSING", *operands, to=[FLOAT, FLOAT, INT, INT])
+
+
+def keypoints():
+    operands = Given(noise((3, 5, 5, 7))), Given(corners(3)), False
+    return single("HEATMAP_MAX_KEYPOINT", *operands, to=[FLOAT, FLOAT])
+
+
+OF_THE_HAL = [limited_boxes, proposals, several_classes, keypoints]
+
+
+@pytest.mark.parametrize("build", OF_THE_HAL)
+def test_the_hal_s_operators_match_the_reference(opencl, reference, build):
+    model, arrays = build()
+    prepared = opencl.prepare(model)
+    outputs = prepared.execute(arrays)
+    assert_agree(outputs, reference.prepare(model).execute(arrays))
+    assert np.count_nonzero(outputs[0]) > 10
+    if build is not several_classes:
+        arrays[2 if build is proposals else 1][-1, -4] = 99
+        with refused("wrong way round"):
+            prepared.execute(arrays)
 
 
 def images(count):

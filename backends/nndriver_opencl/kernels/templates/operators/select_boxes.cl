@@ -4,12 +4,6 @@
 {# Where this group's image begins, among the boxes and among the detections. #}
 {% set own_box = "(group * %d + box)" % count if images > 1 else "box" %}
 {% set own_detection = "(group * %d + detection)" % options.max_detections if images > 1 else "detection" %}
-// LiteRT decodes in double precision.
-#ifdef cl_khr_fp64
-#define WIDE(x) convert_double2(x)
-#else
-#define WIDE(x) (x)
-#endif
 float4 boxes[{{ held }}];
 long own_ranks[{{ held }}];
 {{ unroll }}
@@ -20,11 +14,9 @@ for (uint each = 0; each < {{ held }}; ++each) {
         {{ writer.read(encodings, 1, "%s * %d + %d" % (own_box, encodings.shape[2], part)) }}{{ ");" if loop.last else "," }}
 {% endfor %}
     const float4 anchor = {{ writer.read(anchors, 4, "box * 4") }};
-    const float4 scales = (float4)({{ scales | join(", ") }});
-    const float2 centre = convert_float2(WIDE(code.lo) / WIDE(scales.lo) * WIDE(anchor.hi) + WIDE(anchor.lo));
-    const float2 reach = convert_float2(exp(WIDE(code.hi) / WIDE(scales.hi)) * WIDE(anchor.hi) / 2);
+    {% filter indent(4, first=true) %}{% include "decode_box.cl" %}{% endfilter %}
     const float score = {{ writer.read(scores, 1, own_box) }};
-    boxes[each] = (float4)(centre - reach, centre + reach);
+    boxes[each] = decoded;
     own_ranks[each] = number == box && score >= {{ score_threshold }} ? upsample(sort_key(score), ~box) : LONG_MIN;
 }
 

@@ -1,5 +1,6 @@
 const int mean = (int)(total * 1024 / {{ count }});
-const int variance = (int)((squares * {{ 2**20 // count }} - (long)mean * mean) >> 20);
+const int measured = (int)((squares * {{ 2**20 // count }} - (long)mean * mean) >> 20);
+const int variance = measured > 0 ? measured : {{ least }};
 const int centred = x * 1024 - mean;
 if (variance <= 1) return centred;
 

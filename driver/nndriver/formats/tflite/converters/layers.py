@@ -16,7 +16,7 @@ from nndriver.operators.windows import SAME, VALID
 _PADDING_SCHEMES = {schema.Padding.SAME: SAME, schema.Padding.VALID: VALID}
 
 
-def _padding_and_strides(options: Any) -> tuple[int, int, int]:
+def padding_and_strides(options: Any) -> tuple[int, int, int]:
     require(options.padding in _PADDING_SCHEMES, f"unknown padding {options.padding}")
     return _PADDING_SCHEMES[options.padding], options.strideW, options.strideH
 
@@ -29,7 +29,7 @@ def _convolution(source: SourceOperator) -> None:
     multiplier = [0] if depthwise else []
     inputs = [
         *source.inputs(3),
-        *builder.ints(*_padding_and_strides(options), *multiplier, activation(options)),
+        *builder.ints(*padding_and_strides(options), *multiplier, activation(options)),
         *builder.flags(False),
         *builder.ints(options.dilationWFactor, options.dilationHFactor),
     ]
@@ -40,7 +40,7 @@ def _convolution(source: SourceOperator) -> None:
 def _transposed_convolution(source: SourceOperator) -> None:
     options, builder = source.options("TransposeConv"), source.builder
     shape, weights, data, bias = source.inputs(4)
-    parameters = builder.ints(*_padding_and_strides(options), activation(options)) + builder.flags(
+    parameters = builder.ints(*padding_and_strides(options), activation(options)) + builder.flags(
         False
     )
     source.emit("TRANSPOSE_CONV_2D", [data, weights, bias, shape, *parameters])
@@ -66,5 +66,5 @@ def _batch_matmul(source: SourceOperator) -> None:
 @converts("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")
 def _pool(source: SourceOperator) -> None:
     options = source.options("Pool2D")
-    window = (*_padding_and_strides(options), options.filterWidth, options.filterHeight)
+    window = (*padding_and_strides(options), options.filterWidth, options.filterHeight)
     source.emit(source.name, source.inputs(1) + source.builder.ints(*window, activation(options)))

@@ -4,8 +4,9 @@ from typing import Any
 
 from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.converters.registry import converts
-from nndriver.formats.tflite.reader import NotModelled
+from nndriver.formats.tflite.reader import NotModelled, integers
 from nndriver.formats.tflite.scope import SourceOperator
+from nndriver.operators.quantized_recurrent import SEQUENCE
 
 
 def _states(source: SourceOperator, *positions: int) -> list[int]:
@@ -24,11 +25,37 @@ def _emit(source: SourceOperator, options: Any, inputs: list[int], outputs: list
     source.builder.emit(source.name, inputs + asymmetric, outputs)
 
 
+def _is_integer(source: SourceOperator) -> bool:
+    first = (source.scope.tensor(index) for index in source.input_tensors[:1])
+    return any(source.scope.file.computed(each).type.is_quantized for each in first)
+
+
+def _integer_lstm(source: SourceOperator, options: Any, time_major: bool) -> None:
+    """Five intermediate tensors carry the scales of the gates and of the hidden values."""
+    scope, builder, tensors = source.scope, source.builder, source.inputs(24)
+    intermediates = integers(source.table.intermediates)
+    if len(intermediates) != 5:
+        raise NotModelled(f"it has {len(intermediates)} intermediate tensors, and not 5")
+    *gates, hidden = (scope.file.computed(scope.tensor(index)) for index in intermediates)
+    peephole, projection = (source.operand(tensors[position]).shape for position in (11, 16))
+    if peephole and projection and len(set(projection)) > 1:
+        raise NotModelled("LiteRT misreads peepholes beside a projection to another width")
+    parameters = [
+        *builder.floats(options.cellClip, options.projClip, *(each.scale for each in gates)),
+        *builder.ints(hidden.zero_point),
+        *builder.floats(hidden.scale),
+        *builder.flags(time_major),
+    ]
+    builder.emit(SEQUENCE, tensors + parameters, source.outputs() + _states(source, 18, 19))
+
+
 @converts("LSTM")
 def _lstm(source: SourceOperator) -> None:
     options = source.options("LSTM")
     if options.kernelType != schema.LSTMKernelType.FULL:
         raise NotModelled("it is the basic LSTM kernel")
+    if _is_integer(source):
+        return _integer_lstm(source, options, time_major=False)
     tensors, outputs = source.inputs(24), source.outputs()
     scratch = source.builder.like(source.operand(outputs[0]))
     inputs = tensors[:20] + _lstm_options(source, options) + tensors[20:]
@@ -37,9 +64,12 @@ def _lstm(source: SourceOperator) -> None:
 
 @converts("UNIDIRECTIONAL_SEQUENCE_LSTM")
 def _sequence_lstm(source: SourceOperator) -> None:
-    options, tensors = source.options("UnidirectionalSequenceLSTM"), source.inputs(24)
+    options = source.options("UnidirectionalSequenceLSTM")
     if options.diagonalRecurrentTensors:
         raise NotModelled("its recurrent weights are diagonal")
+    if _is_integer(source):
+        return _integer_lstm(source, options, options.timeMajor)
+    tensors = source.inputs(24)
     parameters = _lstm_options(source, options) + source.builder.flags(options.timeMajor)
     _emit(
         source,

@@ -12,6 +12,8 @@ from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Lifetime, OperandType
 from nndriver.operators.elementwise import COMPARISONS
 from nndriver.operators.randomized import DENSE, SPARSE
+from nndriver.operators.scattering import UNSORTED_SEGMENTS
+from nndriver.operators.spectral import COMPLEX_PARTS
 
 _SAME_NAME = (
     *COMPARISONS,
@@ -43,6 +45,9 @@ _SAME_NAME = (
     *("BROADCAST_TO", "EXPAND_DIMS", "FILL", "PAD", "RANK", "SHAPE", "TILE", "TRANSPOSE"),
     *("EMBEDDING_LOOKUP", "GATHER_ND", "HASHTABLE_LOOKUP", "SLICE", "SPLIT_V", "TOPK_V2"),
     "SPACE_TO_BATCH_ND",
+    *("ATAN2", "SIGN", "ZEROS_LIKE", "RFFT2D", *COMPLEX_PARTS),
+    *("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
+    *("SCATTER_ND", "WHERE", *UNSORTED_SEGMENTS),
 )
 _RENAMED = {
     "ARG_MAX": "ARGMAX",

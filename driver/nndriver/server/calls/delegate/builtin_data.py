@@ -19,6 +19,7 @@ TYPE_NAMES = {
     4: "INT64",
     6: "BOOL",
     7: "INT16",
+    8: "COMPLEX64",
     9: "INT8",
     10: "FLOAT16",
     11: "FLOAT64",
@@ -30,7 +31,7 @@ TYPE_NAMES = {
     20: "INT2",
     21: "UINT4",
 }
-"""The schema's name for each TfLiteType whose tensors are plain arrays of real numbers."""
+"""The schema's name for each TfLiteType whose tensors are plain arrays of numbers."""
 
 _MOST_EXTENTS = 8
 
@@ -67,6 +68,7 @@ _TYPE = _enum("TensorType", TYPE_NAMES)
 _ACTIVATION = {"fusedActivationFunction": _enum("ActivationFunctionType", _ACTIVATIONS)}
 _WINDOW = {"padding": _enum("Padding", {1: "SAME", 2: "VALID"}), "strideW": _INT, "strideH": _INT}
 _DILATION = {"dilationWFactor": _INT, "dilationHFactor": _INT}
+_VOLUME = {**_WINDOW, "strideD": _INT, **_DILATION, "dilationDFactor": _INT, **_ACTIVATION}
 _ASYMMETRIC = {"asymmetricQuantizeInputs": _BOOL}
 _LSTM = {**_ACTIVATION, "cellClip": _FLOAT, "projClip": _FLOAT}
 _RESIZE = {"alignCorners": _BOOL, "halfPixelCenters": _BOOL}
@@ -121,6 +123,8 @@ LAYOUTS = {
     "CAST": Layout("Cast", 9),  # Its kernel goes by the tensors' types.
     "CONCATENATION": Layout("Concatenation", 7, axis=_INT, **_ACTIVATION),
     "CONV_2D": Layout("Conv2D", 8, **_WINDOW, **_ACTIVATION, **_DILATION),
+    "CONV_3D": Layout("Conv3D", 1, **_VOLUME),
+    "CONV_3D_TRANSPOSE": Layout("Conv3D", 1, **_VOLUME),
     "CUMSUM": Layout("Cumsum", 1, exclusive=_BOOL, reverse=_BOOL),
     "DEPTH_TO_SPACE": Layout("DepthToSpace", 2, blockSize=_INT),
     "DEPTHWISE_CONV_2D": Layout(

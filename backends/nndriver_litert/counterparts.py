@@ -1,0 +1,88 @@
+"""Nodes that come from one of LiteRT's builtins, and go back to it."""
+
+import numpy as np
+
+from nndriver.graph.builder import constant
+from nndriver.graph.ir import Node, Quantization, Tensor
+from nndriver.operators.attributes import (
+    Axis,
+    Extents,
+    Overlaps,
+    QuantizedRecurrence,
+    RunningSum,
+    Slice,
+)
+from nndriver.operators.quantized_recurrent import SEQUENCE, by_name
+from nndriver.operators.scattering import UNSORTED_SEGMENTS
+from nndriver.operators.spectral import COMPLEX_PARTS
+from nndriver_litert.exporter import Exporter, Translator, ints
+from nndriver_litert.movement import sliced
+
+_TANH = 4
+
+
+def _with(out: Exporter, node: Node, *parameters: Tensor) -> Tensor:
+    return out.op(node.op, [*node.inputs, *parameters], node.output)
+
+
+def _running_sum(out: Exporter, node: Node) -> Tensor:
+    options = node.attributes_as(RunningSum)
+    flags = {"exclusive": options.exclusive, "reverse": options.reverse}
+    return out.op(node.op, [*node.inputs, ints(options.axis)], node.output, None, "Cumsum", **flags)
+
+
+def _one_hot(out: Exporter, node: Node) -> Tensor:
+    (indexes, *values), axis = node.inputs, node.attributes_as(Axis).axis
+    inputs = [indexes, ints(node.output.shape[axis]), *values]
+    return out.op(node.op, inputs, node.output, None, "OneHot", axis=axis)
+
+
+def _suppress(out: Exporter, node: Node) -> list[Tensor]:
+    options, count = node.attributes_as(Overlaps), len(node.outputs)
+    reals = (options.overlap_threshold, options.score_threshold, options.sigma)[:count]
+    inputs = [*node.inputs, ints(node.outputs[0].size), *(constant(x, np.float32) for x in reals)]
+    return out.op_with_outputs(f"{node.op}_V{count + 2}", inputs, node.outputs)
+
+
+def _lstm(out: Exporter, node: Node) -> list[Tensor]:
+    tensors, options = by_name(node.op, node.inputs), node.attributes_as(QuantizedRecurrence)
+    source, (batch, width) = tensors["input"], tensors["hidden"].shape
+    steps = node.outputs[0].size // (batch * width)
+    outer = (steps, batch) if options.time_major else (batch, steps)
+    tensors["input"] = out.reshape(source, (*outer, source.shape[-1]))
+    tensors |= {name: out.variable(tensors[name]) for name in ("hidden", "cell")}
+    gates = [Quantization((scale or 1.0,)) for scale in options.gate_scales]
+    hidden = Quantization((options.hidden_scale,), options.hidden_zero_point)
+    sequence = out.op(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        [*tensors.values()],
+        node.outputs[0],
+        (*outer, width),
+        "UnidirectionalSequenceLSTM",
+        fusedActivationFunction=_TANH,
+        cellClip=options.cell_clip,
+        projClip=options.projection_clip,
+        timeMajor=options.time_major,
+    )
+    out.set_intermediates([Tensor(source.dtype, (0,), each) for each in (*gates, hidden)])
+
+    # A delegate may reorder operators, so whatever reads a state must depend on the layer's output.
+    first = sliced(out, sequence, Slice((0, 0, 0), (1, 1, 1), (1, 1, 1)))
+    is_done = out.op("CAST", [out.reshape(first, (1, 1))], constant([[True]], bool))
+    hidden_state, cell = (
+        out.op("SELECT_V2", [is_done, tensors[name], tensors[name]], like)
+        for name, like in zip(("hidden", "cell"), node.outputs[1:], strict=True)
+    )
+    return [sequence, hidden_state, cell]
+
+
+TRANSLATORS: dict[str, Translator] = {
+    **dict.fromkeys(("ATAN2", "SIGN", "SEGMENT_SUM", "WHERE", *COMPLEX_PARTS), _with),
+    **dict.fromkeys(UNSORTED_SEGMENTS, lambda out, n: _with(out, n, ints(n.output.shape[0]))),
+    "SCATTER_ND": lambda out, node: _with(out, node, ints(node.output.shape)),
+    "RFFT2D": lambda out, node: _with(out, node, ints(node.attributes_as(Extents).values)),
+    "CUMSUM": _running_sum,
+    "ONE_HOT": _one_hot,
+    "NON_MAX_SUPPRESSION": _suppress,
+    SEQUENCE: _lstm,
+}
