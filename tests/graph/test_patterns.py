@@ -8,10 +8,11 @@ from nndriver.graph.decompositions.registry import FALLBACKS
 from tests.support import transformers
 from tests.support.backends import Picky
 from tests.support.models import noise
-from tests.support.nets import check_against_litert
+from tests.support.nets import BOOL, FLOAT, check_against_litert
 from tests.support.transformers import mean
 
 CUBE, GAIN, BIAS = (5, 5, 5), noise((5,)), noise((5,), seed=1)
+LOWEST = np.finfo(np.float32).min
 
 
 def inverse_deviation(n, x, means, axes=-1, keeps=True):
@@ -53,6 +54,15 @@ def textbook_norm(n, keeps=True, divisor=5.0):
     return n.binary("DIV", centred, n.op("SQRT", variance))
 
 
+def flax_norm(n, floor=lambda n, x: n.binary("MAXIMUM", x, 0.0), other_axis=-1):
+    x = n.input(CUBE)
+    means = mean(n, x)
+    squared = n.op("SQUARE", mean(n, x, other_axis) if other_axis != -1 else means)
+    variance = floor(n, n.binary("SUB", mean(n, n.op("SQUARE", x)), squared))
+    scale = n.binary("MUL", n.op("RSQRT", n.binary("ADD", variance, 2.0)), GAIN)
+    return n.binary("ADD", n.binary("MUL", n.binary("SUB", x, means), scale), BIAS)
+
+
 def uncentred(n):
     x = n.input(CUBE)
     return n.binary("MUL", x, inverse_deviation(n, x, mean(n, x)))
@@ -74,6 +84,16 @@ def plain_attention(n, leading=(3,), mask=None, bias=None, keeps_shares=False):
     shares = n.op("SOFTMAX", scores, table="Softmax", beta=1.0)
     result = n.op("BATCH_MATMUL", shares, v, table="BatchMatMul")
     return [result, shares] if keeps_shares else result
+
+
+def selected_attention(n, filler=LOWEST, inverted=False, condition=(1, 4, 4)):
+    q, k, v = (n.input((3, 4, 4)) for _ in range(3))
+    choices = n.op("BATCH_MATMUL", q, k, table="BatchMatMul", adjY=True), n.constant(filler)
+    keeps = np.tri(4, k=-1, dtype=bool) ^ inverted  # The first row is all masked.
+    given = n.input(condition, BOOL, np.broadcast_to(keeps, condition))
+    scores = n.op("SELECT_V2", given, *choices[:: -1 if inverted else 1], to=FLOAT)
+    shares = n.op("SOFTMAX", scores, table="Softmax", beta=1.0)
+    return n.op("BATCH_MATMUL", shares, v, table="BatchMatMul")
 
 
 def repeated_unequally(n, key_groups, value_groups):
@@ -108,6 +128,9 @@ def ops_of(build, backend=None):
         (lambda n: n.binary("MUL", keras_norm(n), GAIN), ["LAYER_NORM", "MUL"]),
         (also_plain, ["LAYER_NORM", "MUL", "ADD"]),
         (textbook_norm, ["LAYER_NORM"]),
+        (flax_norm, ["LAYER_NORM"]),
+        (lambda n: flax_norm(n, lambda n, x: n.op("RELU", x)), ["LAYER_NORM"]),
+        (lambda n: flax_norm(n, lambda n, x: x), ["LAYER_NORM"]),
         (lambda n: textbook_norm(n, keeps=False), ["MEAN", "SUB", "RMS_NORM"]),
         (attention(), ["ATTENTION"]),
         (attention(mask=None, beta=0.5), ["ATTENTION"]),
@@ -125,6 +148,9 @@ def test_patterns(build, ops):
     [
         attention(interleaves=False),
         plain_attention,
+        selected_attention,
+        lambda n: selected_attention(n, inverted=True, condition=(3, 4, 4)),
+        lambda n: selected_attention(n, np.full((3, 4, 4), LOWEST)),
         lambda n: repeated_unequally(n, 1, 1),
         lambda n: repeated_unequally(n, 1, 2),
         lambda n: plain_attention(n, ()),
@@ -135,7 +161,7 @@ def test_patterns(build, ops):
     ],
 )
 def test_attention_in_other_layouts(build):
-    assert {*ops_of(build)} - {"TRANSPOSE", "TILE", "MUL", "ADD"} == {"ATTENTION"}
+    assert {*ops_of(build)} - {"TRANSPOSE", "TILE", "MUL", "ADD", "SELECT"} == {"ATTENTION"}
 
 
 @pytest.mark.parametrize(
@@ -148,6 +174,9 @@ def test_attention_in_other_layouts(build):
         lambda n: keras_norm(n, axes=0),
         lambda n: textbook_norm(n, divisor=4.0),
         uncentred,
+        lambda n: flax_norm(n, lambda n, x: n.binary("MAXIMUM", x, 0.9)),
+        lambda n: flax_norm(n, other_axis=1),
+        lambda n: selected_attention(n, np.float32(-3)),
         lambda n: repeated_unequally(n, 2, 1),
         attention(beta=0.5),
         lambda n: plain_attention(n, keeps_shares=True),

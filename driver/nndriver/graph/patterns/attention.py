@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nndriver.graph.builder import NodeBuilder
+from nndriver.graph.builder import NodeBuilder, constant
 from nndriver.graph.decompositions.transformer import HEADS_FIRST
 from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.graph.patterns.matching import Dataflow, both_orders, scaling
@@ -17,6 +17,7 @@ from nndriver.operators.attributes import Attention, Softmax
 from nndriver.operators.binding import permuted
 
 _MAX_STEPS = 8
+_ABSORBS_SCORES = -1e30  # Adding a score below 1e22 leaves a float32 this low as it is.
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -27,8 +28,8 @@ class _Scores:
     product: Node
     scale: float
     cap: float = 0.0
-    masks: tuple[Tensor, ...] = ()
-    """What is added, such as a bias for each position and then a mask."""
+    masks: tuple[Tensor | Node, ...] = ()
+    """What is added, such as a bias for each position and then a mask. Or a SELECT that masks."""
     masked_shape: Shape = ()
     """The shape that the scores have where the masks are added."""
 
@@ -157,14 +158,37 @@ def _scores(flow: Dataflow, tensor: Tensor, factor: float, steps: int = 0) -> _S
             inner = _scores(flow, data, factor, steps + 1) if fits else None
             if inner and inner.masked_shape in ((), node.output.shape) and data is not mask:
                 return replace(inner, masks=(*inner.masks, mask), masked_shape=node.output.shape)
+    if node.op == "SELECT" and factor == 1:
+        for data, filler in (node.inputs[1:], node.inputs[:0:-1]):
+            fits = data.size == node.output.size and _absorbs_scores(filler)
+            inner = _scores(flow, data, factor, steps + 1) if fits else None
+            if inner and not inner.masks:  # The filler would not absorb an earlier mask.
+                return replace(inner, masks=(node,), masked_shape=node.output.shape)
     return None
+
+
+def _absorbs_scores(filler: Tensor) -> bool:
+    return filler.data is not None and bool(np.all(filler.data <= _ABSORBS_SCORES))
+
+
+def _addend(build: NodeBuilder, mask: Tensor | Node) -> Tensor:
+    """For a SELECT: its filler where it masks, and otherwise 0."""
+    if isinstance(mask, Tensor):
+        return mask
+    condition, *choices = mask.inputs
+    fillers = [x.data if x.data is not None else np.zeros(()) for x in choices]
+    # A converter may have broadcast the filler to the size of the scores.
+    small = [constant(x.flat[0] if np.all(x == x.flat[0]) else x, np.float32) for x in fillers]
+    shape = np.broadcast_shapes(*(each.shape for each in (condition, *small)))
+    return build.add("SELECT", [condition, *small], mask.output, shape)
 
 
 def _mask(build: NodeBuilder, scores: _Scores, full: Shape) -> Tensor | None:
     """The masks' sum with rank 4, or None if it cannot broadcast to the scores' `full` shape."""
     if not scores.masks:
         return OMITTED
-    mask, shape = reduce(partial(build.apply, "ADD"), scores.masks), scores.masked_shape
+    addends = [_addend(build, each) for each in scores.masks]
+    mask, shape = reduce(partial(build.apply, "ADD"), addends), scores.masked_shape
     extents = (1,) * (max(len(shape), 2) - len(mask.shape)) + mask.shape
     if shape == full:
         return build.reshape(mask, extents)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.graph.patterns.matching import Dataflow, both_orders, number, scaling
-from nndriver.operators.attributes import Norm, Reduce
+from nndriver.operators.attributes import Clamp, Norm, Reduce
 
 
 class _Rows(NamedTuple):
@@ -148,23 +148,48 @@ def _centred(flow: Dataflow, tensor: Tensor, op: str = "SUB") -> _Rows | None:
     return None
 
 
-def _squared(flow: Dataflow, squares: Tensor) -> _Rows | None:
-    node = flow.made_by(squares, "MUL", "POW")
-    if node is None:
-        return _centred(flow, squares, "SQUARED_DIFFERENCE")
+def _base_of_square(flow: Dataflow, squares: Tensor) -> Tensor | None:
+    if (node := flow.made_by(squares, "MUL", "POW")) is None:
+        return None
     data, other = node.inputs
-    is_square = other is data if node.op == "MUL" else number(other) == 2
-    if not is_square or data.shape[-1:] != squares.shape[-1:]:
+    return data if (other is data if node.op == "MUL" else number(other) == 2) else None
+
+
+def _squared(flow: Dataflow, squares: Tensor) -> _Rows | None:
+    if (data := _base_of_square(flow, squares)) is None:
+        return _centred(flow, squares, "SQUARED_DIFFERENCE")
+    if data.shape[-1:] != squares.shape[-1:]:
         return None
     return _centred(flow, data) or _Rows(flow.source(data), data.shape[-1])
+
+
+def _mean_square(flow: Dataflow, tensor: Tensor) -> _Rows | None:
+    squares = _averaged(flow, tensor)
+    return squares and _squared(flow, squares)
+
+
+def _variance(flow: Dataflow, tensor: Tensor) -> _Rows | None:
+    """Matches mean(x ** 2) - mean(x) ** 2, which Flax writes, and keeps from falling below 0."""
+    if node := flow.made_by(tensor, "MAXIMUM"):
+        tensor = next((x for x, floor in both_orders(node) if number(floor) == 0), tensor)
+    elif (node := flow.made_by(tensor, "CLAMP")) and node.attributes == Clamp(0, math.inf):
+        tensor = node.inputs[0]
+    if (difference := flow.made_by(tensor, "SUB")) is None:
+        return None
+    first, second = difference.inputs
+    rows, means = _mean_square(flow, first), _base_of_square(flow, second)
+    lines_up = first.size == second.size == difference.output.size
+    if rows and not rows.centred and means and lines_up and _is_mean_of(flow, means, rows):
+        return rows._replace(centred=True)
+    return None
 
 
 def _root(flow: Dataflow, tensor: Tensor, op: str) -> _Scale | None:
     """Matches `op` of mean(rows ** 2) + epsilon."""
     node = flow.made_by(tensor, op)
     for power, other in flow.operands(node.inputs[0], "ADD") if node else ():
-        epsilon, squares = number(other), _averaged(flow, power)
-        if epsilon is not None and epsilon >= 0 and squares and (rows := _squared(flow, squares)):
+        epsilon, rows = number(other), _mean_square(flow, power) or _variance(flow, power)
+        if epsilon is not None and epsilon >= 0 and rows:
             return _Scale(rows, epsilon)
     return None
 
