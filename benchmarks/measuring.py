@@ -6,6 +6,12 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
+import nndriver
+
+# The package imports each name on first use, which must not fall within a timing.
+for _name in nndriver.__all__:
+    getattr(nndriver, _name)
+
 ROUNDS = 5
 _ROUND_SECONDS, _LEAST_RUNS, _MOST_RUNS = 0.02, 12, 400
 _SETTLE_SECONDS = 0.05  # Idle XNNPACK threads spin for a while, and would slow whoever is next.
