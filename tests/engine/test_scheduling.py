@@ -219,3 +219,11 @@ def test_a_thread_that_is_woken_as_it_times_out_does_not_stall_the_queue(local, 
     prepared.execute_async(marked(1)).result(20)
     assert eventually(lambda: late and late[0].done() and not local.scheduler._workers)
     assert prepared.execute_async(marked(3)).result(20)[0][0] == -3
+
+
+def test_a_callback_that_raises_holds_up_no_other_run(local, caplog):
+    local.scheduler.observer = lambda *_: 1 / 0
+    prepared = local.prepare(negation())
+    for number in range(8):  # More than may be in flight.
+        assert prepared.execute_async(marked(number)).result(60)[0][0] == -number
+    assert eventually(lambda: "callback failed" in caplog.text)

@@ -1,6 +1,7 @@
 """One device's queue, and the threads that empty it. Every run goes through `submit` or `run`."""
 
 import atexit
+import logging
 import math
 import sys
 import threading
@@ -27,6 +28,8 @@ IDLE_SECONDS = 2.0
 """After this, a thread with nothing to do ends."""
 _EXPIRY_SECONDS = 0.02
 _INTERRUPTED_EXIT_SECONDS = 0.5
+
+_log = logging.getLogger(__name__)
 
 _Worker = SimpleQueue[None]
 """A thread that runs requests, known by the queue on which it sleeps."""
@@ -205,11 +208,14 @@ class Scheduler:
 
     def _finish(self, request: Request) -> None:
         done, error, request.charge = request.done, request.error, None
-        if done:
-            request.done = _finished
-            done(request)
-        if self.observer:
-            self.observer(request, error)
+        try:
+            if done:
+                request.done = _finished
+                done(request)
+            if self.observer:
+                self.observer(request, error)
+        except Exception:  # Or the rest of its batch would get no answer, and keep its turn.
+            _log.exception("a request's callback failed")
 
     # The caller holds the lock in the next four methods.
 
