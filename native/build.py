@@ -54,7 +54,9 @@ def build_library(name: str, folder: Path = PACKAGE_FOLDER, flags: Sequence[str]
 
 
 def build_libraries(folder: Path = PACKAGE_FOLDER, flags: Sequence[str] = ()) -> list[Path]:
-    return [build_library(name, folder, flags) for name in LIBRARIES if (SOURCES / name).is_dir()]
+    """With the header that programs for libneuralnetworks.so include."""
+    libraries = [build_library(name, folder, flags) for name in LIBRARIES]
+    return [*libraries, Path(shutil.copy(SOURCES / "nnapi" / "NeuralNetworks.h", folder))]
 
 
 if __name__ == "__main__":
