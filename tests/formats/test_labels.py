@@ -5,7 +5,8 @@ import zipfile
 
 import pytest
 
-from nndriver.formats.labels import embedded_labels, parse_labels, read_labels
+from nndriver.formats.label_forms import parse_labels
+from nndriver.formats.labels import embedded_labels, read_labels
 from tests.support.models import refused
 
 NAMES = ["zéro", "one", "two", "three", "four", "five", "six", "seven", "eight", "9 or so"]
@@ -48,6 +49,53 @@ def test_unicode_files_are_read_without_a_guess(read, content):
 def test_labels_that_only_look_numbered():
     assert parse_labels("20 km/h\n30 km/h") == {0: "20 km/h", 1: "30 km/h"}
     assert parse_labels("0\n1\n2") == {0: "0", 1: "1", 2: "2"}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'cafe\u0301\n"tench,\xa0Tinca"\ndog',
+        "café\n\ntench, Tinca\n\ndog\n",
+        "café\r\r\ntench, Tinca\r\r\ndog",
+        '# classes\n0,café,\n1,"tench, Tinca",\n2,dog,\n,,',
+        "Animals\n0 café\n1 tench, Tinca\n2 dog",
+        "2;dog\n0;café\n1;tench, Tinca",
+        'index,mid,display_name\n0,/m/1,café\n1,/m/2,"tench, Tinca"\n2,/m/3,dog',
+        "sep=;\nName;ID\ndog;2.0\ncafé;0\ntench, Tinca;1\n;",
+        '// exported\n{"0": "café", "1": "tench, Tinca", "2": " dog",}',
+        '{"0": ["n1", "café"], "1": ["n2", "tench, Tinca"], "2": ["n3", "dog"]}',
+        '{"dog": 2, "café": 0, "tench, Tinca": 1}',
+        '{"stride": 32, "names": {"0": "café", "1": "tench, Tinca", "2": "dog"}}',
+        "{0: 'café',\n 1: 'tench, Tinca',\n 2: 'dog'}",
+        "path: data\nnames:\n  0: café\n  1: 'tench, Tinca'\n  2: dog\nnc: 3",
+    ],
+)
+def test_other_forms_of_the_same_labels(text):
+    assert parse_labels(text) == {0: "café", 1: "tench, Tinca", 2: "dog"}
+
+
+def test_a_label_map_counts_from_the_background():
+    text = 'item {\n name: "/m/1"\n id: 1\n display_name: "cat"\n}\nitem { id: 3 name: \'dog\' }'
+    assert parse_labels(text) == {0: "background", 1: "cat", 3: "dog"}
+
+
+def test_plain_lines_that_resemble_another_form():
+    for lines in (["[PAD]", "[UNK]"], ["none", "1 euro", "2 euro"], ["a", "", "b"], ["name", "id"]):
+        assert parse_labels("\n".join(lines)) == dict(enumerate(lines))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('["cat", "dog"', "starts as JSON does"),
+        ('{"0": "cat", "note": "x"}', "'note' is not"),
+        ("id,name\n0,cat\n0,dog", "line 3 repeats"),
+        ("id,name\n0,cat\n,dog", "line 3 has no class number"),
+    ],
+)
+def test_a_broken_form_is_not_read_as_lines(text, cause):
+    with refused(cause):
+        parse_labels(text)
 
 
 @pytest.mark.parametrize(("encoding", "names"), LEGACY.items())

@@ -11,8 +11,7 @@ import numpy as np
 from nndriver import DriverError, ErrorStatus
 from nndriver.interface import TensorInfo
 from nndriver.server.frontends.frigate import messages
-from nndriver.server.frontends.frigate.detections import detections
-from nndriver.server.frontends.frigate.layouts import layout_of
+from nndriver.server.frontends.frigate.detections import detections, layout_of
 from nndriver.server.settings import Settings
 from tests.fuzz import mutations
 from tests.fuzz.requests import X, service_in

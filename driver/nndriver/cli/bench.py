@@ -38,7 +38,7 @@ def bench(
     """Time a model, host array to host array, and each of its kernels. Inputs default to random."""
     loaded = common.load_unless_named(model, server, signature, batch)
     known = None if isinstance(loaded, str) else loaded
-    files.check_outputs([trace] if trace else [], 1, [model, *(inputs or ())])
+    files.check_outputs([trace] if trace else [], [model, *(inputs or ())])
     with common.open_or_connect(compute, server) as device:
         start = time.perf_counter()
         prepared = common.prepare(device, loaded, half)

@@ -99,10 +99,16 @@ def tracked(steps: Sequence[_Step], description: str) -> Iterable[_Step]:
 
 
 @contextmanager
-def progress_bar(description: str) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(description: str) -> Iterator[Callable[[float, int], None]]:
     """Like `tracked`, for work that itself says how many steps are done, and how many there are."""
     columns = (TextColumn("{task.description}", markup=False), *Progress.get_default_columns()[1:])
-    with Progress(*columns, console=err, transient=True, disable=not err.is_terminal) as progress:
+    with Progress(
+        *columns,
+        console=err,
+        transient=True,
+        disable=not err.is_terminal,
+        redirect_stdout=sys.stdout.isatty(),  # Otherwise results would miss their file or pipe.
+    ) as progress:
         task = progress.add_task(printable(description), total=None)
         yield lambda done, total: progress.update(task, completed=done, total=total)
 

@@ -5,24 +5,25 @@ import json
 import re
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import charset_normalizer
 
-from nndriver.errors import DriverError, invalid, located, require
+from nndriver.errors import DriverError, invalid, located
+from nndriver.formats.label_forms import Labels as Labels
+from nndriver.formats.label_forms import parse_labels
 
-_NUMBERED = re.compile(r"(\d+)(?:\s*[:,;\t]\s*|\.?\s+)(.*)")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 # ISO-2022 and UTF-16 can pass for UTF-8, but leave these in the text.
 _NOT_IN_TEXT = re.compile("[\0\x1b]")
 _ADVICE = "Save it as UTF-8, or name its encoding with `nndriver run --labels-encoding`"
 _MAX_BYTES = 16 * 2**20
+_YOLO_FILE = "metadata.json"  # Ultralytics keeps the labels there, under "names".
 # A RuntimeError stands for encryption, or for an unknown compression.
 _ARCHIVE_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError)
 
-Labels = dict[int, str]
 Warn = Callable[[str], None]
 """Is told of an encoding that was guessed, and of labels that were left out."""
 
@@ -46,26 +47,6 @@ def _decode(content: bytes, name: str, encoding: str | None, warn: Warn) -> str:
     return str(guess)
 
 
-def parse_labels(text: str) -> Labels:
-    """Reads JSON (a list or an object), or one label a line, with or without its number."""
-    text = text.removeprefix("\ufeff").strip()
-    require(text, "it has no labels")
-    with suppress(ValueError):
-        match json.loads(text):
-            case list(names):
-                return dict(enumerate(map(str, names)))
-            case dict(named):
-                require(all(map(str.isdecimal, named)), "its keys must be class numbers")
-                return {int(key): str(name) for key, name in named.items()}
-    lines = [line.strip() for line in re.split(r"\r\n|\r|\n", text)]
-    matches = [_NUMBERED.fullmatch(line) for line in lines if line]
-    numbered = {int(each[1]): each[2] for each in matches if each}
-    # Labels such as "10 km" begin with numbers too, but not with rising ones from 0 or 1.
-    if len(numbered) == len(matches) and list(numbered) == sorted(numbered) and min(numbered) <= 1:
-        return numbered
-    return dict(enumerate(lines))
-
-
 def class_count(labels: Labels) -> int:
     return max(labels, default=-1) + 1
 
@@ -78,14 +59,21 @@ def read_labels(path: Path, warn: Warn, encoding: str | None = None) -> Labels:
             raise invalid(f"cannot read it: {error.strerror}") from None
 
 
-def embedded_labels(model: Path, warn: Warn, encoding: str | None = None) -> list[Labels]:
-    """The labels in the archive appended to a .tflite file. A damaged archive counts as none."""
+def embedded_labels(
+    model: Path, warn: Warn, encoding: str | None = None, names: Sequence[str] = ()
+) -> list[Labels]:
+    """The labels in the archive appended to a .tflite file. A damaged archive counts as none.
+
+    The files that have these `names` come first, in that order.
+    """
     if not model.is_file():  # A pipe has been read already.
         return []
     found = []
     with suppress(*_ARCHIVE_ERRORS), zipfile.ZipFile(model) as archive:
-        for entry in archive.infolist():
-            if entry.filename.endswith(".txt") and entry.file_size <= _MAX_BYTES:
+        ranks = {name: rank for rank, name in enumerate(names)}
+        for entry in sorted(archive.infolist(), key=lambda x: ranks.get(x.filename, len(names))):
+            is_labels = entry.filename.endswith(".txt") or entry.filename in (*names, _YOLO_FILE)
+            if is_labels and entry.file_size <= _MAX_BYTES:
                 name = f"{entry.filename} in {model}"
                 try:
                     found.append(parse_labels(_decode(archive.read(entry), name, encoding, warn)))

@@ -5,8 +5,7 @@ import pytest
 
 from nndriver import DriverError
 from nndriver.interface import TensorInfo
-from nndriver.server.frontends.frigate.detections import detections
-from nndriver.server.frontends.frigate.layouts import layout_of
+from nndriver.server.frontends.frigate.detections import detections, layout_of
 from nndriver.server.frontends.frigate.pixels import height_and_width, model_input
 
 HEIGHT, WIDTH = 64, 128

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from nndriver.decoding.values import ranked
 from nndriver.model.types import Array
 from nndriver.server.calls.inference.signature import Port
 from nndriver.server.models.named import NamedModel
@@ -14,8 +15,7 @@ def top_classes(model: NamedModel, port: Port, scores: Array, count: int) -> Arr
     rows = scores.shape[:1] if _has_rows(model, port, scores) else ()
     table = scores.reshape(math.prod(rows), math.prod(scores.shape[len(rows) :]))
     labels = model.labels.get(table.shape[1], {})
-    # Negating would wrap integers around.
-    order = np.argsort(-table if table.dtype.kind == "f" else ~table, kind="stable")[:, :count]
+    order = ranked(table, count)
     classes = [
         f"{row[index]!s}:{index}{f':{labels[index]}' if index in labels else ''}"
         for row, best in zip(table, order.tolist(), strict=True)

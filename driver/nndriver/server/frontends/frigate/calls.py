@@ -12,8 +12,7 @@ from nndriver.engine.scheduler import Scheduler
 from nndriver.errors import as_driver_error, printable
 from nndriver.server.calls.awaiting import completed
 from nndriver.server.frontends.frigate import messages
-from nndriver.server.frontends.frigate.detections import detections
-from nndriver.server.frontends.frigate.layouts import layout_of
+from nndriver.server.frontends.frigate.detections import detections, layout_of
 from nndriver.server.frontends.frigate.messages import NO_DETECTIONS, Frame, ModelQuery, ModelUpload
 from nndriver.server.frontends.frigate.models import MOST_CONNECTIONS, DetectorModels, UnknownModel
 from nndriver.server.frontends.frigate.pixels import height_and_width, model_input

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from nndriver.decoding.values import quantized
 from nndriver.errors import invalid, require
 from nndriver.interface import TensorInfo
 from nndriver.model.types import Array, fits, shape_text
@@ -28,10 +29,7 @@ def model_input(inputs: Sequence[TensorInfo], pixels: Array) -> Array:
         return (pixels ^ np.uint8(128)).view(np.int8)  # Less 128, as Frigate does for a Coral.
     if pixels.dtype.kind == "f" and wanted.dtype.kind in "iu" and wanted.scale:
         require(np.isfinite(pixels).all(), "the frame holds values that are not finite")
-        bounds = np.iinfo(wanted.dtype)
-        steps = np.rint(pixels / np.float64(wanted.scale)) + wanted.zero_point
-        quantized: Array = steps.clip(bounds.min, bounds.max).astype(wanted.dtype)
-        return quantized
+        return quantized(pixels, wanted)
     raise invalid(
         f"the model takes {wanted.dtype}, not {pixels.dtype}: check input_dtype in Frigate's config"
     )

@@ -1,64 +1,44 @@
 """Reads boxes, scores and classes from the outputs of each kind of detector."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
+from nndriver.decoding.boxes import Candidates, corners, likely
+from nndriver.decoding.values import sigmoid
 from nndriver.errors import DriverError, invalid, require
 from nndriver.model.types import Array, shape_text
 
-MIN_SCORE = 0.4  # As Frigate's own detectors.
-
 _STRIDES = (8, 16, 32)
-_ANCHORS_PER_CELL = 3
+ANCHORS_PER_CELL = 3
 _DISTANCE_BINS = 16
-_END_TO_END_SHAPE = (300, 6)
+END_TO_END_SHAPE = (300, 6)
 _MOST_NORMALIZED = 4.0  # Among boxes that are in pixels and cover the frame, one is far larger.
 
 
-class Candidates(NamedTuple):
-    boxes: Array
-    """Rows of xmin, ymin, xmax, ymax, as fractions of the frame."""
-    scores: Array
-    classes: Array
-    may_overlap: bool
-    """The model has not suppressed overlapping boxes itself."""
-
-
-Layout = Callable[[Sequence[Array], int, int], Candidates]
-"""Takes a model's outputs as real numbers, and the frame's height and width."""
-
-
-def layout_of(model_type: str) -> Layout:
-    if model_type not in _LAYOUTS:
-        raise invalid(f"model_type must be one of {', '.join(_LAYOUTS)}, not {model_type[:40]!r}")
-    return _LAYOUTS[model_type]
-
-
-def _ssd(outputs: Sequence[Array], height: int, width: int) -> Candidates:
+def ssd(outputs: Sequence[Array], height: int, width: int, min_score: float) -> Candidates:
     """The outputs of TFLite_Detection_PostProcess, which TensorFlow 1 and 2 order differently."""
     expected = "boxes [1, N, 4], classes [1, N], scores [1, N] and a count"
     if len(outputs) != 4:
-        raise _unexpected("ssd", expected, outputs)
+        raise _unexpected("SSD", expected, outputs)
     order = (0, 1, 2, 3) if outputs[0].ndim == 3 else (1, 3, 0, 2)
     boxes, classes, scores, count = (outputs[each] for each in order)
     rows = scores.size
     if (boxes.shape, classes.size, count.size) != ((1, rows, 4), rows, 1):
-        raise _unexpected("ssd", expected, outputs)
+        raise _unexpected("SSD", expected, outputs)
     require(0 <= count.item() <= rows, f"the model counts {count.item()} boxes of {rows}")
     found = slice(int(count.item()))
-    corners = boxes[0, found][:, [1, 0, 3, 2]]
-    return Candidates(corners, scores.ravel()[found], classes.ravel()[found], may_overlap=False)
+    sides = boxes[0, found][:, [1, 0, 3, 2]]
+    return Candidates(sides, scores.ravel()[found], classes.ravel()[found], may_overlap=False)
 
 
-def _yolo(outputs: Sequence[Array], height: int, width: int) -> Candidates:
+def yolo(outputs: Sequence[Array], height: int, width: int, min_score: float) -> Candidates:
     if len(outputs) > 1:
-        return _yolo_heads(outputs, height, width)
+        return _yolo_heads(outputs, height, width, min_score)
     if not outputs or outputs[0].ndim != 3 or len(outputs[0]) != 1 or min(outputs[0].shape[1:]) < 5:
-        raise _unexpected("yolo-generic", "one output of [1, 4 + classes, N]", outputs)
-    table, cells = outputs[0][0], _cell_count(height, width)
-    anchors = _ANCHORS_PER_CELL * cells
+        raise _unexpected("YOLO", "one output of [1, 4 + classes, N]", outputs)
+    table, cells = outputs[0][0], cell_count(height, width)
+    anchors = ANCHORS_PER_CELL * cells
     # Small frames have fewer cells than a model has classes, so the longer axis may be either.
     if len(table) not in (cells, anchors) and (
         table.shape[1] in (cells, anchors) or len(table) < table.shape[1]
@@ -67,26 +47,26 @@ def _yolo(outputs: Sequence[Array], height: int, width: int) -> Candidates:
     largest = np.abs(table[:, :4]).max()
     require(np.isfinite(largest), "the model's boxes are not finite")
     scale = np.array([1, 1] if largest <= _MOST_NORMALIZED else [width, height])
-    if table.shape == _END_TO_END_SHAPE and len(table) not in (cells, anchors):
+    if table.shape == END_TO_END_SHAPE and len(table) not in (cells, anchors):
         return Candidates(table[:, :4] / np.tile(scale, 2), table[:, 4], table[:, 5], False)
     has_objectness = len(table) == anchors and table.shape[1] > 5
-    rows, scores, classes = _likely(
-        table[:, 4:5] * table[:, 5:] if has_objectness else table[:, 4:]
+    rows, scores, classes = likely(
+        table[:, 4:5] * table[:, 5:] if has_objectness else table[:, 4:], min_score
     )
-    boxes = _corners(table[rows, :2] / scale, table[rows, 2:4] / scale)
+    boxes = corners(table[rows, :2] / scale, table[rows, 2:4] / scale)
     return Candidates(boxes, scores, classes, may_overlap=True)
 
 
-def _yolo_heads(outputs: Sequence[Array], height: int, width: int) -> Candidates:
+def _yolo_heads(outputs: Sequence[Array], height: int, width: int, min_score: float) -> Candidates:
     """Logits of classes, and a distribution for each distance from a cell to a box's side."""
-    cells = _cell_count(height, width)
+    cells = cell_count(height, width)
     # An output with one column holds each cell's best score, which is not needed.
     heads = [x[0] for x in outputs if x.ndim == 3 and x.shape[:2] == (1, cells) and x.shape[2] > 1]
     heads.sort(key=lambda head: head.shape[1] != 4 * _DISTANCE_BINS)
     if [head.shape[1] == 4 * _DISTANCE_BINS for head in heads] != [True, False]:
         expected = f"one output, or boxes [1, {cells}, 64] and logits [1, {cells}, classes]"
-        raise _unexpected("yolo-generic", expected, outputs)
-    rows, scores, classes = _likely(1 / (1 + np.exp(-heads[1])))
+        raise _unexpected("YOLO", expected, outputs)
+    rows, scores, classes = likely(sigmoid(heads[1]), min_score)
     logits = heads[0][rows].reshape(-1, 4, _DISTANCE_BINS)
     weights = np.exp(logits - logits.max(axis=2, keepdims=True))
     distances = weights @ np.arange(_DISTANCE_BINS) / weights.sum(axis=2)
@@ -95,48 +75,29 @@ def _yolo_heads(outputs: Sequence[Array], height: int, width: int) -> Candidates
     return Candidates(sides * np.tile(sizes, 2), scores, classes, may_overlap=True)
 
 
-def _yolox(outputs: Sequence[Array], height: int, width: int) -> Candidates:
+def yolox(outputs: Sequence[Array], height: int, width: int, min_score: float) -> Candidates:
     """For each cell: an offset, the logarithm of a size, objectness, and the classes' scores."""
-    cells = _cell_count(height, width)
+    cells = cell_count(height, width)
     if [(x.shape[:-1], x.shape[-1:] > (5,)) for x in outputs] != [((1, cells), True)]:
-        raise _unexpected("yolox", f"one output of [1, {cells}, 5 + classes]", outputs)
+        raise _unexpected("YOLOX", f"one output of [1, {cells}, 5 + classes]", outputs)
     table = outputs[0][0]
-    rows, scores, classes = _likely(table[:, 4:5] * table[:, 5:])
+    rows, scores, classes = likely(table[:, 4:5] * table[:, 5:], min_score)
     positions, sizes = (each[rows] for each in _cells(height, width))
-    boxes = _corners((table[rows, :2] + positions) * sizes, np.exp(table[rows, 2:4]) * sizes)
+    boxes = corners((table[rows, :2] + positions) * sizes, np.exp(table[rows, 2:4]) * sizes)
     return Candidates(boxes, scores, classes, may_overlap=True)
 
 
-def _yolonas(outputs: Sequence[Array], height: int, width: int) -> Candidates:
+def yolonas(outputs: Sequence[Array], height: int, width: int, min_score: float) -> Candidates:
     """Rows of an image's number, corners in pixels, score and class. Unused ones have class -1."""
     if [each.shape[1:] for each in outputs] != [(7,)]:
-        raise _unexpected("yolonas", "one output of [N, 7]", outputs)
+        raise _unexpected("YOLO-NAS", "one output of [N, 7]", outputs)
     table = outputs[0][outputs[0][:, 6] >= 0]
     boxes = table[:, 1:5] / [width, height, width, height]
     return Candidates(boxes, table[:, 5], table[:, 6], may_overlap=False)
 
 
-_LAYOUTS: dict[str, Layout] = {
-    "ssd": _ssd,
-    "yologeneric": _yolo,
-    "yolox": _yolox,
-    "yolonas": _yolonas,
-}
-
-
-def _likely(table: Array) -> tuple[Array, Array, Array]:
-    """The rows that have a class with a high enough score, and that score and class for each."""
-    best = table.max(axis=1)
-    require(not np.isnan(best).any(), "the model's scores are not numbers")
-    rows = np.flatnonzero(best >= MIN_SCORE)
-    return rows, best[rows], table[rows].argmax(axis=1)
-
-
-def _corners(centres: Array, sizes: Array) -> Array:
-    return np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)
-
-
-def _cell_count(height: int, width: int) -> int:
+def cell_count(height: int, width: int) -> int:
+    """In all of YOLO's grids."""
     return sum((height // stride) * (width // stride) for stride in _STRIDES)
 
 
@@ -149,6 +110,6 @@ def _cells(height: int, width: int) -> tuple[Array, Array]:
     return np.concatenate(grids), strides[:, None] / [width, height]
 
 
-def _unexpected(model_type: str, expected: str, outputs: Sequence[Array]) -> DriverError:
+def _unexpected(detector: str, expected: str, outputs: Sequence[Array]) -> DriverError:
     shapes = ", ".join(shape_text(each.shape) for each in outputs[:8])
-    return invalid(f"model_type {model_type} needs {expected}, and the model gives {shapes}")
+    return invalid(f"{detector} needs {expected}, and the model gives {shapes}")

@@ -1,0 +1,1 @@
+"""How far one model is from another, such as a quantized one from its original."""

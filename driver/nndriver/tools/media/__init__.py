@@ -1,0 +1,1 @@
+"""Reads and writes photos, video and sound, through Pillow and PyAV."""

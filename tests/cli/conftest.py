@@ -1,0 +1,3 @@
+from tests.support.jobs import command
+
+__all__ = ["command"]
