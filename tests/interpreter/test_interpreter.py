@@ -1,10 +1,12 @@
 """Each script runs on LiteRT's Interpreter and on ours, and must see the same things."""
 
 from functools import partial
-from inspect import signature
+from inspect import getmembers, signature
 
 import numpy as np
 import pytest
+from ai_edge_litert import compiled_model
+from ai_edge_litert import interpreter as litert_interpreter
 from ai_edge_litert.interpreter import Interpreter as LiteRTInterpreter
 from ai_edge_litert.interpreter import OpResolverType
 
@@ -60,6 +62,20 @@ def allocate_before_resizing(make):
     yield interpreter.get_output_details(), failure(interpreter.invoke)
     interpreter.allocate_tensors()
     yield interpreter.get_output_details(), invoke(interpreter, noise((1, 6, 5, 2)))
+
+
+def resize_an_output(make):
+    interpreter = make(model_path=DIGITS)
+    (source,), (target,) = interpreter.get_input_details(), interpreter.get_output_details()
+    interpreter.resize_tensor_input(source["index"], np.array([4, 15, 15, 1]))
+    interpreter.resize_tensor_input(target["index"], [4, 10], strict=True)
+    interpreter.allocate_tensors()
+    yield invoke(interpreter, noise((4, 15, 15, 1)))
+    interpreter.set_tensor(source["index"], noise((4, 15, 15, 1), seed=1))
+    interpreter.resize_tensor_input(target["index"], [2, 3])
+    interpreter.allocate_tensors()
+    interpreter.invoke()
+    yield interpreter.get_tensor(target["index"])
 
 
 def large_tensors_of_a_signature(make):
@@ -184,7 +200,7 @@ def make(request, monkeypatch):
     "script",
     [
         *(classify, resize, allocate_before_resizing, quantized, mistakes, variables),
-        *(signatures, large_tensors_of_a_signature),
+        *(resize_an_output, signatures, large_tensors_of_a_signature),
         *(operators, intermediates, intermediates_of_signatures, preserved_state),
     ],
 )
@@ -227,6 +243,18 @@ def test_options_have_litert_s_names_and_positions():
     by_position = ours.Interpreter(DIGITS, *(each.default for each in theirs[1:]))
     by_name = ours.Interpreter(DIGITS, **{each.name: each.default for each in theirs[1:]})
     assert by_position.num_subgraphs() == by_name.num_subgraphs() == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["Interpreter", "SignatureRunner", "CompiledModel", "TensorBuffer"]
+)
+def test_it_has_every_public_method_with_litert_s_parameters(name):
+    theirs = getattr(litert_interpreter, name, None) or getattr(compiled_model, name)
+    for method, function in getmembers(theirs, callable):
+        if not method.startswith("_"):
+            wanted = list(signature(function).parameters)
+            found = list(signature(getattr(getattr(ours, name), method)).parameters)
+            assert found[: len(wanted)] == wanted
 
 
 def test_another_delegate_is_announced_and_changes_no_result():

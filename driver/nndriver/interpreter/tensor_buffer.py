@@ -52,6 +52,7 @@ class TensorBuffer:
         """Scripts get one from a `CompiledModel`, or from `create_from_host_memory`."""
         self.dtype, self.shape, self._device = dtype, shape, device
         self.nbytes = math.prod(shape) * dtype.itemsize
+        self.is_large = stays_on_device(dtype, shape)
         self._host: Array | None = np.zeros(shape, dtype)
         """None while only the device has the content. Replaced, not changed, unless borrowed."""
         self._copy: _DeviceCopy | None = None
@@ -114,6 +115,8 @@ class TensorBuffer:
         if self._is_borrowed or array.nbytes < self.nbytes:
             self._host = self.array() if self._is_borrowed else self.array().copy()
             _bytes_of(self._host)[: array.nbytes] = _bytes_of(array)
+        elif array.dtype == self.dtype:
+            self._host = array.reshape(self.shape)
         else:
             self._host = _bytes_of(array).view(self.dtype).reshape(self.shape)
         self._is_on_device = self._was_read = self._was_input = False
@@ -146,8 +149,7 @@ class TensorBuffer:
         self._was_read = True
 
     def _may_stay(self, buffers: DeviceBuffers, role: Role) -> bool:
-        is_alike = buffers.device is self._device and role.info.shape == self.shape
-        return is_alike and stays_on_device(self.dtype, self.shape)
+        return self.is_large and buffers.device is self._device and role.info.shape == self.shape
 
     def _buffer_for(self, buffers: DeviceBuffers, role: Role) -> DriverBuffer:
         """A new role needs a new buffer, which also serves the earlier ones."""
@@ -175,10 +177,11 @@ def run_on_buffers(
     outputs: Sequence[tuple[int, TensorBuffer]],
 ) -> None:
     """`outputs` have their positions in the model. Without `buffers`, every tensor travels."""
-    if not all(is_known(x.shape) and all(x.shape) for x in (*model.inputs, *model.outputs)):
+    used, infos = [*inputs, *(buffer for _, buffer in outputs)], [*model.inputs, *model.outputs]
+    if not (
+        any(x.is_large for x in used) and all(is_known(x.shape) and all(x.shape) for x in infos)
+    ):
         buffers = None
-    uses = Counter([*inputs, *(buffer for _, buffer in outputs)])
-    takers = Counter(at for at, _ in outputs)
     targets: list[DriverBuffer | None] = [None] * len(model.outputs)
     written: list[TensorBuffer] = []
     try:
@@ -187,17 +190,19 @@ def run_on_buffers(
             value = buffer.as_input(buffers, Role(model, True, at)) if buffers else buffer.array()
             is_array = isinstance(value, np.ndarray)
             sources.append(value.reshape(info.shape or ()) if is_array else value)
-        for at, buffer in outputs:
-            # On the device, a run cannot write a buffer that it reads, nor one output to two.
-            if buffers and uses[buffer] == takers[at] == 1:
-                targets[at] = buffer.as_target(buffers, Role(model, False, at))
-                written += [buffer] if targets[at] else []
+        if buffers:
+            uses, takers = Counter(used), Counter(at for at, _ in outputs)
+            for at, buffer in outputs:
+                # On the device, a run cannot write a buffer that it reads, nor one output to two.
+                if uses[buffer] == takers[at] == 1:
+                    targets[at] = buffer.as_target(buffers, Role(model, False, at))
+                    written += [buffer] if targets[at] else []
         if buffers and (written or not all(isinstance(each, np.ndarray) for each in sources)):
             results = buffers.run(model, sources, targets)
         else:
             results = [*stream.execute(sources)]
     except BaseException:
-        for buffer in uses:
+        for buffer in used:
             buffer.note_failure(buffer in written)
         raise
     for buffer in written:

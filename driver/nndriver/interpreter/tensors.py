@@ -32,6 +32,8 @@ class Tensors:
         """The arrays of the inputs and results, by tensor index. Empty until they are allocated."""
         self._borrowed: set[int] = set()
         """Buffers that the caller of a signature has too. Copies of caches would slow each step."""
+        self._kept: dict[int, Array] = {}
+        """The inputs from before a resize. Those whose shape is the same keep their values."""
 
     def input_shapes(self) -> tuple[Shape, ...]:
         return tuple(self.shapes[index] for index in self.inputs)
@@ -91,6 +93,7 @@ class Tensors:
                 f"tensor {index} is {shape_text(free)}, and cannot become {list(shape)}"
             )
         self.shapes[index] = shape
+        self._kept |= {each: self.own_view(each) for each in self.buffers.keys() & self.inputs}
         self.buffers, self._borrowed = {}, set()
 
     def allocate(self) -> None:
@@ -99,6 +102,8 @@ class Tensors:
             self.buffers[index] = (
                 np.full(shape, b"", dtype) if dtype.hasobject else np.zeros(shape, dtype)
             )
+        self.buffers |= {at: x for at, x in self._kept.items() if x.shape == self.shapes[at]}
+        self._kept = {}
 
     def view(self, index: int) -> Array:
         if index in self.buffers:
