@@ -265,6 +265,6 @@ def _paired(
     require(len(buffers) == len(ports), f"it takes {len(ports)} {side}(s), not {len(buffers)}")
     pairs = [*zip(ports, buffers, strict=True)]
     for (name, tensor), buffer in pairs:
-        dtype = tensors.dtype(tensor)
-        require(buffer.dtype == dtype, f"{side} {name!r} is {dtype}, and its buffer {buffer.dtype}")
+        if buffer.dtype != (dtype := tensors.dtype(tensor)):
+            raise runtime_error(f"{side} {name!r} is {dtype}, but its buffer is {buffer.dtype}")
     return pairs
