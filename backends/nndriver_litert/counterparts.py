@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nndriver.formats.tflite import schema
 from nndriver.graph.builder import constant
 from nndriver.graph.ir import Node, Quantization, Tensor
 from nndriver.operators.attributes import (
@@ -11,14 +12,15 @@ from nndriver.operators.attributes import (
     QuantizedRecurrence,
     RunningSum,
     Slice,
+    SlidingFold,
 )
 from nndriver.operators.quantized_recurrent import SEQUENCE, by_name
 from nndriver.operators.scattering import UNSORTED_SEGMENTS
 from nndriver.operators.spectral import COMPLEX_PARTS
-from nndriver_litert.exporter import Exporter, Translator, ints
+from nndriver_litert.exporter import Exporter, Translator, Unsupported, ints
 from nndriver_litert.movement import sliced
 
-_TANH = 4
+_MAX_WINDOW_RANK = 6
 
 
 def _with(out: Exporter, node: Node, *parameters: Tensor) -> Tensor:
@@ -35,6 +37,16 @@ def _one_hot(out: Exporter, node: Node) -> Tensor:
     (indexes, *values), axis = node.inputs, node.attributes_as(Axis).axis
     inputs = [indexes, ints(node.output.shape[axis]), *values]
     return out.op(node.op, inputs, node.output, None, "OneHot", axis=axis)
+
+
+def _fold_windows(out: Exporter, node: Node) -> Tensor:
+    options, data = node.attributes_as(SlidingFold), node.inputs[0]
+    if len(data.shape) > _MAX_WINDOW_RANK:
+        raise Unsupported(f"LiteRT's windows have at most {_MAX_WINDOW_RANK} axes")
+    window = (constant(x, np.int64) for x in (options.sizes, options.strides, options.dilations))
+    function = getattr(schema.ReduceWindowFunction, options.fold)
+    inputs = [*node.inputs, *window]
+    return out.op(node.op, inputs, node.output, None, "ReduceWindow", reduceFunction=function)
 
 
 def _suppress(out: Exporter, node: Node) -> list[Tensor]:
@@ -59,7 +71,7 @@ def _lstm(out: Exporter, node: Node) -> list[Tensor]:
         node.outputs[0],
         (*outer, width),
         "UnidirectionalSequenceLSTM",
-        fusedActivationFunction=_TANH,
+        fusedActivationFunction=schema.ActivationFunctionType.TANH,
         cellClip=options.cell_clip,
         projClip=options.projection_clip,
         timeMajor=options.time_major,
@@ -81,6 +93,8 @@ TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(UNSORTED_SEGMENTS, lambda out, n: _with(out, n, ints(n.output.shape[0]))),
     "SCATTER_ND": lambda out, node: _with(out, node, ints(node.output.shape)),
     "RFFT2D": lambda out, node: _with(out, node, ints(node.attributes_as(Extents).values)),
+    **dict.fromkeys(("STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT"), _with),
+    "REDUCE_WINDOW": _fold_windows,
     "CUMSUM": _running_sum,
     "ONE_HOT": _one_hot,
     "NON_MAX_SUPPRESSION": _suppress,

@@ -178,6 +178,8 @@ BODIES: dict[str, Body] = {
     "NEG": _on_reals(np.negative),
     "SIGN": _on_reals(np.sign),
     "ATAN2": _on_reals(np.arctan2),
+    "STABLEHLO_AND": _on_reals(np.bitwise_and),
+    "STABLEHLO_SHIFT_LEFT": _on_reals(np.left_shift),
     "RSQRT": _on_reals(lambda x: 1 / np.sqrt(x)),
     "LOGISTIC": _squashing(lambda x: 1 / (1 + np.exp(-x))),
     "TANH": _squashing(np.tanh),

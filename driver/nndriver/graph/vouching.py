@@ -11,12 +11,15 @@ from nndriver.graph.lowering import Lowering, tensor_for
 from nndriver.graph.validation import Facts, ValidSubgraph
 from nndriver.model.subgraph import Operation
 from nndriver.model.types import Shape, fits
+from nndriver.operators import stablehlo
 
 _MAX_RANK, _MAX_MOVED_RANK = 4, 5  # Above them, some of LiteRT's kernels abort the process.
 _ONLY_MOVE = (
     *("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "TRANSPOSE", "SLICE", "CONCATENATION", "IDENTITY"),
     *("BROADCAST_TO", "TILE", "GATHER_ND", "DYNAMIC_UPDATE_SLICE"),
 )
+_TRUST_THE_FILE = {each.name for each in stablehlo.OPERATORS}
+"""Their kernels rely on what no rule checks, such as the stated rank of an output."""
 _MAX_SHAPE_ELEMENTS = 64
 _LEAST_SCALE, _MOST_SCALE, _MOST_SCALE_RATIO = 2**-22, 2**8, 2**13
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV_2D")
@@ -45,6 +48,8 @@ def vouched_bytes(valid: ValidSubgraph, shapes: tuple[Shape, ...]) -> int | None
         return None
     quantized = {index for index, each in enumerate(subgraph.operands) if each.type.is_quantized}
     for each in subgraph.operations:
+        if each.type in _TRUST_THE_FILE:
+            return None
         most = _MAX_MOVED_RANK if each.type in _ONLY_MOVE else _MAX_RANK
         # A scalar's shape is an empty vector, which is no empty tensor to a kernel.
         inputs = each.inputs[:1] if each.type == "RESHAPE" else each.inputs

@@ -141,6 +141,45 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class Spacing:
+    """STABLEHLO_PAD and DILATE: how many values go around each axis, and between its elements.
+
+    A negative margin crops.
+    """
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    between: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class SlidingFold:
+    """REDUCE_WINDOW, whose second input starts each fold."""
+
+    fold: str
+    """ADD, MUL, MINIMUM or MAXIMUM."""
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    spacing: Spacing
+    """It has been applied by the time that a backend sees the node."""
+
+
+@dataclass(frozen=True)
+class IndexedWindows:
+    """STABLEHLO_GATHER and STABLEHLO_SCATTER. Each vector of indexes is the start of a window."""
+
+    window_axes: tuple[int, ...]
+    """Of the result or the updates. Their other axes are those of the indexes."""
+    dropped_axes: tuple[int, ...]
+    """Of the input. A window is one element thick there, and lacks them."""
+    index_map: tuple[int, ...]
+    """The input's axis for each element of a vector."""
+    vector_axis: int
+    fold: str = ""
+
+
+@dataclass(frozen=True)
 class Mirror:
     before: tuple[int, ...]
     repeats_edge: bool

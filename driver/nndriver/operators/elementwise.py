@@ -151,7 +151,7 @@ def _with_coefficient(name: str, value: Parameter, kinds: tuple[OperandType, ...
     )
 
 
-def _infer_pairs(call: Call) -> Inferred:
+def infer_pairs(call: Call) -> Inferred:
     require(call.shape() == call.shape(1), "its two inputs must have one shape")
     return same_shape(call)
 
@@ -214,7 +214,7 @@ OPERATORS = (
     _binary("FLOOR_DIV", (), extended=(F32, I32, I64)),
     _binary("FLOOR_MOD", (), extended=(F32, I32, I64)),
     _binary("TRUNCATE_DIV", (), extended=(I32,)),
-    replace(_binary("ATAN2", (), extended=FLOATS), infer=_infer_pairs),
+    replace(_binary("ATAN2", (), extended=FLOATS), infer=infer_pairs),
     _binary("LOGICAL_AND", (BOOL8,)),
     _binary("LOGICAL_OR", (BOOL8,)),
     *map(_comparison, COMPARISONS),

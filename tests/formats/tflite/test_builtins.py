@@ -10,6 +10,7 @@ from tests.formats.tflite.cases import CASES
 from tests.support.nets import built, check_against_litert
 
 TESTED_ELSEWHERE = ("LSTM", "RNN", "SVDF", "custom:", "DENSIFY", "POW", "LSH_PROJECTION")
+TESTED_ELSEWHERE += ("STABLEHLO", "DILATE", "REDUCE_WINDOW")
 NO_LITERT_FORM = {"L2_NORMALIZATION-int8", "L2_NORMALIZATION-uint8"}
 
 

@@ -10,6 +10,8 @@ from nndriver_opencl.kernels.writer import Emitter, KernelWriter
 _EXPRESSIONS = {
     "SIGN": "a > 0 ? 1 : a < 0 ? -1 : a == 0 ? 0 : a",
     "ATAN2": "atan2(a, b)",
+    "STABLEHLO_AND": "a & b",
+    "STABLEHLO_SHIFT_LEFT": "(uint)b < 32 ? as_int((uint)a << b) : 0",
     "FROM_BITS": "as_float(a)",
     "REAL": "as_float2(a).s0",
     "IMAG": "as_float2(a).s1",

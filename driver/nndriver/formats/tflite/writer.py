@@ -109,7 +109,10 @@ class TfliteWriter:
         operator = schema.OperatorT()
         operator.opcodeIndex = self._code(name, version)
         operator.inputs, operator.outputs = list(inputs), list(outputs)
-        if table is not None:
+        if table is not None and hasattr(schema.BuiltinOptions2, f"{table}Options"):
+            operator.builtinOptions2Type = getattr(schema.BuiltinOptions2, f"{table}Options")
+            operator.builtinOptions2 = getattr(schema, f"{table}OptionsT")(**options)
+        elif table is not None:
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, f"{table}Options")
             operator.builtinOptions = getattr(schema, f"{table}OptionsT")(**options)
         self.subgraph.operators.append(operator)

@@ -6,8 +6,18 @@ from nndriver.formats.tflite.converters import (
     layers,
     recurrent,
     simple,
+    stablehlo,
     volumes,
 )
 from nndriver.formats.tflite.converters.registry import CONVERTERS
 
-__all__ = ["CONVERTERS", "custom", "generators", "layers", "recurrent", "simple", "volumes"]
+__all__ = [
+    "CONVERTERS",
+    "custom",
+    "generators",
+    "layers",
+    "recurrent",
+    "simple",
+    "stablehlo",
+    "volumes",
+]
