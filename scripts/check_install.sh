@@ -52,7 +52,8 @@ env/bin/nndriver run "$models/mlperf_kws_int8.tflite" -i silence.wav 2>&1 |
     grep -qF "pip install 'nndriver[media]'"
 
 $pip uninstall --yes nndriver
-$pip install --no-compile "nndriver[media] @ git+file://$checkout"
+$pip install "git+file://$checkout"
+$pip install --no-compile 'nndriver[media]'
 env/bin/nndriver demo --compute opencl
 grep -q '^Tag: py3-none-linux_' env/lib/*/site-packages/nndriver-*.dist-info/WHEEL
 env/bin/python -c 'import ctypes, nndriver; ctypes.CDLL(nndriver.delegate_path())'

@@ -10,6 +10,7 @@ import typer
 
 from nndriver.cli import common, files
 from nndriver.cli import job_options as options
+from nndriver.cli.comparison_tables import print_comparison
 from nndriver.cli.job import Items, Pass, Subject, subject_of
 from nndriver.compiler.executable import describe_model
 from nndriver.errors import DriverError, invalid, require
@@ -17,7 +18,7 @@ from nndriver.formats.model import Model, TfliteSource
 from nndriver.interface import Device, PreparedModel, TensorInfo
 from nndriver.model.types import Array
 from nndriver.tools.comparison import plot
-from nndriver.tools.comparison.layers import fastest_growing, layer_errors
+from nndriver.tools.comparison.layers import layer_errors
 from nndriver.tools.comparison.outputs import Agreement, median_milliseconds, paired_outputs
 from nndriver.tools.inputs.listing import Medium, medium_of
 from nndriver.tools.inputs.pixels import quantized_range, stated_scaling
@@ -27,7 +28,7 @@ from nndriver.tools.pipeline import first_state
 from nndriver.tools.results.kinds import squashed_outputs
 from nndriver.tools.results.outcome import Outcome
 
-_ITEMS_FOR_LAYERS, _SHOWN = 16, 5
+_ITEMS_FOR_LAYERS = 16
 
 
 def compare(
@@ -121,7 +122,7 @@ def compare(
     if as_json:
         common.print_json(report)
     else:
-        _print(report)
+        print_comparison(report)
 
 
 def _size(path: Path, model: Model) -> int:
@@ -199,60 +200,3 @@ def _whole_inputs(prepared: PreparedModel, outcome: Outcome) -> list[Array]:
     if len(arrays) > 1:
         return arrays
     return [arrays[0].repeat(rows, 0) if rows > 1 else arrays[0], *first_state(prepared.inputs)]
-
-
-def _figure(value: float | None, form: str) -> str:
-    return "not finite" if value is None else format(value, form)
-
-
-def _print(report: dict[str, Any]) -> None:
-    sides = {"A": report["a"], "B": report["b"]}
-    common.print_table(
-        ("", "model", "kB", "ms", "operations"),
-        (
-            (
-                key,
-                Path(x["file"]).name,
-                f"{x['bytes'] / 1e3:,.0f}",
-                f"{x['ms']:.3f}",
-                x["placement"],
-            )
-            for key, x in sides.items()
-        ),
-    )
-    if report["outputs"]:
-        forms = {"relative_error": ".2%", "largest_difference": ".4g", "cosine": ".5f"}
-        common.print_table(
-            ("output", "relative error", "largest difference", "cosine"),
-            (
-                (each["name"] or each["a"], *(_figure(each[x], form) for x, form in forms.items()))
-                for each in report["outputs"]
-            ),
-        )
-    if growing := fastest_growing(report["layers"], _SHOWN):
-        forms = {"relative_error": ".2%", "growth": "+.2%"}
-        common.print_table(
-            ("error grows most at", "error", "growth", "tensor"),
-            (
-                (
-                    f"{each['a']} {each['type']}",
-                    *(_figure(each[key], form) for key, form in forms.items()),
-                    each["name"].partition(";")[0],  # The rest names what was fused into it.
-                )
-                for each in growing
-            ),
-        )
-    if differing := report["disagreements"][:_SHOWN]:
-        common.print_table(
-            (f"differing ({len(report['disagreements'])})", "A", "B"),
-            ((" ".join(map(str, [*x.values()][:-2])), x["a"], x["b"]) for x in differing),
-        )
-    for key, side in sides.items():
-        print(f"Preprocessing for {key}: {side['preprocessing']}")
-    if report["no_layers"]:
-        print(common.printable(f"Layers are not compared: {report['no_layers']}"))
-    measures = (
-        f"; {name.replace('_', ' ')}: {_figure(x, '.2f' if 'distance' in name else '.1%')}"
-        for name, x in report["agreement"].items()
-    )
-    print(f"{report['items']} item(s), {len(report['skipped'])} skipped{''.join(measures)}")

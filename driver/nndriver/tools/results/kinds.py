@@ -32,7 +32,7 @@ def possible_kinds(outputs: Sequence[Array], sample: Sample, reading: Reading) -
         # Logits and embeddings centre on 0, and a model of landmarks also says if there are any.
         is_in_frame = is_within(points[:, :2].mean(axis=0), 0.1, 0.9)
         has_presence = any(each.size == 1 for each in outputs)
-        if not _are_scores(position, first, reading):
+        if not _are_scores(first, reading, bool(reading.squashed and reading.squashed[position])):
             if has_presence and is_in_frame:
                 return [Kind.LANDMARKS]
             if has_presence or (is_in_frame and is_within(points[:, :2], -0.25, 1.25)):
@@ -43,7 +43,8 @@ def possible_kinds(outputs: Sequence[Array], sample: Sample, reading: Reading) -
     if is_sound and outputs[0].shape == sample.arrays[0].shape:
         is_mask = reading.are_probabilities(0, outputs[0])
         return [Kind.ANOMALY] if len(outputs) == 1 and not is_mask else []
-    are_scores = any(_are_scores(*each, reading) for each in vectors.items())
+    # With an input of no known meaning, a sigmoid is as likely to make a mask.
+    are_scores = any(_are_scores(x, reading, is_squashed=False) for x in vectors.values())
     return [Kind.CLASSES] if are_scores or (vectors and (view or is_sound)) else []
 
 
@@ -81,8 +82,8 @@ def _maps(output: Array, view: View, reading: Reading) -> list[Kind]:
     return [Kind.MASK, Kind.IMAGE]
 
 
-def _are_scores(position: int, vector: Array, reading: Reading) -> bool:
-    if reading.labels(len(vector)) or (reading.squashed and reading.squashed[position]):
+def _are_scores(vector: Array, reading: Reading, is_squashed: bool) -> bool:
+    if reading.labels(len(vector)) or is_squashed:
         return True
     return (
         len(vector) > 1 and is_within(vector, 0, 1) and bool(np.isclose(vector.sum(), 1, 0, 0.02))
