@@ -20,6 +20,7 @@ def execute(
     module: Annotated[
         bool, typer.Option("--module", "-m", help="The script is a module, as in python -m.")
     ] = False,
+    # Not the options of `common`, whose imports would delay every script's start.
     compute: Annotated[
         str | None,
         typer.Option(
