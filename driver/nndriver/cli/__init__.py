@@ -57,12 +57,7 @@ def _app_with(imported: Container[str]) -> typer.Typer:
     app.callback()(_options)
     for name, (source, summary) in _COMMANDS.items():
         settings = _PASSES_ON_OPTIONS if name == "exec" else None
-        try:
-            function = resolve_name(f"{__name__}.{source}") if name in imported else _only_listed
-        except ModuleNotFoundError as error:  # TEMPORARY
-            if error.name != f"{__name__}.{source.split(':')[0]}":
-                raise
-            continue
+        function = resolve_name(f"{__name__}.{source}") if name in imported else _only_listed
         app.command(name, cls=Command, short_help=summary, context_settings=settings)(function)
     return app
 

@@ -165,7 +165,7 @@ def _squared(flow: Dataflow, squares: Tensor) -> _Rows | None:
 
 def _mean_square(flow: Dataflow, tensor: Tensor) -> _Rows | None:
     squares = _averaged(flow, tensor)
-    return squares and _squared(flow, squares)
+    return _squared(flow, squares) if squares else None
 
 
 def _variance(flow: Dataflow, tensor: Tensor) -> _Rows | None:
