@@ -14,6 +14,7 @@ from nndriver.graph.ir import OMITTED, Graph, Node, Quantization, Tensor
 from nndriver.model.narrow import Encoding
 from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Array, Shape
+from nndriver_litert.aliasing import protect_shared_tensors
 from nndriver_litert.traits import FileTraits, LiteRTFile
 
 
@@ -60,6 +61,7 @@ class Exporter:
                     result = self.op("RESHAPE", [result, ints(output.shape)], output)
                 self._indexes[output] = self._index(result)
         self._writer.set_boundary(inputs, [self._index(tensor) for tensor in graph.outputs])
+        protect_shared_tensors(self._writer)
         return LiteRTFile(self._writer.to_content(), FileTraits(self._writer.root).of(0))
 
     def op(
@@ -92,8 +94,8 @@ class Exporter:
         return outputs
 
     def variable(self, data: Tensor) -> Tensor:
-        """A copy that an operator may update in place."""
-        copy = self.op("RESHAPE", [data, ints(data.shape)], data)
+        """A copy that an operator may update in place. RESHAPE's might share memory."""
+        copy = self.op("TILE", [data, ints([1] * len(data.shape))], data)
         self._writer.subgraph.tensors[self._index(copy)].isVariable = True
         return copy
 

@@ -70,7 +70,10 @@ def _spacing(call: Call) -> Spacing:
 
 
 def _infer_pad(call: Call) -> Inferred:
-    return Inferred((_spaced(call, spacing := _spacing(call)),), spacing)
+    """If it crops an axis away, LiteRT empties them all."""
+    shape = spaced_shape(call.shape(), spacing := _spacing(call))
+    is_empty = min(shape, default=1) <= 0
+    return Inferred(((0,) * len(shape) if is_empty else _spaced(call, spacing),), spacing)
 
 
 def _infer_dilate(call: Call) -> Inferred:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import nndriver
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.model.types import OperandType
 from nndriver.operators import OPERATORS, elementwise
@@ -12,8 +13,8 @@ from nndriver_litert import LiteRTBackend
 from nndriver_litert.sandbox import _Process
 from tests.formats.tflite.stateful import branch, loop
 from tests.support.litert import run_litert
-from tests.support.models import I32, NONE, RELU6, SAME, VALID, Builder, noise
-from tests.support.nets import built
+from tests.support.models import I32, NONE, RELU6, SAME, VALID, Builder, assert_agree, noise
+from tests.support.nets import INT32, built
 
 DEEP = (2, 3, 2, 2, 3, 2, 2, 2)
 IMAGE, MATRIX, INDEXES = (4, 4, 6, 3), (3, 4), (2, 1)
@@ -221,3 +222,14 @@ def test_threads_are_chosen_by_trial_unless_the_file_can_loop(monkeypatch, build
     node = Node("OPAQUE", inputs, outputs, Opaque(content))
     LiteRTBackend().compile(Graph(inputs, (node,), outputs))
     assert [each["may_try"] for each in orders] == [tries]
+
+
+def test_a_reshaped_tensor_is_not_overwritten_before_its_last_reader(litert, reference):
+    def build(n):
+        x = n.binary("ADD", n.op("NEG", n.input((5, 5), INT32, range(25))), 1)
+        scaled = n.binary("MUL", n.op("RESHAPE", x, [25]), 3)
+        return [n.op("NEG", scaled), n.op("ABS", x)]
+
+    content, inputs = built(build)
+    model = nndriver.Model.from_tflite(content)
+    assert_agree(*(device.prepare(model).execute(inputs) for device in (litert, reference)))
