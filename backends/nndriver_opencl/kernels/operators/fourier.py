@@ -69,6 +69,8 @@ def fourier_kernel(writer: KernelWriter, node: Node) -> Kernel:
     held = max(min(2 * size, _capacity(writer.hardware)), length)
     angles = np.arange(ceil_div(length, 2)) * (2 * np.pi / length)
     factors = writer.constant(node, "factors", lambda: np.exp(-1j * angles).astype(np.complex64))
+    # A table, since some drivers lack the instruction that compilers make of a loop over bits.
+    by_bit = np.arange(length, dtype=np.int16).reshape((2,) * (length.bit_length() - 1))
     return writer.finish(
         "fourier",
         ceil_div(outer * inner, held // length),
@@ -76,6 +78,7 @@ def fourier_kernel(writer: KernelWriter, node: Node) -> Kernel:
         {"values": ("float2", held)},
         source=source,
         factors=factors,
+        reversal=writer.constant(node, "reversal", by_bit.T.flatten),
         held=held,
         length=length,
         lines=outer * inner,

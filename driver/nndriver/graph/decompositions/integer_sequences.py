@@ -30,25 +30,36 @@ def _in_quads(build: NodeBuilder, matrix: Tensor) -> Tensor:
     return build.transpose(build.reshape(padded, (matrix.shape[0], -1, 4)), (1, 0, 2))
 
 
-@falls_back(SEQUENCE, into=["CAST", "SUB", "FULLY_CONNECTED", STEPS, "SLICE", "TRANSPOSE"])
+def _input_sums(build: NodeBuilder, source: Tensor, stored: Tensor, biases: Tensor) -> Tensor:
+    """Products have int32 sums, so each byte of an int16 has its own, and they meet in int64."""
+    assert stored.data is not None
+    apply, weights = build.apply, constant(stored.data, np.int32)
+    rows = build.cast(build.reshape(source, (-1, source.shape[-1])), np.int32)
+    if source.dtype == np.int8:
+        return build.dense(apply("SUB", rows, source.zero_point), weights, biases)
+    high = apply("DIV", rows, 256)
+    parts = high, apply("SUB", rows, apply("MUL", high, 256))
+    upper, lower = (build.cast(build.dense(each, weights), np.int64) for each in parts)
+    return apply("ADD", apply("ADD", apply("MUL", upper, 256), lower), biases)
+
+
+@falls_back(
+    SEQUENCE,
+    into=["CAST", "SUB", "DIV", "MUL", "ADD", "FULLY_CONNECTED", STEPS, "SLICE", "TRANSPOSE"],
+)
 def _sequence(build: NodeBuilder, node: Node) -> list[Tensor]:
     tensors, plan = by_name(node.op, node.inputs), IntegerLstm.of(node)
     source, hidden, cell = (tensors[name] for name in ("input", "hidden", "cell"))
     (batch, width), units = hidden.shape, cell.shape[1]
-    wide = np.int32 if source.dtype == np.int8 else np.int64
 
     def stacked(stem: str) -> Tensor:
         parts = (tensors.get(f"{stem}_{gate.name}", OMITTED) for gate in plan.gates)
         present = [each for each in parts if each is not OMITTED]
         return build.concatenate(present, 0) if present else OMITTED
 
-    rows = build.cast(build.reshape(source, (-1, source.shape[-1])), wide)
-    rows = build.apply("SUB", rows, source.zero_point) if source.zero_point else rows
     norms, biases = stacked("norm"), stacked("bias")
-    weights = stacked("weights").data
-    assert weights is not None
     inputs = [
-        build.dense(rows, constant(weights, wide), biases if norms is OMITTED else OMITTED),
+        _input_sums(build, source, stacked("weights"), biases if norms is OMITTED else OMITTED),
         hidden,
         cell,
         _in_quads(build, stacked("recurrent")),

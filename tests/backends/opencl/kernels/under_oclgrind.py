@@ -26,6 +26,7 @@ from nndriver_opencl.kernels.packing import stored_constants
 from nndriver_opencl.kernels.tiling.cost import default_tiling
 from nndriver_opencl.kernels.tiling.layouts import Tiling
 from nndriver_opencl.planning.schedule import schedule
+from nndriver_opencl.runtime.adapters import adapted
 from tests.backends.opencl.kernels.test_detection import selection
 from tests.backends.opencl.stateful_graphs import floats
 from tests.backends.opencl.transformers import (
@@ -93,8 +94,9 @@ class Exposed(OpenCLBackend):
 
     def compile(self, graph):
         hardware = replace(self.opencl.hardware, is_gpu=True, compute_units=132)
+        graph, adapt = adapted(graph)
         plan = schedule(graph, hardware, lambda *product: self.tiling or default_tiling(*product))
-        return SeparateBuffers(self.opencl, plan, self.short_by, stored_constants(graph))
+        return adapt(SeparateBuffers(self.opencl, plan, self.short_by, stored_constants(graph)))
 
 
 def separable_block(n, kind, depth):

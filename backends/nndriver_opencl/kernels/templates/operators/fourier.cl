@@ -7,15 +7,13 @@ for (uint value = thread; value < {{ held }}; value += {{ group_size }}) {
 }
 {%- endmacro %}
 {% call for_each_value(samples) %}
-uint reversed = 0;
-for (uint bit = 0; bit < {{ length.bit_length() - 1 }}; ++bit) reversed = reversed << 1 | (position >> bit & 1);
 float2 sample = 0;
 {% if source.is_float %}
 if (is_inside) sample.s0 = {{ writer.read(source, 1, "i") }};
 {% else %}
 if (is_inside) sample = as_float2({{ writer.read(source, 1, "i") }});
 {% endif %}
-values[value - position + reversed] = sample;
+values[value - position + {{ writer.read(reversal, 1, "position") }}] = sample;
 {% endcall %}
 
 barrier(CLK_LOCAL_MEM_FENCE);
