@@ -89,7 +89,7 @@ def _lstm(out: Exporter, node: Node) -> list[Tensor]:
 
 
 TRANSLATORS: dict[str, Translator] = {
-    **dict.fromkeys(("ATAN2", "SIGN", "SEGMENT_SUM", "WHERE", *COMPLEX_PARTS), _with),
+    **dict.fromkeys(("ATAN2", "SIGN", "SEGMENT_SUM", "WHERE", "ZEROS_LIKE", *COMPLEX_PARTS), _with),
     **dict.fromkeys(UNSORTED_SEGMENTS, lambda out, n: _with(out, n, ints(n.output.shape[0]))),
     "SCATTER_ND": lambda out, node: _with(out, node, ints(node.output.shape)),
     "RFFT2D": lambda out, node: _with(out, node, ints(node.attributes_as(Extents).values)),

@@ -1,17 +1,24 @@
-"""The kernels for boxes and integer LSTMs stay inside their buffers, on illegal boxes too."""
+"""The kernels for boxes, LSTMs, scatters and spectra stay inside their buffers."""
 
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import nndriver
 from nndriver.engine.device import LocalDevice
+from tests.backends.opencl.kernels.test_detection import keypoints, several_classes
 from tests.backends.opencl.kernels.test_oclgrind import pytestmark
 from tests.backends.opencl.kernels.under_oclgrind import Exposed
+from tests.formats.tflite.cases import CASES
+from tests.formats.tflite.integer_lstms import integer_lstm
 from tests.operators.single import Given, single
 from tests.operators.test_quantized_lstm import EVERYTHING, warmed
 from tests.operators.test_regions import CHAINS, ILLEGAL, chained
+from tests.support.nets import built
 
 __all__ = ["pytestmark"]
 
@@ -31,6 +38,12 @@ def main():
     assert "Oclgrind" in backend.device
     device = LocalDevice({"opencl": backend})
     for model, arrays in (*(chained(*chain) for chain in CHAINS), warmed(EVERYTHING)):
+        device.prepare(model).execute(arrays)
+    nets = [CASES[name] for name in ("RFFT2D-cropped-float32", "WHERE-bool", "SCATTER_ND-int8")]
+    nets += [partial(integer_lstm, dtype=each, width=5) for each in (np.int8, np.int16)]
+    for content, arrays in map(built, nets):
+        device.prepare(nndriver.Model.from_tflite(content)).execute(arrays)
+    for model, arrays in (several_classes(), keypoints()):
         device.prepare(model).execute(arrays)
     for operands, faults in ILLEGAL.values():
         for box, batch in (*faults, ([6, 4, 6.005, 4.003], 1), ([-1e30, 0, 1e30, 0], 2**31 - 1)):

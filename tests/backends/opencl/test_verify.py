@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from nndriver.cli import app
 from nndriver_opencl.kernels.operators import elementwise
 from nndriver_opencl.planning import schedule
+from tests.formats.tflite.cases import spectrum
 from tests.formats.tflite.stateful import branch, sequence_lstm
 from tests.support.nets import FLOAT, INT8, built
 
@@ -17,6 +18,10 @@ def net(n, kind=FLOAT):
     """0 CONV_2D, 1 ABS, 2 DEPTHWISE_CONV_2D, 3 CONV_2D, 4 ADD."""
     x = n.op("ABS", n.conv(n.input((1, 6, 6, 4), kind), (4, 3, 3, 4)))
     return n.binary("ADD", n.conv(n.depthwise(x, (3, 3, 4)), (4, 1, 1, 4)), x)
+
+
+def transform(n):
+    return spectrum(n, (1, 64), [1, 64])
 
 
 @pytest.fixture
@@ -37,7 +42,7 @@ def departure(verify, build=net):
     return found["stage"], found["operation"], found["type"]
 
 
-@pytest.mark.parametrize("build", [net, lambda n: net(n, INT8), sequence_lstm, branch])
+@pytest.mark.parametrize("build", [net, lambda n: net(n, INT8), sequence_lstm, branch, transform])
 def test_sound_kernels_pass(verify, build):
     result = verify(build, "--json")
     assert result.exit_code == 0, result.output

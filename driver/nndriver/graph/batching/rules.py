@@ -242,7 +242,7 @@ _REDUCTIONS = (
 )
 _RULES: dict[str, Rule] = {
     **{operator.node_name: _elementwise for operator in elementwise.OPERATORS},
-    **dict.fromkeys(COMPLEX_PARTS, _elementwise),
+    **dict.fromkeys((*COMPLEX_PARTS, "ZEROS_LIKE"), _elementwise),
     **dict.fromkeys(_BY_FIRST_AXIS, _first_axis),
     **dict.fromkeys(_REDUCTIONS, _reduce),
     **dict.fromkeys(("WEIGHT_ONLY_FULLY_CONNECTED", "WEIGHT_ONLY_GATHER"), _weight_only),

@@ -39,7 +39,7 @@ def _broadcast_shape(build: NodeBuilder, node: Node) -> Tensor:
     return constant(np.array(node.attributes_as(Extents).values).astype(dtype), dtype)
 
 
-@decomposes("ZEROS_LIKE", into=["TILE"])
+@falls_back("ZEROS_LIKE", into=["TILE"])
 @decomposes(
     *("NON_MAX_SUPPRESSION", "TFLITE_DETECTION_POSTPROCESS", "DETECTION_POSTPROCESSING"),
     "RFFT2D",

@@ -1,5 +1,7 @@
 """Convolutions of volumes, as those of images whose channels include the filter's depth."""
 
+from dataclasses import astuple
+
 import numpy as np
 
 from nndriver.budget import check_room
@@ -32,7 +34,7 @@ def _tap_offsets(node: Node) -> Array:
 def _convolution(build: NodeBuilder, node: Node) -> Tensor:
     """The planes under each position of the filter become the channels of one image."""
     (data, weights, bias), output = node.inputs, node.output
-    stride, dilation, before = vars(node.attributes_as(VolumeWindow)).values()
+    stride, dilation, before = astuple(node.attributes_as(VolumeWindow))
     (batch, depth, height, width, inner), (taps, rows, columns, *_) = data.shape, weights.shape
     images, channels = batch * output.shape[1], output.shape[4]
 
@@ -67,7 +69,7 @@ def _dilated(build: NodeBuilder, kernel: Tensor, axis: int, dilation: int) -> Te
 def _transposed_convolution(build: NodeBuilder, node: Node) -> Tensor:
     """Each input plane gives one plane for each tap, and those that coincide are then summed."""
     (data, weights, bias), output = node.inputs, node.output
-    stride, dilation, before = vars(node.attributes_as(VolumeWindow)).values()
+    stride, dilation, before = astuple(node.attributes_as(VolumeWindow))
     (batch, depth, *image), (taps, rows, columns, channels, inner) = data.shape, weights.shape
 
     by_channel = build.transpose(build.reshape(weights, (taps, -1, channels, inner)), (0, 2, 1, 3))

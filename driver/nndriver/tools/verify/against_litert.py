@@ -114,7 +114,7 @@ class _Judge:
         subgraphs = (model.main, *model.referenced)
         computed = {x.type for each in subgraphs for x in each.operands if x.lifetime.is_computed}
         self._is_quantized = any(kind.is_quantized for kind in computed)
-        self._is_exact = not self._is_quantized and all(x.dtype.kind != "f" for x in computed)
+        self._is_exact = not self._is_quantized and all(x.dtype.kind not in "fc" for x in computed)
         self._float_error = FLOAT32_ERROR
         if half or any(kind.dtype == np.float16 for kind in computed):
             self._float_error = FLOAT16_ERROR * math.sqrt(max(len(model.main.operations), 1))

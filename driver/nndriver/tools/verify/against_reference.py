@@ -28,7 +28,10 @@ from nndriver.operators import recurrent
 
 FLOAT32_ERROR, FLOAT16_ERROR, _HYBRID_ERROR = 1e-4, 5 * 2**-10, 2e-2
 _DEVIATIONS = 6
-_STEPPED = ("ROUND", "FLOOR", "CEIL", "FLOOR_DIV", "FLOOR_MOD", "TFLITE_DETECTION_POSTPROCESS")
+_STEPPED = (
+    *("ROUND", "FLOOR", "CEIL", "FLOOR_DIV", "FLOOR_MOD", "SIGN", "ATAN2"),
+    "TFLITE_DETECTION_POSTPROCESS",
+)
 _UNUSED = Operand(OperandType.TENSOR_FLOAT32, None, Lifetime.TEMPORARY_VARIABLE)
 
 
@@ -53,9 +56,9 @@ class Check:
 def difference(actual: Array, expected: Array, least_magnitude: float = 0.0) -> float:
     if actual.shape != expected.shape:
         return np.inf
-    if expected.dtype.kind not in "fiu":
+    if expected.dtype.kind not in "fciu":
         return float(np.any(actual != expected))
-    if expected.dtype.kind != "f":
+    if expected.dtype.kind in "iu":
         return float(
             np.max(
                 np.maximum(actual, expected).astype(np.uint64)
@@ -66,7 +69,7 @@ def difference(actual: Array, expected: Array, least_magnitude: float = 0.0) -> 
     finite = np.isfinite(expected)
     if not np.array_equal(actual[~finite], expected[~finite], equal_nan=True):
         return np.inf
-    wanted = expected[finite].astype(np.float64)
+    wanted = expected[finite].astype(np.result_type(expected, np.float64))
     gap = float(np.nan_to_num(np.abs(actual[finite] - wanted), nan=np.inf).max(initial=0))
     return gap / max(float(np.abs(wanted).max(initial=0)), least_magnitude, 1e-30)
 
@@ -253,7 +256,7 @@ class Verifier:
     def _bound(self, positions: list[int], output: Operand) -> float | None:
         exact = all(self._backends[self._executable.placement[p]].exact_integers for p in positions)
         kinds = [self._kind(position) for position in positions]
-        is_float, alone = output.type.dtype.kind == "f", len(kinds) == 1
+        is_float, alone = output.type.dtype.kind in "fc", len(kinds) == 1
         if "opaque" in kinds or (not alone and ("stepped" in kinds or "hybrid" in kinds)):
             return None
         if not alone and not exact and "quantized" in kinds:
@@ -313,7 +316,7 @@ class Verifier:
         if (
             from_floats
             and not binding.operator.reads_only_shapes
-            and (result.dtype.kind != "f" or binding.operator.name in _STEPPED)
+            and (result.dtype.kind not in "fc" or binding.operator.name in _STEPPED)
         ):
             return "stepped"
         return "quantized" if result.is_quantized else "plain"
