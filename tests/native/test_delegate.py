@@ -30,7 +30,8 @@ pytestmark = native.needs_compiler
 WITH_RESOURCES = ("accumulator", "branch", "loop")
 RECURRENT = {name: x for name, x in stateful.STATEFUL.items() if name not in WITH_RESOURCES}
 UNUSUAL = ("sparse", "four bits", "free batch", "box selection", "transposed with bias")
-PARTLY_SUPPORTED = ("spectrum", "plain branch", "opaque lstm")
+UNUSUAL += ("spectrum", "integer lstm")
+PARTLY_SUPPORTED = ("opaque chain", "plain branch", "opaque lstm")
 UNEVEN = {"strideW": 2, "strideH": 3, "padding": VALID, "fusedActivationFunction": 1}
 DILATED = {"dilationWFactor": 1, "dilationHFactor": 2}
 

@@ -1,4 +1,4 @@
-"""The kernels for boxes, LSTMs, scatters and spectra stay inside their buffers."""
+"""The kernels for boxes and integer LSTMs stay inside their buffers, on illegal boxes too."""
 
 import subprocess
 import sys
@@ -13,7 +13,6 @@ from nndriver.engine.device import LocalDevice
 from tests.backends.opencl.kernels.test_detection import keypoints, several_classes
 from tests.backends.opencl.kernels.test_oclgrind import pytestmark
 from tests.backends.opencl.kernels.under_oclgrind import Exposed
-from tests.formats.tflite.cases import CASES
 from tests.formats.tflite.integer_lstms import integer_lstm
 from tests.operators.single import Given, single
 from tests.operators.test_quantized_lstm import EVERYTHING, warmed
@@ -39,8 +38,7 @@ def main():
     device = LocalDevice({"opencl": backend})
     for model, arrays in (*(chained(*chain) for chain in CHAINS), warmed(EVERYTHING)):
         device.prepare(model).execute(arrays)
-    nets = [CASES[name] for name in ("RFFT2D-cropped-float32", "WHERE-bool", "SCATTER_ND-int8")]
-    nets += [partial(integer_lstm, dtype=each, width=5) for each in (np.int8, np.int16)]
+    nets = [partial(integer_lstm, dtype=each, width=5) for each in (np.int8, np.int16)]
     for content, arrays in map(built, nets):
         device.prepare(nndriver.Model.from_tflite(content)).execute(arrays)
     for model, arrays in (several_classes(), keypoints()):

@@ -6,7 +6,7 @@ import pytest
 import nndriver
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.model.types import OperandType
-from nndriver.operators import OPERATORS, elementwise
+from nndriver.operators import OPERATORS, elementwise, reduction
 from nndriver.operators.attributes import Opaque
 from nndriver.operators.declaration import PER_CHANNEL, Data
 from nndriver_litert import LiteRTBackend
@@ -18,6 +18,7 @@ from tests.support.nets import INT32, built
 
 DEEP = (2, 3, 2, 2, 3, 2, 2, 2)
 IMAGE, MATRIX, INDEXES = (4, 4, 6, 3), (3, 4), (2, 1)
+REDUCTIONS = [each.name for each in reduction.OPERATORS if each.name.startswith("REDUCE_")]
 
 # The operator, and its inputs: a tuple is the shape of data, and anything else a parameter.
 CALLS = [
@@ -57,7 +58,7 @@ CALLS = [
     ("GELU", MATRIX, True),
     ("TOPK_V2", MATRIX, 2),
     ("MEAN", DEEP, [1, 3, 6], 1),
-    *((name, DEEP, [1, 3, 6], False) for name in OPERATORS if name.startswith("REDUCE_")),
+    *((name, DEEP, [1, 3, 6], False) for name in REDUCTIONS),
     *((name, DEEP, 4) for name in ("ARGMAX", "ARGMIN")),
     *(
         (each.name, *((MATRIX if isinstance(slot, Data) else NONE) for slot in each.signatures[0]))
