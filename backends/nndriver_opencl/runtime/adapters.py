@@ -22,14 +22,16 @@ _Outputs = Callable[[list[Array]], list[Array]]
 
 
 class _Adapted(Workload):
+    """A plan's workload, with a step before each run and one after it."""
+
     def __init__(self, inner: Workload, before: _Inputs, after: _Outputs) -> None:
-        self._inner, self._before, self._after = inner, before, after
+        self.inner, self._before, self._after = inner, before, after
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._after(self._inner.run(self._before(inputs)))
+        return self._after(self.inner.run(self._before(inputs)))
 
     def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:
-        outputs, kernels = self._inner.profile(self._before(inputs))
+        outputs, kernels = self.inner.profile(self._before(inputs))
         return self._after(outputs), kernels
 
 

@@ -44,7 +44,7 @@ def context_of(workload):
 def assert_ignores_earlier_runs(prepared, inputs, workloads):
     results = []
     for byte in (0x00, 0xFF):
-        for workload in workloads:
+        for workload in (getattr(each, "inner", each) for each in workloads):
             context, plan = context_of(workload), workload.loaded.plan
             cl.enqueue_fill_buffer(context.queue, context.arena, np.uint8(byte), 0, plan.arena_size)
             if plan.reports_faults:
