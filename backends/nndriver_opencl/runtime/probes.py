@@ -1,5 +1,6 @@
 """Finds out what a device can do. A feature counts only once a kernel has computed with it."""
 
+import logging
 from dataclasses import replace
 from typing import cast
 
@@ -22,6 +23,10 @@ __kernel void probe(__global int* x)
 _INPUT, _RESULT = (0x01020304, 0x01010101, 32, 0), 42
 _PLAIN = "c += (a & 15) + (b & 1) + 5;"
 _LONG = "c += (int)((long)a * b >> 32 & 255) + 4;"
+_LONG_LOOP = """
+    for (int turn = 0; turn < 70000 * (b & 1); ++turn) ++((volatile __global int*)x)[3];
+    c = x[3] - 70000 + 42;
+"""
 _PTX = """
     asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(a) : "l"((ulong)x));
     asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
@@ -46,6 +51,8 @@ _SUM_OF_GROUP = """
 """
 _DOT_PRODUCTS = ("cl_khr_integer_dot_product", "cl_arm_integer_dot_product_int8")
 _SUBGROUPS = ("cl_khr_subgroups", "cl_intel_subgroups")
+
+_log = logging.getLogger(__name__)
 
 
 class _Prober:
@@ -80,6 +87,8 @@ def probe(queue: cl.CommandQueue, compiler: Compiler, is_gpu: bool) -> Hardware:
         raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "it cannot build and run a kernel")
     if not prober.computes(_LONG):  # The embedded profile makes them optional.
         raise DriverError(ErrorStatus.DEVICE_UNAVAILABLE, "it has no 64-bit integers")
+    if not is_gpu and not prober.computes(_LONG_LOOP):  # Mesa's llvmpipe stops at 65,535 turns.
+        _log.warning("%s ends long loops early, so large layers can be wrong", device.name.strip())
     hardware = Hardware(
         is_gpu=is_gpu,
         compute_units=device.max_compute_units,

@@ -79,6 +79,15 @@ def test_a_device_without_long_integers_is_not_used(opencl_backend, monkeypatch)
         discovery.find_device()
 
 
+def test_a_driver_that_cuts_loops_short_is_announced(opencl_backend, monkeypatch, caplog):
+    device = opencl_backend.opencl
+    probes.probe(device.queue, device.compiler, is_gpu=False)
+    assert ("ends long loops early" in caplog.text) == ("llvmpipe" in device.name)
+    monkeypatch.setattr(probes, "_LONG_LOOP", probes._LONG_LOOP.replace("< 70000", "< 65535"))
+    probes.probe(device.queue, device.compiler, is_gpu=False)
+    assert "ends long loops early" in caplog.text
+
+
 def test_extensions_that_the_device_lists_are_used(opencl_backend):
     device = opencl_backend.opencl
     listed, found = set(device.queue.device.extensions.split()), device.hardware
