@@ -1,15 +1,20 @@
 """Placement by cost, on a stand-in GPU and with a stand-in for the CPU's clock."""
 
+from functools import partial
+
 import pytest
 
+import nndriver
 from nndriver.backend.contract import DeviceType, TuningLevel
 from nndriver.compiler import choice, cost
 from nndriver.engine.device import LocalDevice
 from nndriver.graph.validation import validate
 from nndriver.tools.tuning import tune_model
+from tests.formats.tflite.integer_lstms import integer_lstm
 from tests.support.backends import Picky
 from tests.support.messages import decode_model, encode_model
 from tests.support.models import I32, NONE, SAME, Builder, negation, noise
+from tests.support.nets import built
 
 
 class Gpu(Picky):
@@ -87,6 +92,14 @@ def test_light_work_between_the_cpu_s_operations_does_not_cross(cpu_times):
     assert strict.prepare(model).placement == ["gpu", "gpu", "cpu", "gpu", "cpu"]
     cannot = devices(Gpu(refuses={"RSQRT"}), Picky(refuses={"NEG"}))[0]
     assert cannot.prepare(model).placement == ["gpu", "gpu", "cpu", "gpu", "cpu"]
+
+
+def test_each_step_of_a_recurrence_counts_against_the_gpu():
+    def gpu_us(steps):
+        content, _ = built(partial(integer_lstm, outer=(1, steps)))
+        return cost.estimate(validate(nndriver.Model.from_tflite(content)), Gpu()).gpu_us
+
+    assert gpu_us(101) - gpu_us(1) >= 100 * cost.GPU_KERNEL_US
 
 
 def test_the_gpu_keeps_what_the_cpu_cannot_run_and_what_has_no_size(cpu_times):

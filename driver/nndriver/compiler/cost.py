@@ -94,8 +94,17 @@ def _kernels(nodes: list[Node]) -> float:
     counts = Counter(node.op for node in nodes)
     convolutions = max(counts["CONV_2D"], counts["DEPTHWISE_CONV_2D"])  # A pair fuses.
     sums = sum(isinstance(node.attributes, Reduce | Softmax | Norm) for node in nodes)
-    heavy = convolutions + sum(counts[op] for op in _PRODUCTS) + sums
+    heavy = convolutions + sum(counts[op] for op in _PRODUCTS) + sums + sum(map(_rounds, nodes))
     return max(heavy, (len(nodes) - counts["RESHAPE"]) / NODES_PER_KERNEL, 1)
+
+
+def _rounds(node: Node) -> int:
+    """Steps that wait for one another inside one kernel. Each is taken to cost as a kernel does."""
+    if node.late:
+        return 0
+    if node.op == "QUANTIZED_SEQUENCE_LSTM":
+        return node.outputs[0].size // max(node.outputs[1].size, 1)
+    return node.outputs[0].size if node.op == "NON_MAX_SUPPRESSION" else 0
 
 
 def _cpu_floor_us(node: Node) -> float:
