@@ -11,7 +11,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 import numpy as np
 
@@ -26,6 +28,9 @@ KERNEL_SETS = {
 }
 """LiteRT's resolver for each set of kernels, the plainest first."""
 
+# An output that a kernel leaves unwritten is then zeros, and the same in every run.
+_ZEROING_MALLOC = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
+
 
 class NoAnswer(Exception):
     """LiteRT refused the file, crashed on it or took too long."""
@@ -34,7 +39,9 @@ class NoAnswer(Exception):
 class LiteRTProcess:
     """A child that runs one file after another. One that dies is replaced at the next run."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_bytes: int | None = None) -> None:
+        """LiteRT may take `most_bytes` of memory, by default the limit `memory_bytes`."""
+        self._most_bytes = most_bytes or limits.active.memory_bytes
         self._child: tuple[BaseProcess, Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -62,7 +69,7 @@ class LiteRTProcess:
     def _call(
         self, content: Content, signature: str | None, inputs: Mapping[Any, Array], kernels: str
     ) -> dict[Any, Array]:
-        _, connection = self._child = self._child or _start()
+        _, connection = self._child = self._child or _start(self._most_bytes)
         file, seconds = _path_or_bytes(content), limits.active.run_seconds
         try:
             connection.send((file, signature, inputs, kernels))
@@ -84,15 +91,15 @@ def _path_or_bytes(content: Content) -> str | bytes:
     return content
 
 
-def _start() -> tuple[BaseProcess, Connection]:
+def _start(most_bytes: int) -> tuple[BaseProcess, Connection]:
     # A fork of a process that has imported LiteRT starts in milliseconds.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "ai_edge_litert.interpreter"])
     ours, theirs = context.Pipe()
     with theirs:
-        arguments = theirs, limits.active.memory_bytes
-        process = context.Process(target=_serve, args=arguments, daemon=True)
-        process.start()
+        process = context.Process(target=_serve, args=(theirs, most_bytes), daemon=True)
+        with patch.dict(os.environ, GLIBC_TUNABLES=_ZEROING_MALLOC):
+            process.start()
     return process, ours
 
 
@@ -101,6 +108,7 @@ def _serve(connection: Connection, most_bytes: int) -> None:
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    most_bytes += int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
     with suppress(ValueError):  # A lower limit is already in force.
         resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
     while True:
