@@ -130,7 +130,7 @@ def _matmul(out: Exporter, node: Node) -> Tensor:
     first, second, _ = node.inputs
     if first.dtype == np.int32:
         return _integer_matmul(out, first, second, node.output)
-    if first.dtype.itemsize == 1:  # Its int8 kernels assume a symmetric right side.
+    if second.dtype.itemsize == 1:  # Its int8 kernels assume a symmetric right side.
         first, second = out.real(first), out.real(second)
     result = out.op(
         "BATCH_MATMUL",

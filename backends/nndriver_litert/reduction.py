@@ -12,17 +12,12 @@ from nndriver.graph.ir import Node, Tensor
 from nndriver.operators.attributes import Detection, Reduce, Softmax
 from nndriver_litert.exporter import REAL, Exporter, Translator, Unsupported, ints
 
-_EMPTY_EXTREMES = {"REDUCE_MAX": -math.inf, "REDUCE_MIN": math.inf}
-"""LiteRT's own kernels give the largest finite number."""
-
 
 def _reduce(out: Exporter, node: Node) -> Tensor:
     data, axes, output = node.inputs[0], node.attributes_as(Reduce).axes, node.output
     sums = node.op in ("MEAN", "REDUCE_SUM")
     if not axes:
         return out.converted(data, output) if sums else data
-    if data.is_float and not data.size and node.op in _EMPTY_EXTREMES:
-        return replace(output, data=np.full(output.shape, _EMPTY_EXTREMES[node.op], output.dtype))
     data = out.real(data) if sums else data
     shape = tuple(1 if axis in axes else extent for axis, extent in enumerate(data.shape))
     name = "SUM" if node.op == "REDUCE_SUM" else node.op

@@ -48,6 +48,8 @@ def _summation(averages: bool) -> Body:
         count = math.prod(source.shape[axis] for axis in axes)
         total = decode(source, data).sum(axes).reshape(output.shape)
         if output.quantization is None:
+            if averages and not output.is_float:  # As in LiteRT, it is rounded towards zero.
+                return encode(output, (total - np.fmod(total, count)) // count)
             return encode(output, total / count if averages else total)
         plan = Summation.of(node, count, divisor=count if averages else 1)
         return encode(output, rescale(total >> plan.shift, plan.multiplier))

@@ -237,7 +237,12 @@ def _signature(
     def misfits(slots: Signature) -> list[int]:
         return [i for i, slot in enumerate(slots) if not _takes(slot, operands[i], operands[0])]
 
-    slots = min(candidates, key=lambda slots: len(misfits(slots)))
+    def guesses(slots: Signature) -> int:
+        """How many parameters need a rank that their operands are not yet known to have."""
+        pairs = zip(slots, operands, strict=True)
+        return sum(isinstance(s, Parameter) and bool(s.rank) and x.shape is None for s, x in pairs)
+
+    slots = min(candidates, key=lambda slots: (len(misfits(slots)), guesses(slots)))
     for position in misfits(slots):
         operand = operands[position]
         raise invalid(

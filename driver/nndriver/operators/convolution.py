@@ -109,15 +109,16 @@ def dense_shape(call: Call, units: int, depth: int) -> Shape:
     """The result of a fully connected layer, whose last data input is its bias."""
     shape = call.shape()
     require(len(shape) >= 2 or call.extended, "the input needs a rank of 2 or more")
+    is_empty = call.extended and shape[-1:] == (depth,) == (0,)
     require(
-        depth > 0 and math.prod(shape) % depth == 0,
+        is_empty or (depth > 0 and math.prod(shape) % depth == 0),
         f"an input of {shape_text(shape)} is not made of rows of {depth}, as the weights need",
     )
     _check_bias(call, units)
     if call.parameters["keep_dimensions"]:
         require(shape[-1:] == (depth,), f"the input's last dimension must be {depth}")
-    rows = shape[:-1] if call.parameters["keep_dimensions"] else (math.prod(shape) // depth,)
-    return (*rows, units)
+        return (*shape[:-1], units)
+    return math.prod(shape[:-1]) if is_empty else math.prod(shape) // depth, units
 
 
 def _infer_fully_connected(call: Call) -> Inferred:
@@ -176,7 +177,9 @@ def _infer_batch_matmul(call: Call) -> Inferred:
     other_depth, columns = second[:-3:-1] if options.transpose_second else second[-2:]
     pairs = zip(first[-3::-1], second[-3::-1], strict=False)
     require(
-        depth == other_depth > 0 and all(a == b or 1 in (a, b) for a, b in pairs),
+        depth == other_depth
+        and (depth or call.extended)
+        and all(a == b or 1 in (a, b) for a, b in pairs),
         f"{both} cannot be multiplied",
     )
     return Inferred(((*np.broadcast_shapes(first[:-2], second[:-2]), rows, columns),), options)
@@ -250,7 +253,7 @@ OPERATORS = (
             (*_MATRICES, flag("asymmetric_inputs")),
         ),
         types=uniform((*FLOATS, QI8, I32), 3),
-        extended_types=((F32, QI8, F32), (QI16, QI16, QI16)),
+        extended_types=((F32, QI8, F32), (QI16, QI16, QI16), (QI16, QI8, QI16)),
         max_rank=4,
         infer=_infer_batch_matmul,
     ),

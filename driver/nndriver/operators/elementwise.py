@@ -213,7 +213,7 @@ OPERATORS = (
     ),
     _binary("FLOOR_DIV", (), extended=(F32, I32, I64)),
     _binary("FLOOR_MOD", (), extended=(F32, I32, I64)),
-    _binary("TRUNCATE_DIV", (), extended=(I32,)),
+    _activated(_binary("TRUNCATE_DIV", (), extended=(I32,))),
     replace(_binary("ATAN2", (), extended=FLOATS), infer=infer_pairs),
     _binary("LOGICAL_AND", (BOOL8,)),
     _binary("LOGICAL_OR", (BOOL8,)),

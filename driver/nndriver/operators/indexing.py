@@ -87,9 +87,9 @@ def _infer_strided_slice(call: Call) -> Inferred:
             stop = None if marked("end", entry) else end[entry]
             taken = range(extent)[start : stop : strides[entry]]
             if parameters["offset"] and stop is not None:
-                taken = range(extent)[
-                    start : None if taken.start + stop < 0 else taken.start + stop : strides[entry]
-                ]
+                # An end before the first element does not count from the last.
+                stop += taken.start
+                taken = range(extent)[start : stop if stop >= 0 else -extent - 1 : strides[entry]]
             if marked("shrink_axis", entry):
                 require(
                     -extent <= (start or 0) < extent, f"index {start} is out of range for {extent}"
@@ -165,7 +165,7 @@ def _infer_gather_nd(call: Call) -> Inferred:
 
 def _infer_lookup(call: Call) -> Inferred:
     lookups, values = call.shape(), call.shape(-1)
-    require(values and values[0], "it has no values")
+    require(values and (values[0] or (call.extended and 0 in lookups)), "it has no values")
     shape = (*lookups, *values[1:])
     if len(call.outputs) == 1:
         return Inferred((shape,))
@@ -252,7 +252,10 @@ OPERATORS = (
         name="EMBEDDING_LOOKUP",
         signatures=((_LOOKUPS, Data("values")),),
         types=tuple((I32, kind, kind) for kind in WITH_INT32),
-        extended_types=((I32, QI8, F32), (I32, PER_CHANNEL, F32)),
+        extended_types=(
+            *((I32, kind, F32) for kind in (QI8, PER_CHANNEL)),
+            *((I32, kind, kind) for kind in EVERY_TENSOR),
+        ),
         check_quantization=keeps_quantization_in_hal,
         infer=_infer_lookup,
     ),
@@ -261,7 +264,7 @@ OPERATORS = (
         signatures=((_LOOKUPS, Data("keys", rank=1), Data("values")),),
         types=tuple((I32, I32, kind, kind, QU8) for kind in (F32, I32, QU8)),
         extended_types=tuple(
-            (I32, I32, kind, kind, OperandType.TENSOR_UINT8) for kind in (F32, I32, QU8)
+            (I32, I32, kind, kind, OperandType.TENSOR_UINT8) for kind in EVERY_TENSOR
         ),
         output_counts=(2,),
         check_quantization=lambda call: keeps_quantization_in_hal(

@@ -56,9 +56,8 @@ _FILTER_SIZE = (Parameter("filter_width", minimum=1), Parameter("filter_height",
 
 def _infer_pool(call: Call) -> Inferred:
     batch, *image, channels = call.shape()
-    window, positions = slide(
-        call, (call.parameters["filter_height"], call.parameters["filter_width"])
-    )
+    size = call.parameters["filter_height"], call.parameters["filter_width"]
+    window, positions = slide(call, size, is_pool=True)
     for axis in range(2):
         last_start = (positions[axis] - 1) * window.stride[axis] - window.before[axis]
         require(
@@ -113,7 +112,7 @@ def _reduction(
         name=name,
         signatures=((Data("input"), index_tensor("axes"), flag("keep_dimensions")),),
         extended_signatures=(
-            (Data("input"), index_tensor("axes", rank=0), flag("keep_dimensions")),
+            (Data("input"), index_tensor("axes", rank=None), flag("keep_dimensions")),
         ),
         types=uniform(kinds, 2),
         extended_types=uniform(extended, 2),
@@ -194,10 +193,10 @@ OPERATORS = (
         name="MEAN",
         signatures=((Data("input"), index_tensor("axes"), Parameter("keep_dimensions")),),
         extended_signatures=(
-            (Data("input"), index_tensor("axes", rank=0), Parameter("keep_dimensions")),
+            (Data("input"), index_tensor("axes", rank=None), Parameter("keep_dimensions")),
         ),
         types=uniform(FLOATS_AND_QUANT8, 2),
-        extended_types=((QI16, QI16),),
+        extended_types=uniform((QI16, I32, I64), 2),
         max_rank=4,
         check_quantization=keeps_quantization_in_hal,
         infer=_infer_mean,

@@ -147,7 +147,7 @@ def _infer_resize(call: Call, is_bilinear: bool) -> Inferred:
             else [parameters["height"], parameters["width"]]
         )
     require(
-        len(size) == 2 and min(height, width, *size) > 0,
+        len(size) == 2 and (min(height, width, *size) > 0 or (call.extended and min(size) == 0)),
         f"an image of {height} by {width} cannot be resized to {size}",
     )
     return Inferred(((batch, *size, depth),), options)

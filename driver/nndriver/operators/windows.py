@@ -18,7 +18,7 @@ DILATIONS = (
 )
 
 
-def slide(call: Call, size: Pair) -> tuple[Window, Pair]:
+def slide(call: Call, size: Pair, is_pool: bool = False) -> tuple[Window, Pair]:
     """The window over the first input, and the height and width of the result."""
     parameters = call.parameters
     _, height, width, _ = call.shape()
@@ -40,13 +40,16 @@ def slide(call: Call, size: Pair) -> tuple[Window, Pair]:
             head = tail = 0
         padded = head + extent + tail
         # LiteRT gives an empty image if the window overhangs by less than two strides.
+        # Past that it refuses a filter, and a pool that is too wide loses its height too.
         overhang = 2 * stride[axis] - 1 if call.extended else 0
+        is_far_past = reach > padded + overhang
         require(
-            reach <= padded + overhang,
+            not is_far_past or (is_pool and call.extended),
             f"a window of {reach} does not fit a padded extent of {padded}",
         )
         require(extent or (call.extended and reach > padded), "the image must not be empty")
         require(padded < 2**31, f"a padded extent of {padded} is too large")
         before.append(head)
         positions.append(max((padded - reach) // stride[axis] + 1, 0))
-    return Window(size, stride, dilation, (before[0], before[1])), (positions[0], positions[1])
+    window = Window(size, stride, dilation, (before[0], before[1]))
+    return window, (0, 0) if is_far_past else (positions[0], positions[1])

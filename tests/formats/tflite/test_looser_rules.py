@@ -6,7 +6,17 @@ import pytest
 import nndriver
 from tests.support.litert import run_litert
 from tests.support.models import refused
-from tests.support.nets import FLOAT, INT8, INT16, INT32, UINT8, VALID, built, check_against_litert
+from tests.support.nets import (
+    BOOL,
+    FLOAT,
+    INT8,
+    INT16,
+    INT32,
+    UINT8,
+    VALID,
+    built,
+    check_against_litert,
+)
 
 WIDE_PROBABILITIES = (np.int16, 2**-16, -(2**15))
 
@@ -33,6 +43,12 @@ def wide_softmax(kind):
     return lambda n: n.op("SOFTMAX", n.input((40, 11), kind), **options)
 
 
+def scalar_axis_in_branch(n):
+    body = n.subgraph(lambda b: b.op("SUM", b.input((2, 3)), b.input((), INT32), table="Reducer"))
+    inputs = n.input((1,), BOOL), n.input((2, 3)), n.input((), INT32, 1)
+    return n.op("IF", *inputs, to=FLOAT, table="If", thenSubgraphIndex=body, elseSubgraphIndex=body)
+
+
 CASES = {
     "reshape of nothing": reshaped((0, 2, 2), [0, -1]),
     "reshape of nothing, with a rest": reshaped((3, 0, 5), [-1, 2, 0]),
@@ -50,6 +66,8 @@ CASES = {
     "sum of an integer scalar, on other axes": reduced("SUM", (), [-1, 3], INT32),
     "max pool past the image": pooled("MAX_POOL_2D", (1, 1, 4, 3), 2, 2),
     "average pool well past the image": pooled("AVERAGE_POOL_2D", (1, 4, 1, 3), 4, 2, INT8),
+    "pool two strides past the image": pooled("MAX_POOL_2D", (1, 1, 6, 3), 3, 1),
+    "pool two strides past the width": pooled("MAX_POOL_2D", (1, 6, 1, 3), 3, 1),
     "pool of an empty image": lambda n: n.pool("MAX_POOL_2D", n.input((1, 0, 4, 3)), (3, 3)),
     "convolution past the image": lambda n: n.conv(
         n.input((1, 2, 5, 3)), (4, 3, 3, 3), padding=VALID
@@ -60,6 +78,24 @@ CASES = {
     "sum after a pool past the image": lambda n: n.op(
         "SUM", pooled("MAX_POOL_2D", (1, 1, 4, 3), 2, 2)(n), [1, 2], table="Reducer"
     ),
+    "largest of nothing": reduced("REDUCE_MAX", (2, 0), [1]),
+    "least of nothing": reduced("REDUCE_MIN", (0, 3), [0]),
+    "product of nothing": lambda n: n.op(
+        "BATCH_MATMUL", n.input((2, 3, 0)), n.input((2, 0, 4)), table="BatchMatMul"
+    ),
+    "dense layer on nothing": lambda n: n.op(
+        "FULLY_CONNECTED", n.input((2, 3, 0)), np.zeros((4, 0)), None, table="FullyConnected"
+    ),
+    "resize to nothing": lambda n: n.op(
+        "RESIZE_NEAREST_NEIGHBOR", n.input((1, 0, 4, 2)), [0, 8], table="ResizeNearestNeighbor"
+    ),
+    **{
+        f"softmax with a beta of {beta}": lambda n, beta=beta: n.op(
+            "SOFTMAX", n.input((3, 5)), table="Softmax", beta=beta
+        )
+        for beta in (0.0, -2.0)
+    },
+    "a scalar axis that a branch is given": scalar_axis_in_branch,
     "nearest with both flags": nearest([7, 3]),
     "nearest with both flags, to one row": nearest([1, 9], UINT8),
     "int8 softmax to int16": wide_softmax(INT8),
@@ -92,6 +128,15 @@ def test_an_int16_zero_point_at_an_input_is_left_to_litert():
         nndriver.open("reference,litert"), lambda n: n.op("RESHAPE", n.input((2, 3), kind), [6])
     )
     assert (prepared.placement, prepared.inputs[0].zero_point) == (["litert"], 100)
+
+
+def test_zero_points_by_channel_at_an_input_are_left_to_litert():
+    kind = (np.uint8, [0.1, 0.2, 0.3], 7)
+    prepared, _ = check_against_litert(
+        nndriver.open("reference,litert"),
+        lambda n: n.op("DEQUANTIZE", n.input((3, 4), kind), to=FLOAT),
+    )
+    assert prepared.placement == ["litert"]
 
 
 @pytest.mark.parametrize(

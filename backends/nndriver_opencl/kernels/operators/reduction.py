@@ -108,6 +108,9 @@ def _extreme(name: str) -> Callable[[Node], Fold]:
 def _summation(averages: bool) -> Callable[[Node], Fold]:
     def fold(node: Node) -> Fold:
         output, count = node.output, term_count(node)
+        if averages and output.quantization is None and not output.is_float:
+            finish = f"({value_type(output)})(a / {count})"
+            return Fold("long", "0", "x", "(long)((ulong)a + (ulong)b)", finish)
         if output.quantization is None:
             finish = f"a / {float_literal(count)}" if averages else "a"
             return Fold(value_type(output), "0", "x", wrapping(output, "a", "+", "b"), finish)

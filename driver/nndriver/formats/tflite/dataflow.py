@@ -28,7 +28,11 @@ def computed_from_inputs(subgraph: Any, through: Callable[[Any], bool] = bool) -
     return reached
 
 
-def has_folded_output(subgraph: Any) -> bool:
-    """Whether an operator computes one of the subgraph's outputs from constants alone."""
+def has_folded_output(subgraph: Any, through: Callable[[Any], bool] = bool) -> bool:
+    """Whether an operator computes one of the subgraph's outputs from constants alone.
+
+    The results of the operators that `through` rejects count as constants.
+    """
     written = {index for each in subgraph.operators or () for index in integers(each.outputs)}
-    return not written.intersection(integers(subgraph.outputs)) <= computed_from_inputs(subgraph)
+    varying = computed_from_inputs(subgraph, through)
+    return not written.intersection(integers(subgraph.outputs)) <= varying

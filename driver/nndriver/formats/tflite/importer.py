@@ -1,19 +1,23 @@
 """Turns the subgraphs of a .tflite file into the HAL's, with variables as inputs and outputs."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any
 
 from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.composites import Composites
 from nndriver.formats.tflite.converters import CONVERTERS
 from nndriver.formats.tflite.dataflow import check_order, has_folded_output
+from nndriver.formats.tflite.misread import litert_misreads
 from nndriver.formats.tflite.narrow import is_narrow
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.formats.tflite.scope import Scope, SourceOperator, options_of
 from nndriver.formats.tflite.tensor_lists import emit_row_update, find_row_updates
+from nndriver.formats.tflite.versions import NEWER
 from nndriver.formats.tflite.weight_only import (
     emit_weight_only,
     only_read_as_weights,
@@ -50,7 +54,8 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
         check_order(each)
     names = file.operator_names()
     tensors = (tensor for each in file.root.subgraphs for tensor in each.tensors or ())
-    is_stateful = "VAR_HANDLE" in names or any(tensor.isVariable for tensor in tensors)
+    is_stateful = any(name.startswith("VAR_HANDLE") for name in names)
+    is_stateful |= any(tensor.isVariable for tensor in tensors)
     # LiteRT would keep the state itself.
     can_run_whole = not is_stateful
     try:
@@ -60,7 +65,7 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
         if not can_run_whole or "custom:TFLite_Detection_PostProcess" in names:
             return imported
         # XNNPACK and LiteRT's IF can leave such an output unwritten. Taken apart, it is a constant.
-        if any(map(has_folded_output, file.root.subgraphs)):
+        if any(map(has_folded_output, file.root.subgraphs)) or _returns_shape(file, subgraph):
             return imported
         whole = _whole_file(file, subgraph, input_shapes, "it is the whole file")
         return replace(imported, whole_file=_typed_like(imported.main, whole))
@@ -85,6 +90,17 @@ def _describe(file: TfliteFile, index: int) -> tuple[Extent, list[int]]:
     return Extent(len(subgraph.operators or ()), len(subgraph.tensors or ())), calls
 
 
+def _returns_shape(file: TfliteFile, main: int) -> bool:
+    """Whether a callee's output comes from shapes alone, which LiteRT folds like a constant."""
+
+    def reads_values(operator: Any) -> bool:
+        return file.operator_name(operator) not in ("SHAPE", "RANK")
+
+    entries = {main, *(each.subgraph for each in file.signatures.values())}
+    callees = (each for index, each in enumerate(file.root.subgraphs) if index not in entries)
+    return any(has_folded_output(each, reads_values) for each in callees)
+
+
 def _declare_inputs(scope: Scope, shapes: Sequence[Shape] | None) -> list[int]:
     tensors = integers(scope.source.inputs)
     require(shapes is None or len(shapes) == len(tensors), "there must be one shape for each input")
@@ -101,10 +117,23 @@ def _declare_inputs(scope: Scope, shapes: Sequence[Shape] | None) -> list[int]:
     return inputs
 
 
+class _Boundary(Scope):
+    """Only LiteRT computes on these tensors, so a quantization that the model lacks is left out."""
+
+    def tensor(self, index: int) -> Any:
+        tensor = super().tensor(index)
+        try:
+            self.file.computed(tensor)
+        except NotModelled:
+            tensor = copy.copy(tensor)
+            tensor.quantization = None
+        return tensor
+
+
 def _whole_file(
     file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] | None, reason: str
 ) -> Subgraph:
-    scope = Scope(file, subgraph, SubgraphBuilder(), SubgraphBuilder())
+    scope = _Boundary(file, subgraph, SubgraphBuilder(), SubgraphBuilder())
     inputs = _declare_inputs(scope, input_shapes)
     outputs = [scope.write(index) for index in integers(scope.source.outputs)]
     choice = scope.builder.ints(subgraph) if subgraph else []
@@ -175,6 +204,8 @@ class _Importer:
             source = SourceOperator(scope, table)
             result = next(iter(source.output_tensors), -1)
             with located(f"operator {position} ({source.name!r})"):
+                if litert_misreads(source):
+                    self._file.runs_alike_in_litert = False
                 if result in slices or (widens_constant(source) and result in weights()):
                     scope.postponed[result] = source
                 elif not (emit_row_update(source, updates.get(result)) or emit_weight_only(source)):
@@ -185,7 +216,8 @@ class _Importer:
 
     def _convert(self, source: SourceOperator) -> None:
         if source.name not in CONVERTERS:
-            emit_opaque(source, "nndriver does not model this operator")
+            what = "this version of the operator" if NEWER in source.name else "this operator"
+            emit_opaque(source, f"nndriver does not model {what}")
             return
         # Weights of a type that the model lacks can still be widened at once.
         fallbacks = [widen_constant] if widens_constant(source) else []

@@ -15,6 +15,7 @@ from nndriver.budget import Charge
 from nndriver.errors import invalid, require
 from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.sparse import densify
+from nndriver.formats.tflite.versions import versioned_name
 from nndriver.model.content import Content
 from nndriver.model.structure import check_size
 from nndriver.model.subgraph import ChannelQuantization, Operand, bytes_of
@@ -136,7 +137,7 @@ class TfliteFile:
         self.charge = Charge()
         """For what is imported or copied from the content, and not for the content itself."""
         self.runs_alike_in_litert = True
-        """False once the importer has met weights that LiteRT would read differently."""
+        """False once the importer has met something that LiteRT would read differently."""
         self._constants: dict[int, Operand] = {}
         self._names: dict[int, str] = {}
         require(
@@ -171,7 +172,9 @@ class TfliteFile:
 
     def operator_name(self, operator: Any) -> str:
         if (name := self._names.get(operator.opcodeIndex)) is None:
-            name = self._names[operator.opcodeIndex] = operator_name(self.root, operator)
+            version = self.root.operatorCodes[operator.opcodeIndex].version
+            name = versioned_name(operator_name(self.root, operator), version)
+            self._names[operator.opcodeIndex] = name
         return name
 
     def operator_names(self) -> set[str]:

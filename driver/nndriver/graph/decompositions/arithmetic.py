@@ -10,6 +10,7 @@ from nndriver.graph.builder import NodeBuilder, constant
 from nndriver.graph.decompositions.registry import decomposes, falls_back
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import SOFTMAX_FRACTION_BITS, softmax_table
+from nndriver.model.types import Shape
 from nndriver.operators.attributes import (
     Coefficient,
     LocalResponse,
@@ -187,9 +188,38 @@ def _local_response(build: NodeBuilder, node: Node) -> Tensor:
     )
 
 
-@decomposes("MEAN", into=[], when=lambda node: not node.inputs[0].size)
+def _reads_nothing(node: Node) -> bool:
+    return not node.inputs[0].size
+
+
+def _filled(like: Tensor, shape: Shape, value: float) -> Tensor:
+    return replace(like, shape=shape, data=np.broadcast_to(np.array(value, like.dtype), shape))
+
+
+@decomposes("MEAN", into=[], when=_reads_nothing)
 def _mean_of_nothing(build: NodeBuilder, node: Node) -> Tensor:
     """As in LiteRT, it is NaN, or a stored 0 in a type that has no NaN."""
-    result = node.output
-    value = np.array(np.nan if result.is_float else 0, result.dtype)
-    return replace(result, data=np.broadcast_to(value, result.shape))
+    return _filled(node.output, node.output.shape, np.nan if node.output.is_float else 0)
+
+
+@decomposes(
+    "REDUCE_MAX", "REDUCE_MIN", into=[], when=lambda n: _reads_nothing(n) and n.output.is_float
+)
+def _extreme_of_nothing(build: NodeBuilder, node: Node) -> Tensor:
+    """As in LiteRT, it is finite."""
+    largest = float(np.finfo(node.output.dtype).max)
+    return _filled(node.output, node.output.shape, -largest if "MAX" in node.op else largest)
+
+
+@decomposes("BATCH_MATMUL", into=[], when=lambda node: not node.late and _reads_nothing(node))
+def _product_of_nothing(build: NodeBuilder, node: Node) -> Tensor:
+    return _filled(node.output, node.output.shape, node.output.zero_point)
+
+
+@decomposes("FULLY_CONNECTED", into=["FULLY_CONNECTED"], when=_reads_nothing)
+def _layer_on_nothing(build: NodeBuilder, node: Node) -> Tensor:
+    """Rows of one zero leave the bias, as rows of nothing do."""
+    (data, weights, bias), units = node.inputs, node.output.shape[-1]
+    rows = node.output.size // units
+    factors = [_filled(x, (n, 1), x.zero_point) for x, n in ((data, rows), (weights, units))]
+    return build.add(node.op, [*factors, bias], node.output, (rows, units), node.attributes)

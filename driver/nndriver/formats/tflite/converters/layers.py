@@ -9,8 +9,10 @@ from nndriver.formats.tflite.converters.registry import (
     check_standard_quantization,
     converts,
 )
+from nndriver.formats.tflite.converters.retyping import computed
 from nndriver.formats.tflite.reader import NotModelled
 from nndriver.formats.tflite.scope import SourceOperator
+from nndriver.operators.declaration import I32, QI8
 from nndriver.operators.windows import SAME, VALID
 
 _PADDING_SCHEMES = {schema.Padding.SAME: SAME, schema.Padding.VALID: VALID}
@@ -60,7 +62,11 @@ def _fully_connected(source: SourceOperator) -> None:
 def _batch_matmul(source: SourceOperator) -> None:
     options = source.options("BatchMatMul")
     flags = source.builder.flags(options.adjX, options.adjY, options.asymmetricQuantizeInputs)
-    source.emit(source.name, source.inputs(2) + flags)
+    factors, results = source.inputs(2), source.outputs()
+    is_symmetric = (x.type is QI8 and not x.zero_point for x in map(source.operand, factors))
+    if all(is_symmetric) and source.operand(results[0]).type is I32:  # The sums are the result.
+        factors = [computed(source.builder, "CAST", [each], I32) for each in factors]
+    source.builder.emit(source.name, factors + flags, results)
 
 
 @converts("AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D")

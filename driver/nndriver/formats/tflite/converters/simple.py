@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from nndriver.formats.tflite import schema
+from nndriver.formats.tflite.converters import retyping
 from nndriver.formats.tflite.converters.registry import activation, converts, without_activation
 from nndriver.formats.tflite.reader import NotModelled, integers
 from nndriver.formats.tflite.scope import SourceOperator
 from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Lifetime, OperandType
+from nndriver.operators.declaration import F32, I32
 from nndriver.operators.elementwise import COMPARISONS
 from nndriver.operators.randomized import DENSE, SPARSE
 from nndriver.operators.scattering import UNSORTED_SEGMENTS
@@ -30,7 +32,7 @@ _SAME_NAME = (
         "NEG",
         "ROUND",
     ),
-    *("RELU", "RELU6", "RELU_0_TO_1", "RSQRT", "SIN", "SQRT", "SQUARE", "TANH", "QUANTIZE"),
+    *("RELU", "RELU6", "RELU_0_TO_1", "RSQRT", "SIN", "SQRT", "SQUARE", "TANH"),
     *(
         "ADD_N",
         "FLOOR_DIV",
@@ -43,7 +45,7 @@ _SAME_NAME = (
     ),
     *("LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR"),
     *("BROADCAST_TO", "EXPAND_DIMS", "FILL", "PAD", "RANK", "SHAPE", "TILE", "TRANSPOSE"),
-    *("EMBEDDING_LOOKUP", "GATHER_ND", "HASHTABLE_LOOKUP", "SLICE", "SPLIT_V", "TOPK_V2"),
+    *("HASHTABLE_LOOKUP", "SLICE", "SPLIT_V"),
     "SPACE_TO_BATCH_ND",
     *("ATAN2", "SIGN", "ZEROS_LIKE", "RFFT2D", *COMPLEX_PARTS),
     *("NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"),
@@ -72,11 +74,20 @@ def _same_operands(source: SourceOperator) -> None:
 @converts("ADD", "SUB", "MUL", "DIV")
 def _arithmetic(source: SourceOperator) -> None:
     options, inputs = source.options(source.name.title()), source.inputs(2)
-    if source.name == "DIV" and source.operand(inputs[0]).type is OperandType.TENSOR_INT32:
-        without_activation(options)
-        source.emit("TRUNCATE_DIV", inputs)  # The HAL's DIV floors.
-    else:
-        source.emit(source.name, inputs + source.builder.ints(activation(options)))
+    # The HAL's DIV floors.
+    truncates = source.name == "DIV" and source.operand(inputs[0]).type is I32
+    kind = "TRUNCATE_DIV" if truncates else source.name
+    source.emit(kind, inputs + source.builder.ints(activation(options)))
+
+
+@converts("QUANTIZE")
+def _quantize(source: SourceOperator) -> None:
+    (data,), (result,) = source.inputs(1), source.outputs()
+    given, wanted = source.operand(data), source.operand(result)
+    if wanted.type is I32 and given.type.is_quantized and not given.channels:
+        return retyping.requantize_to_int32(source, data, result)
+    real = retyping.dequantized_int32(source, data) if given.type is I32 else data
+    source.builder.emit("QUANTIZE", [real], [result])
 
 
 @converts("ELU", "LEAKY_RELU")
@@ -111,12 +122,25 @@ def _running_sum(source: SourceOperator) -> None:
 
 @converts("SOFTMAX")
 def _softmax(source: SourceOperator) -> None:
-    _with(source, source.builder.floats(source.options("Softmax").beta))
+    (data,), builder, beta = source.inputs(1), source.builder, source.options("Softmax").beta
+    if beta <= 0:  # The HAL's is positive.
+        factors = [data, builder.constant(F32, beta)]
+        data, beta = retyping.computed(builder, "MUL", factors + builder.ints(0), F32), 1
+    source.emit("SOFTMAX", [data, *builder.floats(beta)])
 
 
 @converts("LOG_SOFTMAX")
 def _log_softmax(source: SourceOperator) -> None:
-    _with(source, source.builder.floats(1) + source.builder.ints(-1))
+    (data,), (result,), builder = source.inputs(1), source.outputs(), source.builder
+    parameters = builder.floats(1) + builder.ints(-1)
+    if source.operand(data).default_shape:
+        return builder.emit(source.name, [data, *parameters], [result])
+    # A scalar becomes a row of one. LiteRT takes it too, but may crash on it.
+    source.scope.file.runs_alike_in_litert = False
+    row, logarithms = (builder.like(source.operand(each)) for each in (data, result))
+    builder.emit("EXPAND_DIMS", [data, *builder.ints(0)], [row])
+    builder.emit(source.name, [row, *parameters], [logarithms])
+    builder.emit("SQUEEZE", [logarithms, builder.constant(I32, [0])], [result])
 
 
 @converts("L2_NORMALIZATION")
@@ -194,7 +218,34 @@ def _strided_slice(source: SourceOperator) -> None:
 def _gather(source: SourceOperator) -> None:
     options, (data, indexes) = source.options("Gather"), source.inputs(2)
     axis, batch_axes = source.builder.ints(options.axis, options.batchDims)
-    source.emit("GATHER", [data, axis, indexes, batch_axes])
+    source.emit("GATHER", [data, axis, retyping.wide_indexes(source.builder, indexes), batch_axes])
+
+
+@converts("GATHER_ND")
+def _gather_nd(source: SourceOperator) -> None:
+    data, indexes = source.inputs(2)
+    source.emit("GATHER_ND", [data, retyping.wide_indexes(source.builder, indexes)])
+
+
+@converts("EMBEDDING_LOOKUP")
+def _lookup(source: SourceOperator) -> None:
+    try:
+        with source.builder.attempt():
+            _with(source, [])
+    except NotModelled:
+        indexes = source.scope.read(source.input_tensors[0])
+        source.emit(source.name, [indexes, retyping.float_table(source, 1)])
+
+
+@converts("TOPK_V2")
+def _top(source: SourceOperator) -> None:
+    (data, count), (values, indexes), builder = source.inputs(2), source.outputs(), source.builder
+    inputs, wanted = [data, retyping.wide_indexes(builder, count)], source.operand(indexes)
+    if wanted.type is not OperandType.TENSOR_INT16:
+        return builder.emit("TOPK_V2", inputs, [values, indexes])
+    wide = builder.like(replace(wanted, type=I32))
+    builder.emit("TOPK_V2", inputs, [values, wide])
+    builder.emit("CAST", [wide], [indexes])
 
 
 @converts("LSH_PROJECTION")

@@ -1,0 +1,71 @@
+"""Files that LiteRT gets wrong give the formula's answer, also on `litert`."""
+
+import numpy as np
+import pytest
+
+import nndriver
+from tests.support.models import noise
+from tests.support.nets import FLOAT, INT32, INT64, built
+
+PLAIN_INT8 = (np.int8, 0, 0)
+TABLE = noise((3, 2, 2)).astype(np.float16)
+
+
+def sliced(begin, end, stride, **options):
+    def build(n):
+        data = n.input((5,), INT32, range(5))
+        return n.op(
+            "STRIDED_SLICE", data, [begin], [end], [stride], table="StridedSlice", **options
+        )
+
+    return build
+
+
+def quantized(name, first, second, to):
+    def build(n):
+        inputs = (n.input((1,), (np.int8, scale, 0), [value]) for value, scale in (first, second))
+        return n.binary(name, *inputs, to=(np.int8, to, 0))
+
+    return build
+
+
+def rank_in_branch(n):
+    body = n.subgraph(lambda inner: inner.op("RANK", inner.input((2, 3)), to=INT32))
+    inputs = n.input((1,), (np.bool_, 0, 0)), n.input((2, 3))
+    return n.op("IF", *inputs, to=INT32, table="If", thenSubgraphIndex=body, elseSubgraphIndex=body)
+
+
+CASES = {
+    "int64 permutation": (
+        lambda n: n.op("TRANSPOSE", n.input((1, 2), INT32, [3, 4]), n.constant([0, 1], INT64)),
+        [[3, 4]],
+    ),
+    "transposed scalar": (lambda n: n.op("TRANSPOSE", n.input((), INT32, 7), np.int32([])), 7),
+    "offset past the end": (sliced(3, 4, 1, offset=True), [3, 4]),
+    "offset before the start": (sliced(0, -1, 1, offset=True), []),
+    "shrunk backwards": (sliced(3, 0, -1, shrinkAxisMask=1), 3),
+    "unequal scales": (quantized("MAXIMUM", (10, 1.0), (20, 0.25), 1.0), [10]),
+    "tiny quotient": (quantized("DIV", (-17, 0.0078), (-2, 5.57), 0.049), [0]),
+    "plain bytes": (lambda n: n.binary("MUL", x := n.input((1,), PLAIN_INT8, [-3]), x), [9]),
+    "log softmax of a scalar": (lambda n: n.op("LOG_SOFTMAX", n.input(())), 0),
+    "rank in a branch": (rank_in_branch, 2),
+    "float16 table": (
+        lambda n: n.op(
+            "EMBEDDING_LOOKUP",
+            n.input((1,), INT32, [2]),
+            n.constant(TABLE, (np.float16, 0, 0)),
+            to=FLOAT,
+        ),
+        TABLE[2:].tolist(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("compute", ["reference", "litert"])
+def test_the_answer(compute, name):
+    build, wanted = CASES[name]
+    content, inputs = built(build)
+    model = nndriver.Model.from_tflite(content)
+    assert model.whole_file is None
+    assert nndriver.open(compute).prepare(model).execute(inputs)[0].tolist() == wanted
