@@ -1,10 +1,12 @@
 """Elementwise nodes as LiteRT operators."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from nndriver.graph.builder import constant
+from nndriver.graph.int16_tables import function_table
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import stored_bounds
 from nndriver.model.types import Shape
@@ -112,6 +114,48 @@ def _squashing(out: Exporter, node: Node) -> Tensor:
     return _same_name(out, node)
 
 
+def _power(out: Exporter, node: Node) -> Tensor:
+    """Integers are squared bit by bit, as LiteRT's kernel neither wraps nor takes a negative."""
+    if node.output.is_float:
+        return _same_name(out, node)
+    ((base, exponent), shape), flags = _aligned(out, node), constant(False, bool)
+    known = None if exponent.data is None else exponent.data.astype(np.uint32)
+    product, square = ints(1), base
+    for bit in range(31 if known is None else min(int(known.max(initial=1)).bit_length(), 31)):
+        higher = out.op("FLOOR_DIV", [exponent, ints(2**bit)], exponent)
+        digit = out.op("FLOOR_MOD", [higher, ints(2)], exponent)
+        is_set = out.op("EQUAL", [digit, ints(1)], flags, exponent.shape)
+        factor = out.op("SELECT_V2", [is_set, square, ints(1)], base, shape)
+        product = out.op("MUL", [product, factor], base, shape, "Mul")
+        square = out.op("MUL", [square, square], base, None, "Mul")
+    is_negative = out.op("LESS", [exponent, ints(0)], flags, exponent.shape)
+    shrinks = out.op("NOT_EQUAL", [out.op("ABS", [base], base), ints(1)], flags, base.shape)
+    vanishes = out.op("LOGICAL_AND", [is_negative, shrinks], flags, shape)
+    return out.op("SELECT_V2", [vanishes, ints(0), product], node.output, shape)
+
+
+def _of_positives(out: Exporter, node: Node) -> Tensor:
+    """A quantized result for a negative input is that for 0, and not made from a NaN."""
+    data = out.real(node.inputs[0])
+    data = out.op("RELU", [data], data) if node.output.quantization else data
+    return out.converted(out.op(node.op, [data], data), node.output)
+
+
+def _with_int16_table(otherwise: Translator) -> Translator:
+    """LiteRT's own kernels for these fail or wrap on some inputs."""
+
+    def translator(out: Exporter, node: Node) -> Tensor | list[Tensor]:
+        output, flat = node.output, (node.output.size,)
+        if output.dtype != np.int16:
+            return otherwise(out, node)
+        codes = out.op("CAST", [out.reshape(node.inputs[0], flat)], ints(0), flat)
+        rows = out.op("ADD", [codes, ints(2**15)], codes, flat, "Add")
+        table = replace(output, shape=(2**16,), data=function_table(node))
+        return out.op("GATHER", [table, rows], output, flat, "Gather")
+
+    return translator
+
+
 def _with_coefficient(out: Exporter, node: Node) -> Tensor:
     value = node.attributes_as(Coefficient).value
     if node.op == "GELU":
@@ -172,9 +216,9 @@ def _dequantize(out: Exporter, node: Node) -> Tensor:
 TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(
         (
-            *("ABS", "CEIL", "COS", "EXP", "FLOOR", "HARD_SWISH", "LOG", "NEG", "ROUND"),
-            *("SIN", "SQRT", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR"),
-            *("FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "POW", "SQUARED_DIFFERENCE"),
+            *("ABS", "CEIL", "COS", "EXP", "FLOOR", "HARD_SWISH", "NEG", "ROUND"),
+            *("SIN", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR"),
+            *("FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"),
         ),
         _same_name,
     ),
@@ -186,9 +230,12 @@ TRANSLATORS: dict[str, Translator] = {
     "TRUNCATE_DIV": lambda out, node: _in_float(out, node, "DIV"),
     "PRELU": _prelu,
     "RSQRT": _rsqrt,
+    "POW": _power,
+    **dict.fromkeys(("LOG", "SQRT"), _of_positives),
     "CLAMP": _clamp,
     "SELECT": _select,
     "CAST": _cast,
     "QUANTIZE": lambda out, node: out.converted(node.inputs[0], node.output),
     "DEQUANTIZE": _dequantize,
 }
+TRANSLATORS |= {op: _with_int16_table(TRANSLATORS[op]) for op in ("EXP", "LOG", "RSQRT", "GELU")}

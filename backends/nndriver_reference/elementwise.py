@@ -6,9 +6,15 @@ from collections.abc import Callable
 import numpy as np
 
 from nndriver.backend.contract import DIVISION_BY_ZERO, illegal_value
-from nndriver.graph.int16_tables import squashing_table
+from nndriver.graph.int16_tables import INTERPOLATED, function_table
 from nndriver.graph.ir import Node
-from nndriver.graph.quantized import Addition, Multiplier, SquaredDifference, stored_bounds
+from nndriver.graph.quantized import (
+    Addition,
+    Multiplier,
+    Quotient,
+    SquaredDifference,
+    stored_bounds,
+)
 from nndriver.model.types import Array
 from nndriver.operators.attributes import Cast, Clamp, Coefficient
 from nndriver_reference.codecs import (
@@ -90,9 +96,17 @@ def prelu(node: Node, data: Array, alpha: Array) -> Array:
     return encode(node.output, np.where(decode(source, data) >= 0, positive, negative))
 
 
-def _divide(dividend: Array, divisor: Array) -> Array:
-    """Integers floor, and give 0 for a divisor of 0, as Android's do."""
-    return dividend / divisor if dividend.dtype.kind == "f" else dividend // divisor
+def divide(node: Node, *stored: Array) -> Array:
+    """Plain integers floor, and give 0 for a divisor of 0, as Android's do."""
+    output = node.output
+    if output.dtype != np.int16:
+        dividend, divisor = map(decode_real, node.inputs, stored)
+        is_real = dividend.dtype.kind == "f"
+        return encode_real(output, dividend / divisor if is_real else dividend // divisor)
+    plan, (dividend, divisor) = Quotient.of(node), map(decode, node.inputs, stored)
+    weighted = dividend * np.sign(divisor) * plan.weight
+    steps = divide_half_away(weighted, np.maximum(np.abs(divisor), 1) << plan.shift)
+    return encode(output, np.where(divisor == 0, dividend * 2**15, steps))
 
 
 def clamp(node: Node, data: Array) -> Array:
@@ -111,13 +125,28 @@ def quantize(node: Node, data: Array) -> Array:
     return encode(output, round_half_away(data.astype(np.float32) / np.float32(output.scale)))
 
 
-def _squashing(function: Callable[[Array], Array]) -> Body:
-    def body(node: Node, data: Array) -> Array:
+def _with_int16_table(otherwise: Body) -> Body:
+    def body(node: Node, data: Array) -> Array | list[Array]:
         if data.dtype == np.int16:
-            return np.asarray(squashing_table(node)[data.astype(np.int32) + 2**15])
-        return encode_real(node.output, function(decode_real(node.inputs[0], data)))
+            return np.asarray(function_table(node)[data.astype(np.int32) + 2**15])
+        return otherwise(node, data)
 
     return body
+
+
+def logarithm(node: Node, data: Array) -> Array:
+    """A quantized type has no NaN, and gives its lowest value instead, as in LiteRT."""
+    real = decode_real(node.inputs[0], data)
+    return encode_real(node.output, np.log(real if node.output.is_float else np.maximum(real, 0)))
+
+
+def power(node: Node, *stored: Array) -> Array:
+    """Integers wrap, and a negative exponent gives the result rounded towards zero."""
+    base, exponent = map(decode, node.inputs, stored)
+    if node.output.is_float:
+        return encode(node.output, np.power(base, exponent))
+    vanishes = (exponent < 0) & (np.abs(base) != 1)
+    return encode(node.output, np.where(vanishes, 0, np.power(base, np.abs(exponent))))
 
 
 def _with_coefficient(function: Callable[[Array, float], Array]) -> Body:
@@ -170,10 +199,10 @@ BODIES: dict[str, Body] = {
     "SATURATING_ADD": _additive(np.add, saturates=True),
     "SATURATING_SUB": _additive(np.subtract, saturates=True),
     "MUL": multiply,
-    "DIV": _on_reals(_divide),
+    "DIV": divide,
     "MAXIMUM": _selective(np.maximum),
     "MINIMUM": _selective(np.minimum),
-    "POW": _on_reals(np.power),
+    "POW": power,
     "PRELU": prelu,
     "NEG": _on_reals(np.negative),
     "SIGN": _on_reals(np.sign),
@@ -181,11 +210,11 @@ BODIES: dict[str, Body] = {
     "STABLEHLO_AND": _on_reals(np.bitwise_and),
     "STABLEHLO_SHIFT_LEFT": _on_reals(np.left_shift),
     "RSQRT": _on_reals(lambda x: 1 / np.sqrt(x)),
-    "LOGISTIC": _squashing(lambda x: 1 / (1 + np.exp(-x))),
-    "TANH": _squashing(np.tanh),
+    "LOGISTIC": _on_reals(lambda x: 1 / (1 + np.exp(-x))),
+    "TANH": _on_reals(np.tanh),
     "ABS": _on_reals(np.abs),
     "EXP": _on_reals(np.exp),
-    "LOG": _on_reals(np.log),
+    "LOG": logarithm,
     "SQRT": _on_reals(np.sqrt),
     "SIN": _on_reals(np.sin),
     "COS": _on_reals(np.cos),
@@ -215,3 +244,4 @@ BODIES: dict[str, Body] = {
     "QUANTIZE": quantize,
     "DEQUANTIZE": _on_reals(lambda x: x),
 }
+BODIES |= {op: _with_int16_table(BODIES[op]) for op in INTERPOLATED}

@@ -26,6 +26,7 @@ LAYERS = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED BATCH_MATMUL"
 COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
 LSTMS = "LSTM UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM"
 RECURRENT = f"{LSTMS} RNN UNIDIRECTIONAL_SEQUENCE_RNN BIDIRECTIONAL_SEQUENCE_RNN SVDF"
+_CURVES = {"EXP": np.exp, "LOG": np.log, "RSQRT": lambda x: x**-0.5, "GELU": np.abs}
 
 
 def departs(operators, judge):
@@ -130,6 +131,18 @@ def sums_nothing(step):
     return not step.inputs[0].value.size
 
 
+@departs(COMPARISONS, judges.in_float)
+def compares_stored_values(step):
+    """LiteRT ignores the scales of int16 operands."""
+    return step.inputs[0].kind.type == "INT16" and has_unequal_scales(step)
+
+
+@departs("PRELU", judges.in_float)
+def has_wide_slopes(step):
+    """LiteRT reads int16 slopes as int8."""
+    return _weights(step).type == "INT16"
+
+
 @departs("DIV", judges.by_element(judges.in_float))
 def shifts_too_far(step):
     """LiteRT's shift is out of range for a quotient under one step, or over 2^14 steps."""
@@ -139,10 +152,31 @@ def shifts_too_far(step):
     return scale and np.any((steps < 1) | (steps > 2**14))
 
 
+@departs("EXP LOG RSQRT GELU", judges.by_element(judges.in_float))
+def has_steep_chord(step):
+    """LiteRT's int16 table wraps where the function rises by half the range in 128 inputs."""
+    (data,), result = step.inputs, step.outputs[0].kind
+    if data.kind.type != "INT16" or not result.scales:
+        return False
+    chords = 128 * data.kind.scale * np.arange(-3, 4)
+    with np.errstate(all="ignore"):
+        near = _CURVES[step.name](data.real()[..., None] + chords) / result.scale
+        return not np.all(np.abs(np.diff(near)) < 2**14)
+
+
+@departs("POW", judges.wrapped_power)
+def overflows_int32(step):
+    """LiteRT casts a power past int32 from a float, which is undefined. We wrap."""
+    with np.errstate(all="ignore"):
+        size = np.abs(np.power(*(each.real() for each in step.inputs)))
+    return step.outputs[0].kind.type == "INT32" and np.any(size >= 2**31)
+
+
 @departs("LOG_SOFTMAX", judges.in_float)
-def has_tiny_scale(step):
-    """LiteRT's cut-off overflows at a scale under 2^-13, and it gives the lowest value."""
-    return 0 < step.inputs[0].kind.scale < 2**-13
+def cuts_off(step):
+    """LiteRT's cut-off for the lowest result is early, and overflows at a scale under 2^-13."""
+    (result,), scale = step.outputs, step.inputs[0].kind.scale
+    return scale and np.any(result.value == result.kind.limits[0])
 
 
 @departs("SOFTMAX", judges.in_float)

@@ -123,6 +123,10 @@ def sum_of_nothing(step, litert, ours):
     ]
 
 
+def wrapped_power(step, litert, ours):
+    return [np.asarray(np.power(*(each.value for each in step.inputs)))]
+
+
 def unchanged(step, litert, ours):
     return [step.inputs[0].value]
 

@@ -4,6 +4,7 @@ LiteRT interpolates these functions from coarse tables, and is several steps fro
 To stay within one step of it, they are defined the same way here.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,24 +12,39 @@ import numpy as np
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import Multiplier
 from nndriver.model.types import Array
+from nndriver.operators.attributes import Coefficient
 
 _CODES = np.arange(-(2**15), 2**15)
+_CHORD_LENGTH = 128
+
+INTERPOLATED = ("LOGISTIC", "TANH", "EXP", "LOG", "RSQRT", "GELU")
+"""The operators that have a `function_table`."""
 
 
 def _nearest(real: Array) -> Array:
     return np.asarray(np.floor(real + 0.5))
 
 
+def _chords(values: Array) -> tuple[Array, Array]:
+    """65,536 values on 512 chords, fitted to samples at their ends and middles.
+
+    Also which of them lie on a chord whose fit or slope overflows 16 bits.
+    """
+    knots = _nearest(values[::2])
+    chord_error = _nearest((values[2::2] + knots[:-1]) / 2) - _nearest(values[1::2])
+    knots[:-1] -= np.sign(chord_error) * _nearest(np.abs(chord_error) / 2)
+    table = np.clip(np.nan_to_num(knots), -(2**15), 2**15 - 1).astype(np.int64)
+    slopes, is_fit = np.diff(table), np.append(np.abs(chord_error) < 2**16, True)
+    is_sound = is_fit[:-1] & is_fit[1:] & (np.abs(slopes) < 2**15)
+    along = (slopes[:, None] * np.arange(_CHORD_LENGTH) + _CHORD_LENGTH // 2) // _CHORD_LENGTH
+    return (table[:-1, None] + along).ravel(), ~is_sound.repeat(_CHORD_LENGTH)
+
+
 def _interpolated(function: Callable[[Array], Array], low: float, high: float) -> Array:
     """A positive function in Q0.15 for each of 65,536 inputs, from 512 chords fitted to it."""
     points = np.linspace(low, high, 1025)
     values = function(points) * 2**16 / (np.float32(2 / 65535).item() * 65535)
-    knots = _nearest(values[::2])
-    chord_error = _nearest((values[2::2] + knots[:-1]) / 2) - _nearest(values[1::2])
-    knots[:-1] -= np.sign(chord_error) * _nearest(np.abs(chord_error) / 2)
-    table = np.minimum(knots, 2**15 - 1).astype(np.int64)
-    chord, along = np.divmod(np.arange(2**16), 128)
-    return np.asarray(table[chord] + ((np.diff(table)[chord] * along + 64) >> 7), np.int32)
+    return _chords(values)[0].astype(np.int32)
 
 
 def softmax_powers(data: Tensor, beta: float) -> Array:
@@ -45,7 +61,36 @@ def softmax_reciprocals() -> Array:
     return _interpolated(lambda x: 1 / (1 + x), 0, 1)
 
 
-def squashing_table(node: Node) -> Array:
+def function_table(node: Node) -> Array:
+    """The stored result for each input, from the lowest. Where a chord overflows, it is exact."""
+    if node.op in ("LOGISTIC", "TANH"):
+        return _squashing_table(node)
+    scale = node.inputs[0].scale
+    with np.errstate(all="ignore"):
+        samples = _in_steps(node, np.linspace(_CODES[0], _CODES[-1], 1025) * scale)
+        table, overflows = _chords(samples * 2**16 / (2**16 - 1))
+        exact = _nearest(_in_steps(node, _CODES[overflows] * scale))
+    table[overflows] = np.clip(exact, _CODES[0], _CODES[-1])
+    return table.astype(np.int16)
+
+
+def _in_steps(node: Node, x: Array) -> Array:
+    """The node's function in steps of its output. Outside its domain, it saturates."""
+    scale = node.output.scale
+    if node.op == "EXP":
+        return np.asarray(np.exp(x) / scale)
+    if node.op == "LOG":
+        return np.where(x > 0, np.log(x) / scale, _CODES[0])
+    if node.op == "RSQRT":
+        return np.where(x > 0, 1 / np.sqrt(x) / scale, _CODES[-1])
+    if node.attributes_as(Coefficient).value:
+        share = 1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))
+    else:
+        share = np.vectorize(math.erfc, [float])(-x / math.sqrt(2))
+    return np.asarray(x / 2 * share / scale)
+
+
+def _squashing_table(node: Node) -> Array:
     """LOGISTIC or TANH for each input. Both interpolate the logistic curve in steps of 1/24."""
     multiplier, shift = node.inputs[0].scale * 4096 * 3, 0
     while multiplier <= 32767 / 2 and shift <= 30:

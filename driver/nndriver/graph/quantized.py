@@ -82,6 +82,29 @@ class SquaredDifference:
 
 
 @dataclass(frozen=True)
+class Quotient:
+    """For int16 DIV: the result is `dividend * weight / (divisor << shift)`, rounded once."""
+
+    weight: int
+    shift: int
+
+    @classmethod
+    def of(cls, node: Node) -> "Quotient":
+        first, second = node.inputs
+        ratio = min(first.scale / (second.scale * node.output.scale), 2**31)  # Then it saturates.
+        shift = min(44 - math.frexp(ratio)[1], 40)
+        return cls(round(ratio * 2**shift), shift)
+
+
+def comparison_weights(node: Node) -> tuple[int, int]:
+    """Integers by which two int16 operands compare exactly as their real values do."""
+    (first, high), (second, low) = (math.frexp(each.scale) for each in node.inputs)
+    apart = min(max(high - low, -17), 17)  # From there, one step outweighs the other's range.
+    weights = round(first * 2**24) << max(apart, 0), round(second * 2**24) << max(-apart, 0)
+    return weights[0] // math.gcd(*weights), weights[1] // math.gcd(*weights)
+
+
+@dataclass(frozen=True)
 class Summation:
     """A sum of many elements is shifted right until it fits 32 bits, and then rescaled."""
 

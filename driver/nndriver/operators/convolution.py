@@ -39,6 +39,7 @@ _HYBRID_AND_INT16_TYPES = tuple(
     for weights in (QI8, PER_CHANNEL)
     for data, bias in ((F32, F32), (QI16, I64), (QI16, I32))
 )
+_INT16_WEIGHT_TYPES = tuple((QI16, QI16, bias, QI16) for bias in (I32, I64))
 _BIAS = Data("bias", rank=1, optional=True)
 _IMAGE_AND_FILTER = (Data("input", rank=4), Data("filter", rank=4), _BIAS)
 
@@ -264,7 +265,7 @@ OPERATORS = (
             (*_FULLY_CONNECTED, flag("keep_dimensions"), flag("asymmetric_inputs")),
         ),
         types=_TYPES,
-        extended_types=_PER_CHANNEL_TYPES + _HYBRID_AND_INT16_TYPES,
+        extended_types=_PER_CHANNEL_TYPES + _HYBRID_AND_INT16_TYPES + _INT16_WEIGHT_TYPES,
         max_rank=4,
         check_quantization=_weight_rules(channel_axis=0),
         infer=_infer_fully_connected,

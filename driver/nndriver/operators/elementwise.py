@@ -22,6 +22,7 @@ from nndriver.operators.declaration import (
     I64,
     PER_CHANNEL,
     PLAIN_INTEGERS,
+    QI8,
     QI16,
     QU8,
     QUANT8,
@@ -46,11 +47,13 @@ ONE_INPUT: Signature = (Data("input"),)
 TWO_INPUTS: Signature = (Data("first"), Data("second"))
 COMPARISONS = ("EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL")
 
+_QUANTIZED = (*QUANT8, QI16)
 _WIDER = (QI16, *PLAIN_INTEGERS)
 _U8, _I16 = OperandType.TENSOR_UINT8, OperandType.TENSOR_INT16
 _WIDENING = ((_U8, _U8, _I16), (_U8, _I16, _I16), (_I16, _U8, _I16))
 _SATURABLE = (*FLOATS_AND_QUANT8, *(kind for kind in _WIDER if kind is not I64))
 _SQUARABLE = (*FLOATS_AND_QUANT8, QI16, _U8, _I16, I32)
+_DIVISIBLE = (F32, OperandType.TENSOR_INT8, _I16, I32, I64)
 _CHOICE = (Data("condition"), Data("if_true"), Data("if_false"))
 _CASTABLE = (*FLOATS, I32, QU8)
 
@@ -136,7 +139,7 @@ def _comparison(name: str) -> Operator:
         name=name,
         signatures=(TWO_INPUTS,),
         types=tuple((kind, kind, BOOL8) for kind in (*FLOATS_AND_QUANT8, I32, BOOL8)),
-        extended_types=tuple((kind, kind, BOOL8) for kind in PLAIN_INTEGERS),
+        extended_types=tuple((kind, kind, BOOL8) for kind in _WIDER),
         infer=broadcast,
     )
 
@@ -146,7 +149,7 @@ def _with_coefficient(name: str, value: Parameter, kinds: tuple[OperandType, ...
         name=name,
         signatures=((*ONE_INPUT, value),),
         types=uniform(kinds, 2),
-        extended_types=uniform(FLOATS_AND_QUANT8, 2),
+        extended_types=uniform((*FLOATS, *_QUANTIZED), 2),
         infer=lambda call: Inferred((call.shape(),), Coefficient(call.parameters[value.name])),
     )
 
@@ -203,28 +206,31 @@ OPERATORS = (
     _widening(_saturating("SATURATING_ADD")),
     _widening(_saturating("SATURATING_SUB")),
     _arithmetic("MUL", FLOATS_AND_QUANT8, _WIDER),
-    _arithmetic("DIV", FLOATS, QUANT8),
+    _arithmetic("DIV", FLOATS, _QUANTIZED),
     _widening(_activated(_binary("MAXIMUM", (*FLOATS_AND_QUANT8, I32), extended=_WIDER))),
     _widening(_activated(_binary("MINIMUM", (*FLOATS_AND_QUANT8, I32), extended=_WIDER))),
-    _activated(_binary("POW", FLOATS)),
+    _activated(_binary("POW", FLOATS, extended=(I32,))),
     replace(
         _widening(_activated(_binary("SQUARED_DIFFERENCE", (), extended=_SQUARABLE))),
         check_quantization=_check_squared_steps,
     ),
-    _binary("FLOOR_DIV", (), extended=(F32, I32, I64)),
-    _binary("FLOOR_MOD", (), extended=(F32, I32, I64)),
+    _binary("FLOOR_DIV", (), extended=_DIVISIBLE),
+    _binary("FLOOR_MOD", (), extended=_DIVISIBLE),
     _activated(_binary("TRUNCATE_DIV", (), extended=(I32,))),
     replace(_binary("ATAN2", (), extended=FLOATS), infer=infer_pairs),
     _binary("LOGICAL_AND", (BOOL8,)),
     _binary("LOGICAL_OR", (BOOL8,)),
     *map(_comparison, COMPARISONS),
-    _binary("PRELU", FLOATS_AND_QUANT8),
+    replace(
+        _binary("PRELU", FLOATS_AND_QUANT8),
+        extended_types=((QI16, QI16, QI16), (QI16, QI8, QI16)),
+    ),
     _unary("NEG", (*FLOATS, I32), extended=(I64,)),
     _unary("SIGN", (), extended=(F32, I32)),
-    _unary("RSQRT", FLOATS_AND_QUANT8),
-    _unary("ABS", (*FLOATS, I32), extended=QUANT8),
-    *(_unary(name, FLOATS, extended=QUANT8) for name in ("EXP", "LOG", "SQRT", "SIN")),
-    _unary("COS", (), extended=FLOATS_AND_QUANT8),
+    _unary("RSQRT", FLOATS_AND_QUANT8, extended=(QI16,)),
+    _unary("ABS", (*FLOATS, I32), extended=(*_QUANTIZED, _I16)),
+    *(_unary(name, FLOATS, extended=_QUANTIZED) for name in ("EXP", "LOG", "SQRT", "SIN")),
+    _unary("COS", (), extended=(*FLOATS, *_QUANTIZED)),
     _unary("FLOOR", FLOATS),
     *(_unary(name, (), extended=FLOATS) for name in ("CEIL", "ROUND", "SQUARE")),
     _unary("HARD_SWISH", FLOATS_AND_QUANT8),

@@ -174,7 +174,7 @@ def test_what_follows_an_opaque_operator_is_not_judged_by_a_stale_shape(litert, 
 
 def test_a_type_that_the_driver_lacks_makes_the_operator_opaque(with_fallback, reference):
     def build(n):
-        return n.op("EXP", n.input((2, 5), INT16))
+        return n.op("REDUCE_PROD", n.input((2, 2), INT16), [1], table="Reducer")
 
     assert check_against_litert(with_fallback, build)[0].placement == ["litert"]
     with refused("needs the litert backend: it does not take", "GENERAL_FAILURE"):

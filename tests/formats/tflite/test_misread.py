@@ -5,7 +5,7 @@ import pytest
 
 import nndriver
 from tests.support.models import noise
-from tests.support.nets import FLOAT, INT32, INT64, built
+from tests.support.nets import BOOL, FLOAT, INT32, INT64, built
 
 PLAIN_INT8 = (np.int8, 0, 0)
 TABLE = noise((3, 2, 2)).astype(np.float16)
@@ -31,7 +31,7 @@ def quantized(name, first, second, to):
 
 def rank_in_branch(n):
     body = n.subgraph(lambda inner: inner.op("RANK", inner.input((2, 3)), to=INT32))
-    inputs = n.input((1,), (np.bool_, 0, 0)), n.input((2, 3))
+    inputs = n.input((1,), BOOL), n.input((2, 3))
     return n.op("IF", *inputs, to=INT32, table="If", thenSubgraphIndex=body, elseSubgraphIndex=body)
 
 
@@ -45,6 +45,12 @@ CASES = {
     "offset before the start": (sliced(0, -1, 1, offset=True), []),
     "shrunk backwards": (sliced(3, 0, -1, shrinkAxisMask=1), 3),
     "unequal scales": (quantized("MAXIMUM", (10, 1.0), (20, 0.25), 1.0), [10]),
+    "int16 comparison": (
+        lambda n: n.binary(
+            "LESS", *(n.input((1,), (np.int16, s, 0), [x]) for x, s in ((9, 0.1), (5, 1))), to=BOOL
+        ),
+        [True],
+    ),
     "tiny quotient": (quantized("DIV", (-17, 0.0078), (-2, 5.57), 0.049), [0]),
     "plain bytes": (lambda n: n.binary("MUL", x := n.input((1,), PLAIN_INT8, [-3]), x), [9]),
     "log softmax of a scalar": (lambda n: n.op("LOG_SOFTMAX", n.input(())), 0),

@@ -6,9 +6,16 @@ from collections.abc import Callable
 import numpy as np
 
 from nndriver.backend.contract import DIVISION_BY_ZERO
-from nndriver.graph.int16_tables import squashing_table
+from nndriver.graph.int16_tables import INTERPOLATED, function_table
 from nndriver.graph.ir import Node, Tensor
-from nndriver.graph.quantized import Addition, Multiplier, SquaredDifference, stored_bounds
+from nndriver.graph.quantized import (
+    Addition,
+    Multiplier,
+    Quotient,
+    SquaredDifference,
+    comparison_weights,
+    stored_bounds,
+)
 from nndriver.model.types import Array, Shape
 from nndriver.operators.attributes import Cast, Clamp, Coefficient
 from nndriver_opencl.kernels.arithmetic import (
@@ -96,6 +103,31 @@ def _squared_difference(writer: KernelWriter, node: Node) -> str:
     return f"convert_short_sat(({root} * {root} + {1 << bits - 1}UL) >> {bits})"
 
 
+def _divide(writer: KernelWriter, node: Node) -> str:
+    if node.output.dtype != np.int16:
+        return _real_function("a / b", np.divide)(writer, node)
+    plan = Quotient.of(node)
+    divisor = f"((long)abs(b) << {plan.shift})"
+    size = f"((long)abs(a) * {plan.weight}L + {divisor} / 2) / {divisor}"
+    return f"convert_short_sat(b == 0 ? a * 32768L : ((a < 0) != (b < 0) ? -1 : 1) * ({size}))"
+
+
+def _integer_power(writer: KernelWriter, node: Node) -> str:
+    body = writer.render("integer_power")
+    function = writer.function("power", "int", "int a, int b", body, large=True)
+    return f"{function}(TENSORS, a, b)"
+
+
+def _comparison(symbol: str, exact: Callable[..., Array]) -> Expression:
+    def expression(writer: KernelWriter, node: Node) -> str:
+        if node.inputs[0].quantization is None or node.inputs[0].dtype != np.int16:
+            return _real_function(f"a {symbol} b", exact)(writer, node)
+        first, second = comparison_weights(node)
+        return f"a {symbol} b" if first == second else f"a * {first}L {symbol} b * {second}L"
+
+    return expression
+
+
 def _multiply(writer: KernelWriter, node: Node) -> str:
     (first, second), output = node.inputs, node.output
     if output.quantization is None:
@@ -156,8 +188,8 @@ def _real_function(on_numbers: str, exact: Callable[..., Array]) -> Expression:
 
     def table(node: Node, coefficient: list[float]) -> Array:
         output, axes = node.output, []
-        if output.dtype == np.int16:
-            return squashing_table(node)
+        if output.dtype == np.int16 and node.op in INTERPOLATED:
+            return function_table(node)
         for source in node.inputs:
             codes = np.iinfo(source.dtype)
             axes.append((np.arange(codes.min, codes.max + 1) - source.zero_point) * source.scale)
@@ -257,7 +289,7 @@ EXPRESSIONS: dict[str, Expression] = {
     "SATURATING_SUB": _saturating("-", "sub_sat"),
     "MUL": _multiply,
     "DIV": _by_type(
-        _real_function("a / b", np.divide),
+        _divide,
         _integer_division(f"a / b - {_ROUNDS_UP}", "{negated}", by_zero_fails=False),
     ),
     "FLOOR_DIV": _by_type(
@@ -269,7 +301,7 @@ EXPRESSIONS: dict[str, Expression] = {
     "TRUNCATE_DIV": _integer_division("a / b", "{negated}"),
     "MAXIMUM": _selective("max"),
     "MINIMUM": _selective("min"),
-    "POW": _text("pow(a, b)"),
+    "POW": _by_type(_text("pow(a, b)"), _integer_power),
     "PRELU": _prelu,
     "SQUARED_DIFFERENCE": _by_type(
         _squared_difference,
@@ -281,7 +313,7 @@ EXPRESSIONS: dict[str, Expression] = {
     "LOGISTIC": _real_function("1.0f / (1.0f + exp(-a))", lambda x: 1 / (1 + np.exp(-x))),
     "TANH": _real_function("tanh(a)", np.tanh),
     "EXP": _real_function("exp(a)", np.exp),
-    "LOG": _real_function("log(a)", np.log),
+    "LOG": _real_function("log(a)", lambda x: np.log(np.maximum(x, 0))),
     "SQRT": _real_function("sqrt(a)", np.sqrt),
     "SIN": _real_function("sin(a)", np.sin),
     "COS": _real_function("cos(a)", np.cos),
@@ -296,12 +328,12 @@ EXPRESSIONS: dict[str, Expression] = {
     ),
     "LEAKY_RELU": _real_function("a > 0 ? a : {k} * a", lambda x, k: np.where(x > 0, x, k * x)),
     "GELU": _real_function(_GELU, _exact_gelu),
-    "EQUAL": _real_function("a == b", np.equal),
-    "NOT_EQUAL": _real_function("a != b", np.not_equal),
-    "LESS": _real_function("a < b", np.less),
-    "LESS_EQUAL": _real_function("a <= b", np.less_equal),
-    "GREATER": _real_function("a > b", np.greater),
-    "GREATER_EQUAL": _real_function("a >= b", np.greater_equal),
+    "EQUAL": _comparison("==", np.equal),
+    "NOT_EQUAL": _comparison("!=", np.not_equal),
+    "LESS": _comparison("<", np.less),
+    "LESS_EQUAL": _comparison("<=", np.less_equal),
+    "GREATER": _comparison(">", np.greater),
+    "GREATER_EQUAL": _comparison(">=", np.greater_equal),
     "LOGICAL_AND": _text("a && b"),
     "LOGICAL_OR": _text("a || b"),
     "LOGICAL_NOT": _text("!a"),

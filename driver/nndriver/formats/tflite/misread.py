@@ -53,6 +53,17 @@ def _has_no_scale(source: SourceOperator, tensors: list[Any]) -> bool:
     return type_name(tensors[0]) in ("INT8", "UINT8", "INT16") and not _quantization(tensors[0])[0]
 
 
+def _compares_stored_values(source: SourceOperator, tensors: list[Any]) -> bool:
+    """LiteRT ignores the scales of int16 operands."""
+    is_wide = type_name(tensors[0]) == "INT16"
+    return _has_no_scale(source, tensors) or (is_wide and _has_unequal_scales(source, tensors[:2]))
+
+
+def _has_wide_slopes(source: SourceOperator, tensors: list[Any]) -> bool:
+    """LiteRT reads an int16 PRELU's slopes as int8."""
+    return type_name(tensors[1]) == "INT16"
+
+
 def _is_quantized(source: SourceOperator, tensors: list[Any]) -> bool:
     """LiteRT's DIV gives any value for a quotient that is far under one step."""
     return bool(_quantization(tensors[0])[0])
@@ -91,10 +102,12 @@ _TESTS: dict[str, Callable[[SourceOperator, list[Any]], bool]] = {
     **dict.fromkeys(("RESHAPE", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"), _has_wide_parameters),
     **dict.fromkeys(("MAXIMUM", "MINIMUM", "CONCATENATION"), _has_unequal_scales),
     **dict.fromkeys(("SELECT", "SELECT_V2"), _has_unequal_scales),
-    **dict.fromkeys(("MUL", *COMPARISONS), _has_no_scale),
+    **dict.fromkeys(COMPARISONS, _compares_stored_values),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"), _has_asymmetric_weights),
     **dict.fromkeys(("REDUCE_MAX", "REDUCE_MIN"), _reads_nothing),
     "DIV": _is_quantized,
+    "MUL": _has_no_scale,
+    "PRELU": _has_wide_slopes,
     "STRIDED_SLICE": _slices_oddly,
     "TRANSPOSE": _transposes_oddly,
 }
