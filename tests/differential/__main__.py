@@ -2,11 +2,13 @@
 
 import sys
 from collections import Counter, defaultdict
+from dataclasses import replace
 
 import numpy as np
 import typer
 
 import nndriver
+from nndriver import limits
 from nndriver.tools.verify.litert_process import LiteRTProcess
 from tests.differential.composing import LITERT_BYTES
 from tests.differential.judging import EXCEPTION, OPAQUE, REFUSED, Judge
@@ -20,7 +22,8 @@ def main(
     --only keeps the operators whose names have that in them.
     """
     tally, examples = defaultdict(Counter), {}
-    with nndriver.open(compute) as device, LiteRTProcess(LITERT_BYTES) as litert:
+    impatient = limits.applied(replace(limits.active, run_seconds=10, prepare_seconds=60))
+    with impatient, nndriver.open(compute) as device, LiteRTProcess(LITERT_BYTES) as litert:
         judge = Judge(device, litert, only)
         for number in range(first, first + graphs):
             verdict = judge.verdict(seed, number)

@@ -247,18 +247,6 @@ def has_wide_parameters(step):
     return any(each.kind == INT64 for each in step.inputs[1:])
 
 
-@departs("TRANSPOSE", judges.unchanged)
-def transposes_scalar(step):
-    """LiteRT leaves the transpose of a scalar unwritten."""
-    return not step.inputs[0].rank
-
-
-@departs("LOG_SOFTMAX", judges.by_formula(lambda x: x - x))
-def normalizes_scalar(step):
-    """LiteRT reads the last extent of a scalar, which has none."""
-    return not step.inputs[0].rank
-
-
 @departs("EMBEDDING_LOOKUP", judges.in_float)
 def looks_up_odd_rows(step):
     """LiteRT misreads uint4 and float16 tables, and rows that start inside a byte."""

@@ -127,10 +127,6 @@ def wrapped_power(step, litert, ours):
     return [np.asarray(np.power(*(each.value for each in step.inputs)))]
 
 
-def unchanged(step, litert, ours):
-    return [step.inputs[0].value]
-
-
 def unjudged(step, litert, ours):
     return ours
 

@@ -55,7 +55,8 @@ def with_range(d, kind, low, high):
 
 @draws("LOGISTIC", "TANH", "LOG_SOFTMAX")
 def function_with_range(d):
-    x, bounds = d.data(REAL), {"LOGISTIC": (0, 1), "TANH": (-1, 1), "LOG_SOFTMAX": (-16, 0)}
+    x = d.data(REAL, range(1, 7) if d.name == "LOG_SOFTMAX" else None)  # LiteRT may crash on 0.
+    bounds = {"LOGISTIC": (0, 1), "TANH": (-1, 1), "LOG_SOFTMAX": (-16, 0)}
     return d.step([x], with_range(d, x.kind, *bounds[d.name]))
 
 

@@ -159,4 +159,6 @@ def batch_matmul(d):
 def pool(d):
     x, (height, width) = d.data(["FLOAT32"] if "L2" in d.name else REAL, 4), filter_size(d)
     options = window(d, dilates=False) | {"filterHeight": height, "filterWidth": width}
-    return d.step([x], d.moved(x.kind), "Pool2D", fusedActivationFunction=d.activation(), **options)
+    # For plain integers, LiteRT would clamp to bounds that it has not set.
+    fused = d.activation() if x.kind.scales or x.kind == FLOAT else 0
+    return d.step([x], d.moved(x.kind), "Pool2D", fusedActivationFunction=fused, **options)

@@ -38,7 +38,7 @@ def expand(d):
 
 @draws("TRANSPOSE", weight=2)
 def transpose(d):
-    x = d.data()
+    x = d.data(ANY, range(1, 8))  # On a scalar, LiteRT may never return.
     order = [axis - x.rank * d.chance(0.1) for axis in d.sample(range(x.rank), x.rank)]
     return d.step([x, d.parameter(order)], d.moved(x.kind))
 
