@@ -19,7 +19,7 @@ def _write_subgraph(writer, graph):
     def index(tensor):
         if tensor not in indexes:
             data = _stored(tensor) if tensor.role == "constant" else b""
-            indexes[tensor] = writer.adopt_tensor(_table(tensor, graph, len(indexes)), data)
+            indexes[tensor] = writer.adopt_tensor(_table(tensor, graph), data)
         return indexes[tensor]
 
     for step in graph.steps:
@@ -52,8 +52,8 @@ def _set_options(writer, operator, step):
         operator.builtinOptions2 = options
 
 
-def _table(tensor, graph, number):
-    kind, table = tensor.kind, schema.TensorT(name=f"t{number}", shape=[])
+def _table(tensor, graph):
+    kind, table = tensor.kind, schema.TensorT(shape=[])
     table.type, table.isVariable = getattr(schema.TensorType, kind.type), tensor.role == "variable"
     is_input = tensor in graph.inputs
     if tensor.value is not None and (graph.states_shapes or is_input or tensor.role != "computed"):

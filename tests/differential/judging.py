@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -71,14 +71,15 @@ class Judge:
             return worst  # The later steps were drawn for a shape that only LiteRT gives.
         if whole.outputs is None:
             return Verdict(whole.outcome, subject, f"{whole.detail}, in {parts}")
-        if why := self._unlike_its_steps(steps, whole.outputs):
+        if why := self._unlike_its_steps(steps, content, whole.outputs):
             return Verdict(DIFFERENT, subject, f"{why} from {parts}")
         return worst if worst.outcome == EXCEPTION else Verdict(DRIFT)
 
-    def _compare(self, graph, content, steps):
+    def _compare(self, graph, content, steps, apart=False):
         step, opaque = steps[0], set()
         try:
             model = nndriver.Model.from_tflite(content)
+            model = replace(model, whole_file=None) if apart else model
             types = {x.type for each in (model.main, *model.referenced) for x in each.operations}
             opaque = {x.removeprefix(OPAQUE_PREFIX) for x in types if x.startswith(OPAQUE_PREFIX)}
             step = next((each for each in steps if each.name in opaque), step)
@@ -111,9 +112,9 @@ class Judge:
                     return True
         return False
 
-    def _alone(self, step):
+    def _alone(self, step, apart=False):
         graph = Graph.of([step])
-        return self._compare(graph, to_bytes(graph), [step])
+        return self._compare(graph, to_bytes(graph), [step], apart)
 
     def _excused(self, verdict):
         if verdict.outcome != DIFFERENT:
@@ -130,11 +131,11 @@ class Judge:
                     return Verdict(EXCEPTION, each.reason, verdict.subject, step, verdict.outputs)
         return verdict
 
-    def _unlike_its_steps(self, steps, outputs):
+    def _unlike_its_steps(self, steps, content, outputs):
         """Later steps may amplify a legal difference, so each gets our own earlier results."""
-        values = {}
+        values, apart = {}, nndriver.Model.from_tflite(content).whole_file is None
         for step in steps:
-            if (results := self._alone(step.on(values)).outputs) is None:
+            if (results := self._alone(step.on(values), apart).outputs) is None:
                 return f"{step} fails on our own values"
             values.update(zip(step.outputs, results, strict=True))
         tensors = Graph.of(steps).outputs
