@@ -137,6 +137,12 @@ def compares_stored_values(step):
     return step.inputs[0].kind.type == "INT16" and has_unequal_scales(step)
 
 
+@departs("MUL", judges.in_int32)
+def has_negative_bound(step):
+    """For uint32, LiteRT's lower bound of -1 wraps."""
+    return step.outputs[0].kind.type == "UINT32" and step.options["fusedActivationFunction"] == 2
+
+
 @departs("PRELU", judges.in_float)
 def has_wide_slopes(step):
     """LiteRT reads int16 slopes as int8."""

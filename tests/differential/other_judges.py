@@ -44,7 +44,7 @@ def in_int32(step, litert, ours):
     twin = replace(twin, outputs=[Tensor(kind if kind == BOOL else INT32)])
     (result,) = _run(replace(twin, options=step.options and {}), litert)
     low, high = _BOUNDS.get(step.options.get("fusedActivationFunction"), (None, None))
-    return [np.asarray(result.astype(kind.dtype).astype(np.int32).clip(low, high), kind.dtype)]
+    return [np.asarray(result.astype(kind.dtype).astype(np.int64).clip(low, high), kind.dtype)]
 
 
 def in_float(step, litert, ours):
