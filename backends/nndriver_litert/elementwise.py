@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nndriver.graph.builder import constant
-from nndriver.graph.int16_tables import function_table
+from nndriver.graph.int16_tables import INTERPOLATED, function_table
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import stored_bounds
 from nndriver.model.types import Shape
@@ -108,12 +108,6 @@ def _rsqrt(out: Exporter, node: Node) -> Tensor:
     )
 
 
-def _squashing(out: Exporter, node: Node) -> Tensor:
-    if node.output.dtype == np.int16:
-        return out.op(node.op, node.inputs, node.output)
-    return _same_name(out, node)
-
-
 def _power(out: Exporter, node: Node) -> Tensor:
     """Integers are squared bit by bit, as LiteRT's kernel neither wraps nor takes a negative."""
     if node.output.is_float:
@@ -142,7 +136,7 @@ def _of_positives(out: Exporter, node: Node) -> Tensor:
 
 
 def _with_int16_table(otherwise: Translator) -> Translator:
-    """LiteRT's own kernels for these fail or wrap on some inputs."""
+    """On some inputs, LiteRT's usual kernels fail, wrap or are steps from its reference ones."""
 
     def translator(out: Exporter, node: Node) -> Tensor | list[Tensor]:
         output, flat = node.output, (node.output.size,)
@@ -217,14 +211,13 @@ TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(
         (
             *("ABS", "CEIL", "COS", "EXP", "FLOOR", "HARD_SWISH", "NEG", "ROUND"),
-            *("SIN", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR"),
+            *("SIN", "LOGISTIC", "TANH", "LOGICAL_AND", "LOGICAL_NOT", "LOGICAL_OR"),
             *("FLOOR_DIV", "FLOOR_MOD", "MAXIMUM", "MINIMUM", "SQUARED_DIFFERENCE"),
         ),
         _same_name,
     ),
     **dict.fromkeys(("ADD", "SUB", "MUL"), _arithmetic),
     **dict.fromkeys(COMPARISONS, _compare),
-    **dict.fromkeys(("LOGISTIC", "TANH"), _squashing),
     **dict.fromkeys(("ELU", "GELU", "LEAKY_RELU"), _with_coefficient),
     "DIV": _divide,
     "TRUNCATE_DIV": lambda out, node: _in_float(out, node, "DIV"),
@@ -238,4 +231,4 @@ TRANSLATORS: dict[str, Translator] = {
     "QUANTIZE": lambda out, node: out.converted(node.inputs[0], node.output),
     "DEQUANTIZE": _dequantize,
 }
-TRANSLATORS |= {op: _with_int16_table(TRANSLATORS[op]) for op in ("EXP", "LOG", "RSQRT", "GELU")}
+TRANSLATORS |= {op: _with_int16_table(TRANSLATORS[op]) for op in INTERPOLATED}

@@ -25,8 +25,8 @@ DEPARTURES = []
 LAYERS = "CONV_2D DEPTHWISE_CONV_2D TRANSPOSE_CONV FULLY_CONNECTED BATCH_MATMUL"
 COMPARISONS = "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"
 LSTMS = "LSTM UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM"
-RECURRENT = f"{LSTMS} RNN UNIDIRECTIONAL_SEQUENCE_RNN BIDIRECTIONAL_SEQUENCE_RNN SVDF"
-_CURVES = {"EXP": np.exp, "LOG": np.log, "RSQRT": lambda x: x**-0.5, "GELU": np.abs}
+EXTREMES = """MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN MAX_POOL_2D REDUCE_WINDOW STABLEHLO_MAXIMUM
+    STABLEHLO_MINIMUM STABLEHLO_REDUCE_WINDOW STABLEHLO_SCATTER"""
 
 
 def departs(operators, judge):
@@ -56,7 +56,7 @@ def is_hybrid(step):
     return step.outputs[0].kind == FLOAT and any(each.kind.scales for each in step.given)
 
 
-@departs("MAXIMUM MINIMUM REDUCE_MAX REDUCE_MIN MAX_POOL_2D", judges.where_finite)
+@departs(EXTREMES, judges.where_finite)
 def meets_nan(step):
     """LiteRT drops a NaN or not by its position, and we pass it on."""
     return _has(step, np.isnan)
@@ -75,10 +75,17 @@ def has_equal_scores(step):
     return len(np.unique(scores)) < scores.size or np.isnan(scores).any()
 
 
+@departs("CAST", judges.without_nan)
+def casts_nan(step):
+    """LiteRT casts a NaN to the largest integer, and we to 0."""
+    return _has(step, np.isnan)
+
+
 @departs("QUANTIZE", judges.by_formula(lambda x: x))
 def quantizes_past_int32(step):
     """LiteRT casts a NaN or a huge value to int32, which is undefined."""
-    return not np.all(np.abs(step.inputs[0].real()) < 2**30 * step.outputs[0].kind.scale)
+    kind = step.outputs[0].kind
+    return not np.all(np.abs(step.inputs[0].real() / kind.scale) + abs(kind.zero_point) < 2**30)
 
 
 @departs("TRANSPOSE_CONV CONV_3D_TRANSPOSE", judges.where_finite)
@@ -158,7 +165,7 @@ def shifts_too_far(step):
     return scale and np.any((steps < 1) | (steps > 2**14))
 
 
-@departs("EXP LOG RSQRT GELU", judges.by_element(judges.in_float))
+@departs("EXP LOG RSQRT GELU", judges.by_element(judges.exact_function))
 def has_steep_chord(step):
     """LiteRT's int16 table wraps where the function rises by half the range in 128 inputs."""
     (data,), result = step.inputs, step.outputs[0].kind
@@ -166,7 +173,7 @@ def has_steep_chord(step):
         return False
     chords = 128 * data.kind.scale * np.arange(-3, 4)
     with np.errstate(all="ignore"):
-        near = _CURVES[step.name](data.real()[..., None] + chords) / result.scale
+        near = judges.function_of(step)(data.real()[..., None] + chords) / result.scale
         return not np.all(np.abs(np.diff(near)) < 2**14)
 
 
@@ -185,6 +192,19 @@ def cuts_off(step):
     return scale and np.any(result.value == result.kind.limits[0])
 
 
+@departs("SUM MEAN", judges.in_float)
+def has_huge_sum(step):
+    """LiteRT's rescaled total wraps from 2^31 steps on."""
+    scale = step.outputs[0].kind.scale
+    return scale and np.abs(step.inputs[0].real()).sum() >= 2**30 * scale
+
+
+@departs("SOFTMAX", judges.with_positive_beta)
+def has_negative_beta(step):
+    """With a negative beta, LiteRT's powers overflow."""
+    return step.options["beta"] < 0 and step.outputs[0].kind == FLOAT
+
+
 @departs("SOFTMAX", judges.in_float)
 def has_own_output_scale(step):
     """The reference kernel assumes the usual output scale."""
@@ -198,9 +218,9 @@ def has_asymmetric_weights(step):
     return _weights(step).dtype == np.int8 and _weights(step).zero_point
 
 
-@departs("RFFT2D", judges.unjudged)
+@departs("RFFT2D RESIZE_BILINEAR", judges.where_both_finite)
 def transforms_nan(step):
-    """Which parts of a spectrum an infinity or a NaN reaches depends on the algorithm."""
+    """Which outputs an infinity or a NaN reaches depends on which terms have a weight of 0."""
     return spreads_nan(step)
 
 
@@ -215,7 +235,8 @@ def has_huge_product(step):
 def has_huge_multiplier(step):
     """LiteRT's rescaled sum wraps from 2^31 steps on."""
     data, result = step.inputs[2 * (step.name == "TRANSPOSE_CONV")], step.outputs[0].kind
-    return result.scales and data.kind.scale * max(_weights(step).scales) > 4 * result.scale
+    most = np.abs(data.real()).max(initial=0) * np.abs(step.inputs[1].real()).sum()
+    return result.scales and most + np.abs(step.given[-1].real()).sum() >= 2**29 * result.scale
 
 
 @departs(LSTMS, judges.unjudged)

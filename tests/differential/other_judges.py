@@ -3,6 +3,7 @@
 Each judge takes the step, the LiteRT process and our outputs.
 """
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -70,6 +71,17 @@ def with_int32_parameters(step, litert, ours):
     return _run(_with_inputs(step, narrowed), litert)
 
 
+def without_nan(step, litert, ours):
+    return _run(
+        _with_inputs(step, lambda x: replace(x, value=np.asarray(np.nan_to_num(x.value)))), litert
+    )
+
+
+def with_positive_beta(step, litert, ours):
+    twin = _with_inputs(step, lambda x: replace(x, value=np.asarray(-x.value)))
+    return _run(replace(twin, options={"beta": -step.options["beta"]}), litert)
+
+
 def in_the_other_layout(step, litert, ours):
     """A recurrent layer with its batch and time axes exchanged."""
     twin = _with_inputs(
@@ -87,6 +99,19 @@ def by_formula(formula):
             return [stored(step.outputs[0].kind, formula(*(x.real() for x in step.given)))]
 
     return judge
+
+
+def function_of(step):
+    def gelu(x):
+        if step.options["approximate"]:
+            return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+        return x / 2 * (1 + np.vectorize(math.erf, [float])(x / math.sqrt(2)))
+
+    return {"EXP": np.exp, "LOG": np.log, "RSQRT": lambda x: x**-0.5, "GELU": gelu}[step.name]
+
+
+def exact_function(step, litert, ours):
+    return by_formula(function_of(step))(step, litert, ours)
 
 
 def by_element(other):
@@ -108,6 +133,11 @@ def where_finite(step, litert, ours):
     return [
         np.where(np.isfinite(x), y.value, x) if x.shape == y.shape else y.value for x, y in pairs
     ]
+
+
+def where_both_finite(step, litert, ours):
+    (mine,), (theirs,) = ours, where_finite(step, litert, ours)
+    return [np.where(np.isfinite(theirs), theirs, mine) if mine.shape == theirs.shape else theirs]
 
 
 def unclamped(step, litert, ours):

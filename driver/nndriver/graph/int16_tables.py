@@ -67,11 +67,19 @@ def function_table(node: Node) -> Array:
         return _squashing_table(node)
     scale = node.inputs[0].scale
     with np.errstate(all="ignore"):
-        samples = _in_steps(node, np.linspace(_CODES[0], _CODES[-1], 1025) * scale)
+        samples = _in_steps(node, _sample_points(scale))
         table, overflows = _chords(samples * 2**16 / (2**16 - 1))
         exact = _nearest(_in_steps(node, _CODES[overflows] * scale))
     table[overflows] = np.clip(exact, _CODES[0], _CODES[-1])
     return table.astype(np.int16)
+
+
+def _sample_points(scale: float) -> Array:
+    """The chords' ends and middles, rounded as LiteRT's are. Near a pole, that shows."""
+    low, high = np.float32(scale) * _CODES[[0, -1]].astype(np.float32)
+    step = (high - low) / 512
+    ends = low + np.arange(513, dtype=np.float32) * step
+    return np.stack([ends, ends + step / 2], axis=1).ravel()[:-1].astype(np.float64)
 
 
 def _in_steps(node: Node, x: Array) -> Array:
@@ -92,13 +100,15 @@ def _in_steps(node: Node, x: Array) -> Array:
 
 def _squashing_table(node: Node) -> Array:
     """LOGISTIC or TANH for each input. Both interpolate the logistic curve in steps of 1/24."""
-    multiplier, shift = node.inputs[0].scale * 4096 * 3, 0
+    is_tanh, scale = node.op == "TANH", node.inputs[0].scale
+    for exponent in (-12, -11) if is_tanh else (-12,):  # LiteRT takes a scale near these for them.
+        scale = 2.0**exponent if abs(math.log2(scale) - exponent) < 1e-3 else scale
+    multiplier, shift = scale * 4096 * 3, 0
     while multiplier <= 32767 / 2 and shift <= 30:
         multiplier, shift = multiplier * 2, shift + 1
     scaled = (_CODES * int(min(multiplier, 2**40)) + (1 << shift >> 1)) >> shift
     curve = 1 / (1 + np.exp(-np.arange(-1, 257) / 24))
     knots = curve[1:-1] - np.diff(curve, 2) / 16  # Raised by half the sag of each chord.
-    is_tanh = node.op == "TANH"
     height = np.interp(np.abs(scaled) / (256 if is_tanh else 512), np.arange(256), knots, right=1)
     signed = np.sign(scaled) * (height - 0.5)
     stored = signed * 2**16 if is_tanh else (signed + 0.5) * 2**15

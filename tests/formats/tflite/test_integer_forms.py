@@ -8,6 +8,7 @@ from tests.support.models import noise
 from tests.support.nets import BOOL, INT8, INT16, INT32, INT64, built, check_against_litert
 
 PLAIN_INT16, COARSER = (np.int16, 0, 0), (np.int16, 0.00031, 0)
+NEARLY_Q12 = (np.int16, 1.0006 * 2**-12, 0)
 CODES = np.arange(-(2**15), 2**15, 7)
 SMALL = [-7, -2, 3, 5, 9, -1]
 
@@ -53,6 +54,11 @@ GROUPS = {
         function("RSQRT", CODES[CODES >= 0]),
         function("GELU", table="Gelu", approximate=False),
         function("GELU", table="Gelu", approximate=True),
+        lambda n: n.op("RSQRT", n.input((3,), (np.int16, 0.000385, 0), [1, 2, 60]), to=COARSER),
+        *(
+            lambda n, name=name: n.op(name, n.input((99,), NEARLY_Q12), to=(np.int16, 2**-15, 0))
+            for name in ("TANH", "LOGISTIC")
+        ),
         function("LEAKY_RELU", table="LeakyRelu", alpha=0.3),
     ],
     "pairs": [

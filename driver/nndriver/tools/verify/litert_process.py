@@ -7,13 +7,12 @@ import multiprocessing
 import os
 import resource
 import signal
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self
-from unittest.mock import patch
 
 import numpy as np
 
@@ -27,9 +26,6 @@ KERNEL_SETS = {
     "XNNPACK": "AUTO",
 }
 """LiteRT's resolver for each set of kernels, the plainest first."""
-
-# An output that a kernel leaves unwritten is then zeros, and the same in every run.
-_ZEROING_MALLOC = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
 
 
 class NoAnswer(Exception):
@@ -98,9 +94,22 @@ def _start(most_bytes: int) -> tuple[BaseProcess, Connection]:
     ours, theirs = context.Pipe()
     with theirs:
         process = context.Process(target=_serve, args=(theirs, most_bytes), daemon=True)
-        with patch.dict(os.environ, GLIBC_TUNABLES=_ZEROING_MALLOC):
+        with _zeroing_malloc():
             process.start()
     return process, ours
+
+
+@contextmanager
+def _zeroing_malloc() -> Iterator[None]:
+    """In a process that starts meanwhile, what a kernel leaves unwritten is zeros in every run."""
+    name = "GLIBC_TUNABLES"
+    before = os.environ.get(name)
+    os.environ[name] = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
+    try:
+        yield
+    finally:
+        del os.environ[name]
+        os.environ.update({} if before is None else {name: before})
 
 
 def _serve(connection: Connection, most_bytes: int) -> None:
