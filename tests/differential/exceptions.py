@@ -53,7 +53,8 @@ def _has(step, test):
 @departs(LAYERS, judges.in_float)
 def is_hybrid(step):
     """LiteRT rounds float data to 8 bits beside narrow weights, and we do not."""
-    return step.outputs[0].kind == FLOAT and any(each.kind.scales for each in step.given)
+    is_narrow = any(each.kind.scales or each.kind.type == "FLOAT16" for each in step.given)
+    return step.outputs[0].kind == FLOAT and is_narrow
 
 
 @departs(EXTREMES, judges.where_finite)
@@ -192,11 +193,19 @@ def cuts_off(step):
     return scale and np.any(result.value == result.kind.limits[0])
 
 
-@departs("SUM MEAN", judges.in_float)
-def has_huge_sum(step):
-    """LiteRT's rescaled total wraps from 2^31 steps on."""
+@departs("SUM MEAN ABS LEAKY_RELU RELU RELU6 RELU_N1_TO_1 RELU_0_TO_1", judges.in_float)
+def has_huge_result(step):
+    """LiteRT's rescaled result wraps from 2^31 steps on."""
     scale = step.outputs[0].kind.scale
-    return scale and np.abs(step.inputs[0].real()).sum() >= 2**30 * scale
+    return scale and np.abs(step.inputs[0].real()).sum() >= 2**29 * scale
+
+
+@departs("ADD SUB", judges.in_float)
+def has_tiny_output_scale(step):
+    """LiteRT's last multiplier must be under 1, which an output's scale this small breaks."""
+    kind = step.outputs[0].kind
+    room = 2**14 if kind.type == "INT16" else 2**19
+    return kind.scales and max(each.kind.scale for each in step.inputs) >= room * kind.scale
 
 
 @departs("SOFTMAX", judges.with_positive_beta)

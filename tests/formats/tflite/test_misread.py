@@ -7,7 +7,7 @@ import nndriver
 from tests.support.models import noise
 from tests.support.nets import BOOL, FLOAT, INT32, INT64, built
 
-PLAIN_INT8 = (np.int8, 0, 0)
+PLAIN_INT8, HALF = (np.int8, 0, 0), (np.float16, 0, 0)
 TABLE = noise((3, 2, 2)).astype(np.float16)
 
 
@@ -55,11 +55,19 @@ CASES = {
     "plain bytes": (lambda n: n.binary("MUL", x := n.input((1,), PLAIN_INT8, [-3]), x), [9]),
     "log softmax of a scalar": (lambda n: n.op("LOG_SOFTMAX", n.input(())), 0),
     "rank in a branch": (rank_in_branch, 2),
+    "float16 filter": (
+        lambda n: n.op(
+            "CONV_2D",
+            *(n.input((1, 1, 1, 2), FLOAT, [2, 3]), n.constant([[[[0.5, 4]]]], HALF), [1.0]),
+            **{"table": "Conv2D", "strideW": 1, "strideH": 1},
+        ),
+        [[[[14]]]],
+    ),
     "float16 table": (
         lambda n: n.op(
             "EMBEDDING_LOOKUP",
             n.input((1,), INT32, [2]),
-            n.constant(TABLE, (np.float16, 0, 0)),
+            n.constant(TABLE, HALF),
             to=FLOAT,
         ),
         TABLE[2:].tolist(),

@@ -9,7 +9,7 @@ from nndriver.formats.tflite.converters.registry import (
     check_standard_quantization,
     converts,
 )
-from nndriver.formats.tflite.converters.retyping import computed
+from nndriver.formats.tflite.converters.retyping import computed, layer_inputs
 from nndriver.formats.tflite.reader import NotModelled
 from nndriver.formats.tflite.scope import SourceOperator
 from nndriver.operators.declaration import I32, QI8
@@ -30,7 +30,7 @@ def _convolution(source: SourceOperator) -> None:
     # LiteRT takes the depth multiplier from the shapes, which is what 0 asks for.
     multiplier = [0] if depthwise else []
     inputs = [
-        *source.inputs(3),
+        *layer_inputs(source, 3, data=0),
         *builder.ints(*padding_and_strides(options), *multiplier, activation(options)),
         *builder.flags(False),
         *builder.ints(options.dilationWFactor, options.dilationHFactor),
@@ -41,7 +41,7 @@ def _convolution(source: SourceOperator) -> None:
 @converts("TRANSPOSE_CONV")
 def _transposed_convolution(source: SourceOperator) -> None:
     options, builder = source.options("TransposeConv"), source.builder
-    shape, weights, data, bias = source.inputs(4)
+    shape, weights, data, bias = layer_inputs(source, 4, data=2)
     parameters = builder.ints(*padding_and_strides(options), activation(options)) + builder.flags(
         False
     )

@@ -6,7 +6,7 @@ import numpy as np
 
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.narrow import is_narrow, read_matrix
-from nndriver.formats.tflite.reader import NotModelled, integers
+from nndriver.formats.tflite.reader import NotModelled, integers, type_name
 from nndriver.formats.tflite.scope import SourceOperator
 from nndriver.model.subgraph import Operand
 from nndriver.model.types import Lifetime, OperandType
@@ -27,15 +27,26 @@ def wide_indexes(builder: SubgraphBuilder, index: int) -> int:
     return computed(builder, "CAST", [index], I32)
 
 
-def float_table(source: SourceOperator, position: int) -> int:
+def float_weights(source: SourceOperator, position: int) -> int:
     """A narrow constant in float32, for the types of which LiteRT misreads some."""
     scope, index = source.scope.origin(source.input_tensors[position])
     if not is_narrow(scope, index):
-        raise NotModelled("it does not take a table of that type")
+        raise NotModelled("it does not take weights of that type")
     matrix = read_matrix(scope, index)
-    scope.file.charge.add(4 * len(matrix.weights) * matrix.depth, "its table in float32")
+    scope.file.charge.add(4 * len(matrix.weights) * matrix.depth, "its weights in float32")
     scope.file.runs_alike_in_litert = False
     return source.builder.constant(F32, matrix.widened().reshape(scope.tensor(index).shape))
+
+
+def layer_inputs(source: SourceOperator, count: int, data: int) -> list[int]:
+    """A convolution's inputs. Beside float data, weights that are not bytes become float32."""
+    scope, tensors = source.scope, (*source.input_tensors, -1)[:count]
+    if len(source.input_tensors) not in (count - 1, count) or -1 in (tensors[data], tensors[1]):
+        return source.inputs(count)
+    types = [type_name(scope.tensor(tensors[position])) for position in (data, 1)]
+    if types[0] != "FLOAT32" or types[1] not in ("INT2", "UINT4", "FLOAT16", "BFLOAT16"):
+        return source.inputs(count)
+    return [float_weights(source, 1) if at == 1 else scope.read(x) for at, x in enumerate(tensors)]
 
 
 def _int32_quantization(source: SourceOperator, tensor: int) -> tuple[float, int]:

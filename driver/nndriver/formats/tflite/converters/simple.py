@@ -234,7 +234,7 @@ def _lookup(source: SourceOperator) -> None:
             _with(source, [])
     except NotModelled:
         indexes = source.scope.read(source.input_tensors[0])
-        source.emit(source.name, [indexes, retyping.float_table(source, 1)])
+        source.emit(source.name, [indexes, retyping.float_weights(source, 1)])
 
 
 @converts("TOPK_V2")
