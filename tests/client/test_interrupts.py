@@ -68,6 +68,8 @@ def test_an_interrupted_release_still_frees_the_model(anywhere, backend):
 
 
 ENDLESS_RUNS = """
+from concurrent.futures import wait
+
 import nndriver
 from tests.engine.test_scheduling import endless_loop
 
@@ -75,7 +77,8 @@ model, inputs = endless_loop()
 prepared = nndriver.open("reference").prepare(model)
 futures = [prepared.execute_async(inputs) for _ in range(200)]
 print(flush=True)
-futures[-1].result()
+while True:  # Python can miss a signal that comes just as an endless wait begins.
+    wait(futures, 0.1)
 """
 
 
@@ -85,4 +88,7 @@ def test_a_program_with_many_runs_in_its_queue_ends():
     with subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE) as program:
         program.stdout.readline()
         program.send_signal(signal.SIGINT)
-        assert program.wait(14) == -signal.SIGINT
+        try:
+            assert program.wait(14) == -signal.SIGINT
+        finally:
+            program.kill()

@@ -59,7 +59,8 @@ def test_a_buffer_that_the_device_cannot_hold(opencl_backend):
         hal.getService("small", PATIENCE) as device,
     ):
         models, roles = [prepare(device, cases.unary(dimensions=[0]))], [BufferRole(0, 0)]
-        assert status_of(device.allocate, BufferDesc([2**29]), models, roles, []) is EXHAUSTED
+        status = status_of(device.allocate, BufferDesc([2**29]), models, roles, [])
+        assert status is ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT  # No buffer may be that large.
         assert device.allocate(BufferDesc([4]), models, roles, []).token > 0
 
 

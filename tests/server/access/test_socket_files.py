@@ -25,6 +25,7 @@ UNIX = Address.parse("unix:nn.sock")
 
 CLIENT = """
 import os, sys, nndriver
+nndriver.connect  # Its modules load on first use, and the next user may not be able to read them.
 if os.geteuid() == 0:
     os.setgroups([])
     os.setgid(int(sys.argv[2]))
