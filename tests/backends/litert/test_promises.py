@@ -233,4 +233,5 @@ def test_a_reshaped_tensor_is_not_overwritten_before_its_last_reader(litert, ref
 
     content, inputs = built(build)
     model = nndriver.Model.from_tflite(content)
-    assert_agree(*(device.prepare(model).execute(inputs) for device in (litert, reference)))
+    for first in (litert, nndriver.open("litert")):  # Taken apart, and free to run it whole.
+        assert_agree(*(device.prepare(model).execute(inputs) for device in (first, reference)))

@@ -1,10 +1,14 @@
 """Which tensors of a .tflite subgraph depend on which, whatever its operators compute."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from nndriver.errors import invalid
 from nndriver.formats.tflite.reader import integers
+
+_RESHAPES = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "BITCAST")
+_IN_PLACE = ("ADD", "SUB", "MUL", "DIV", "SOFTMAX", "DYNAMIC_UPDATE_SLICE")
 
 
 def check_order(subgraph: Any) -> None:
@@ -36,3 +40,29 @@ def has_folded_output(subgraph: Any, through: Callable[[Any], bool] = bool) -> b
     written = {index for each in subgraph.operators or () for index in integers(each.outputs)}
     varying = computed_from_inputs(subgraph, through)
     return not written.intersection(integers(subgraph.outputs)) <= varying
+
+
+def wrongly_overwritten(subgraph: Any, name_of: Callable[[Any], str]) -> list[set[int]]:
+    """For each operator, the inputs that LiteRT may overwrite while another has yet to read them.
+
+    Its reshapes share their input's memory, and some operators compute in place if their input
+    has one reader. It counts the readers of only the last and the first tensor in such a chain,
+    and so misses those of any in between.
+    """
+    operators = subgraph.operators or ()
+    readers = Counter(index for each in operators for index in integers(each.inputs))
+    readers.update(integers(subgraph.outputs))
+    sharing, at_risk, found = set[int](), set[int](), []
+    for operator in operators:
+        name, inputs, outputs = (
+            name_of(operator),
+            *map(integers, (operator.inputs, operator.outputs)),
+        )
+        found.append(at_risk.intersection(inputs) if name in _IN_PLACE else set())
+        if name in _RESHAPES and inputs:
+            source = inputs[0]
+            if source in at_risk or (source in sharing and readers[source] > 1):
+                at_risk.update(outputs)
+        if name in _RESHAPES or name in _IN_PLACE:
+            sharing.update(outputs)
+    return found

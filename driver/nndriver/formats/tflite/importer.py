@@ -10,7 +10,7 @@ from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.composites import Composites
 from nndriver.formats.tflite.converters import CONVERTERS
-from nndriver.formats.tflite.dataflow import check_order, has_folded_output
+from nndriver.formats.tflite.dataflow import check_order, has_folded_output, wrongly_overwritten
 from nndriver.formats.tflite.misread import litert_misreads
 from nndriver.formats.tflite.narrow import is_narrow
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
@@ -66,6 +66,8 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
             return imported
         # XNNPACK and LiteRT's IF can leave such an output unwritten. Taken apart, it is a constant.
         if any(map(has_folded_output, file.root.subgraphs)) or _returns_shape(file, subgraph):
+            return imported
+        if any(any(wrongly_overwritten(x, file.operator_name)) for x in file.root.subgraphs):
             return imported
         whole = _whole_file(file, subgraph, input_shapes, "it is the whole file")
         return replace(imported, whole_file=_typed_like(imported.main, whole))
