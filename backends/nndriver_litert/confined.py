@@ -19,11 +19,11 @@ from typing import Any
 
 import numpy as np
 
+from nndriver.backend import messages
+from nndriver.backend.messages import Header
 from nndriver.graph.ir import Tensor
 from nndriver.model.content import Content, map_content
 from nndriver.model.types import Array
-from nndriver_litert import messages
-from nndriver_litert.messages import Header
 from nndriver_litert.session import InterpreterSession, one_line
 from nndriver_litert.traits import LiteRTFile, Traits
 from nndriver_litert.workload import LiteRTWorkload

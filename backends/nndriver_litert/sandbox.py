@@ -21,16 +21,16 @@ from itertools import count
 import numpy as np
 
 from nndriver import budget, limits
+from nndriver.backend import messages
 from nndriver.backend.context import RunLimits, endless_loop
 from nndriver.backend.contract import Workload
+from nndriver.backend.messages import Header
 from nndriver.backend.pool import Pool, Slot
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
 from nndriver.forking import notify_after_fork
 from nndriver.graph.ir import Tensor
 from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
-from nndriver_litert import messages
-from nndriver_litert.messages import Header
 from nndriver_litert.threads import asked_threads
 from nndriver_litert.traits import LiteRTFile
 from nndriver_litert.workload import most_sessions

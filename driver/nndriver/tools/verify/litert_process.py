@@ -7,9 +7,9 @@ import multiprocessing
 import os
 import resource
 import signal
+import socket
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,7 @@ from typing import Any, Self
 import numpy as np
 
 from nndriver import limits
+from nndriver.backend import messages
 from nndriver.model.content import Content, SealedBytes
 from nndriver.model.types import Array
 
@@ -38,7 +39,7 @@ class LiteRTProcess:
     def __init__(self, most_bytes: int | None = None) -> None:
         """LiteRT may take `most_bytes` of memory, by default the limit `memory_bytes`."""
         self._most_bytes = most_bytes or limits.active.memory_bytes
-        self._child: tuple[BaseProcess, Connection] | None = None
+        self._child: tuple[BaseProcess, socket.socket] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -66,32 +67,39 @@ class LiteRTProcess:
         self, content: Content, signature: str | None, inputs: Mapping[Any, Array], kernels: str
     ) -> dict[Any, Array]:
         _, connection = self._child = self._child or _start(self._most_bytes)
-        file, seconds = _path_or_bytes(content), limits.active.run_seconds
+        order: messages.Header = {
+            "signature": signature,
+            "keys": [*inputs],
+            "kernels": kernels,
+            "path": None,
+        }
+        arrays, seconds = [*inputs.values()], limits.active.run_seconds
+        if isinstance(content, SealedBytes):  # The child maps a large file, and needs no copy.
+            order["path"] = f"/proc/{os.getpid()}/fd/{content.descriptor}"
+        else:
+            arrays.append(np.frombuffer(content, np.uint8))
+
+        def give_up() -> None:
+            self.stop()
+            raise NoAnswer(f"it takes longer than the limit run_seconds={seconds}")
+
         try:
-            connection.send((file, signature, inputs, kernels))
-            if not connection.poll(seconds):
-                self.stop()
-                raise NoAnswer(f"it takes longer than the limit run_seconds={seconds}")
-            reply: dict[Any, Array] | str = connection.recv()
+            connection.settimeout(seconds)
+            messages.send(connection, order, arrays, give_up)
+            reply, outputs = messages.receive(connection, give_up, checked=False)
         except (EOFError, ConnectionError):
             self.stop()
             raise NoAnswer("it crashes") from None
-        if isinstance(reply, str):
-            raise NoAnswer(reply)
-        return reply
+        if "error" in reply:
+            raise NoAnswer(reply["error"])
+        return dict(zip(reply["keys"], outputs, strict=True))
 
 
-def _path_or_bytes(content: Content) -> str | bytes:
-    if isinstance(content, SealedBytes):  # The child maps a large file, and needs no copy.
-        return f"/proc/{os.getpid()}/fd/{content.descriptor}"
-    return content
-
-
-def _start(most_bytes: int) -> tuple[BaseProcess, Connection]:
+def _start(most_bytes: int) -> tuple[BaseProcess, socket.socket]:
     # A fork of a process that has imported LiteRT starts in milliseconds.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "ai_edge_litert.interpreter"])
-    ours, theirs = context.Pipe()
+    ours, theirs = socket.socketpair()
     with theirs:
         process = context.Process(target=_serve, args=(theirs, most_bytes), daemon=True)
         with _zeroing_malloc():
@@ -112,7 +120,7 @@ def _zeroing_malloc() -> Iterator[None]:
         os.environ.update({} if before is None else {name: before})
 
 
-def _serve(connection: Connection, most_bytes: int) -> None:
+def _serve(connection: socket.socket, most_bytes: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends this process.
     for stream in (1, 2):
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
@@ -121,11 +129,16 @@ def _serve(connection: Connection, most_bytes: int) -> None:
     with suppress(ValueError):  # A lower limit is already in force.
         resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, most_bytes))
     while True:
-        request = connection.recv()
+        order, arrays = messages.receive(connection, lambda: None, checked=False)
+        reply: messages.Header
         try:
-            connection.send(_run(*request))
+            file = order["path"] or arrays.pop().tobytes()
+            inputs = dict(zip(order["keys"], arrays, strict=True))
+            outputs = _run(file, order["signature"], inputs, order["kernels"])
+            reply = {"keys": [*outputs]}
         except Exception as error:
-            connection.send(" ".join(str(error).split()) or type(error).__name__)
+            reply, outputs = {"error": " ".join(str(error).split()) or type(error).__name__}, {}
+        messages.send(connection, reply, [*outputs.values()], lambda: None)
 
 
 def _run(

@@ -1,4 +1,4 @@
-"""What passes between the driver and a sandbox: a header in JSON, and then the arrays' bytes."""
+"""What passes to and from a child that runs LiteRT: a header in JSON, then the arrays' bytes."""
 
 import json
 import socket
