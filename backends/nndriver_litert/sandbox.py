@@ -26,6 +26,7 @@ from nndriver.backend.context import RunLimits, endless_loop
 from nndriver.backend.contract import Workload
 from nndriver.backend.messages import Header
 from nndriver.backend.pool import Pool, Slot
+from nndriver.backend.zeroing import ZEROING_MALLOC
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid
 from nndriver.forking import notify_after_fork
 from nndriver.graph.ir import Tensor
@@ -37,8 +38,6 @@ from nndriver_litert.workload import most_sessions
 
 _CHECK_SECONDS = 0.05
 _PROCESS_BYTES = 2**23
-# malloc fills each block with the complement of `perturb`, unless it comes from a thread's cache.
-_ZEROING_MALLOC = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
 _SUBJECT = "what LiteRT takes for it"
 
 
@@ -87,7 +86,7 @@ class _Forker:
         settings = {
             "PYTHONPATH": os.pathsep.join(sys.path),
             "OPENBLAS_NUM_THREADS": "1",
-            "GLIBC_TUNABLES": _ZEROING_MALLOC,
+            "GLIBC_TUNABLES": ZEROING_MALLOC,
         }
         with theirs:
             self._process = subprocess.Popen(

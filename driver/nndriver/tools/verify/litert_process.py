@@ -18,6 +18,7 @@ import numpy as np
 
 from nndriver import limits
 from nndriver.backend import messages
+from nndriver.backend.zeroing import ZEROING_MALLOC
 from nndriver.model.content import Content, SealedBytes
 from nndriver.model.types import Array
 
@@ -112,7 +113,7 @@ def _zeroing_malloc() -> Iterator[None]:
     """In a process that starts meanwhile, what a kernel leaves unwritten is zeros in every run."""
     name = "GLIBC_TUNABLES"
     before = os.environ.get(name)
-    os.environ[name] = "glibc.malloc.perturb=255:glibc.malloc.tcache_count=0"
+    os.environ[name] = ZEROING_MALLOC
     try:
         yield
     finally:
