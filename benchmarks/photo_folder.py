@@ -8,7 +8,6 @@ python benchmarks/photo_folder.py MODEL.tflite
 import io
 import json
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -31,7 +30,8 @@ from nndriver.tools.inputs.preprocessing import Preprocessing
 from nndriver.tools.media.images import read_photo
 
 _DISTINCT = 8
-_DAMAGED = "0001.jpg"
+_FEW = 16  # The fewest that `run` takes in batches, as it does many.
+_DAMAGED = "000001.jpg"
 
 
 def made_up_photo(width, height, seed):
@@ -48,12 +48,13 @@ def made_up_photo(width, height, seed):
     return file.getvalue()
 
 
-def fill(folder, count, width, height):
+def fill(folder, count, photos):
     """With hard links, which spare the disk. Every reader finds them in the page cache."""
-    paths = [folder / f"{number:04}.jpg" for number in range(count)]
+    folder.mkdir()
+    paths = [folder / f"{number:06}.jpg" for number in range(count)]
     originals = paths[2 : 2 + _DISTINCT]
-    for seed, path in enumerate(originals):
-        path.write_bytes(made_up_photo(width, height, seed))
+    for path, photo in zip(originals, photos, strict=False):
+        path.write_bytes(photo)
     content = originals[0].read_bytes()
     (folder / _DAMAGED).write_bytes(content[: len(content) // 2])
     for number, path in enumerate(paths):
@@ -73,46 +74,49 @@ def preprocess(encoder, path):
 
 
 def run(model, folder, count, options):
-    """Seconds for the whole command and for its pass over the photos, and its last line."""
+    """Seconds for the whole command, and its last line."""
     command = [sys.executable, "-m", "nndriver", "run", model, "-i", folder, "--json", *options]
     seconds, done = timed(partial(subprocess.run, command, capture_output=True, text=True))
     assert done.returncode == 0 and f"skipped {_DAMAGED}" in done.stderr, done.stderr
     assert len({json.loads(line)["file"] for line in done.stdout.splitlines()}) == count - 1
-    summary = done.stderr.splitlines()[-1]
-    return seconds, float(re.search(r" in ([\d.]+) s", summary)[1]), summary
+    return seconds, done.stderr.splitlines()[-1]
 
 
 def main(
     model: Path,
-    count: int = typer.Option(1000, min=3),
+    count: int = typer.Option(1000, min=_FEW),
     width: int = 4032,
     height: int = 3024,
-    rounds: int = 3,
+    rounds: int = 1,
     compute: str = "",
 ):
     info = describe_model(nndriver.Model.load(model))[0][0]
     encoder, cores = PixelEncoder(info, Preprocessing(), Metadata()), len(os.sched_getaffinity(0))
     options, samples = ["--compute", compute] if compute else [], []
     with tempfile.TemporaryDirectory() as folder, Pool(cores) as pool:
-        paths = fill(Path(folder), count, width, height)
-        pool.map(decode, paths[:cores], 1)
+        photos = pool.map(partial(made_up_photo, width, height), range(_DISTINCT))
+        many, few = Path(folder, "many"), Path(folder, "few")
+        paths = fill(many, count, photos)
+        fill(few, _FEW, [made_up_photo(64, 48, 0)] * _DISTINCT)
+        pool.map(decode, paths[: 2 * cores], 1)
+        run(model, few, _FEW, options)  # Fills the cache of compiled kernels.
         print(f"{count} photos of {width}x{height}, {paths[2].stat().st_size / 1e6:.2f} MB each")
         for _ in range(rounds):
             whole = timed(pool.map, decode, paths, 4)[0]
             reduced = timed(pool.map, partial(preprocess, encoder), paths, 4)[0]
-            *seconds, summary = run(model, folder, count, options)
-            samples.append((whole, reduced, *seconds))
+            seconds, summary = run(model, many, count, options)
+            samples.append((whole, reduced, seconds, run(model, few, _FEW, options)[0]))
     names = (
         f"decode in full, {cores} processes",
         f"decode and resize as run does, {cores} processes",
         "nndriver run, with its start",
-        "nndriver run, once it has started",
     )
-    medians = [statistics.median(each) for each in zip(*samples, strict=True)]
+    *medians, start = [statistics.median(each) for each in zip(*samples, strict=True)]
     show(
         [
             {
                 "way": name,
+                "seconds": seconds,
                 "photos a second": count / seconds,
                 "of decoding": medians[0] / seconds,
                 "of decoding and resizing": medians[1] / seconds,
@@ -121,6 +125,7 @@ def main(
         ]
     )
     print(summary)
+    print(f"On {_FEW} tiny photos, run takes {start:.2f} s: that is its start and its exit.")
 
 
 if __name__ == "__main__":

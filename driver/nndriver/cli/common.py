@@ -5,7 +5,8 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -15,8 +16,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn, track
 from rich.table import Table
 
-from nndriver.client.device import connect
-from nndriver.engine.device import open_device
+import nndriver
 from nndriver.errors import located, require
 from nndriver.errors import printable as printable
 from nndriver.formats.model import Model
@@ -132,9 +132,16 @@ def load_unless_named(
 
 def open_or_connect(compute: str | None, server: str | None) -> Device:
     if server is None:
-        return open_device(compute)
+        return nndriver.open(compute)
     require(compute is None, "--compute cannot go with --server: the service chooses its backends")
-    return connect(server, _CONNECT_SECONDS)
+    return nndriver.connect(server, _CONNECT_SECONDS)
+
+
+@contextmanager
+def device_on_demand(compute: str | None, server: str | None) -> Iterator[Callable[[], Device]]:
+    """Opens it at the first call, so that other work can begin before it."""
+    with ExitStack() as stack:
+        yield cache(lambda: stack.enter_context(open_or_connect(compute, server)))
 
 
 def prepare(device: Device, model: Model | str, half: bool = False) -> PreparedModel:

@@ -1,6 +1,7 @@
 """`nndriver compare`."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -82,7 +83,7 @@ def compare(
     sources = [*paths, *inputs, *(each.path for each in items.sources)]
     files.check_outputs([output] if output else [], sources)
 
-    with common.open_or_connect(compute, None) as device:
+    with common.open_or_connect(compute, None) as device, ExitStack() as stack:
         sides = []
         for at in (0, 1):
             subject, its = _completed(subjects[at], subjects[1 - at], wanted[at], wanted[1 - at])
@@ -92,7 +93,8 @@ def compare(
             if is_one_each:
                 sides.append(_run_once(device, subject, inputs, own, arrays_for, half))
             else:
-                job = Pass(device, subject, items, own, half, False, arrays_for[0])
+                job = Pass(lambda: device, subject, items, own, half, False, arrays_for[0])
+                stack.callback(job.close)
                 sides.append((job.prepared, job.feeder.description, job.outcomes(is_shown=not at)))
         prepared, descriptions, runs = zip(*sides, strict=True)
         agreement, kept = _compare_outputs(models, prepared, runs)

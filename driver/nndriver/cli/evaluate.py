@@ -1,6 +1,7 @@
 """`nndriver eval`."""
 
 from collections import Counter
+from contextlib import closing
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
@@ -57,8 +58,10 @@ def evaluate(
     loaded = common.load_unless_named(model, server, signature, batch)
     subject = subject_of(model, loaded, Reading(Kind.CLASSES), labels, labels_encoding)
     items = _sorted_items(folder)
-    with common.open_or_connect(compute, server) as device:
-        job = Pass(device, subject, items, choices, half, batch is None)
+    with (
+        common.device_on_demand(compute, server) as device,
+        closing(Pass(device, subject, items, choices, half, batch is None)) as job,
+    ):
         report = _measure(job, items, top)
     report |= {"preprocessing": job.feeder.description, "skipped": items.skipped_as_json()}
     if as_json:

@@ -1,13 +1,14 @@
 """What `run`, `eval` and `compare` share: a model with its metadata, and a pass over many files."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from nndriver.backend.contract import DeviceType
 from nndriver.cli import common
+from nndriver.compiler.executable import describe_model
 from nndriver.errors import DriverError, require
 from nndriver.formats.labels import class_count, embedded_labels, read_labels
 from nndriver.formats.metadata import Metadata, read_metadata
@@ -102,11 +103,11 @@ class Items:
 
 
 class Pass:
-    """One model, run on every item."""
+    """One model, run on every item. The files are read while the device starts and compiles."""
 
     def __init__(
         self,
-        device: Device,
+        device: Callable[[], Device],
         subject: Subject,
         items: Items,
         choices: Preprocessing,
@@ -117,17 +118,27 @@ class Pass:
         self._subject, self._items = subject, items
         paths = [each.path for each in items.sources]
         is_long = len(paths) >= _GPU_BATCH or any(map(holds_many, paths))
-        batched = _batched(device, subject.model, half) if may_batch and is_long else None
-        self.prepared = batched or common.prepare(device, subject.model, half)
-        require(self.prepared.inputs, "the model takes no input")
-        first = self.prepared.inputs[0]
-        self.feeder = Feeder(items.medium, first, choices, subject.metadata, arrays_for)
-        self.reader = subject.reader(self.prepared)
+        model = subject.model
+        inputs = (
+            device().open_model(model).inputs
+            if isinstance(model, str)
+            else describe_model(model)[0]
+        )
+        require(inputs, "the model takes no input")
+        self.feeder = Feeder(items.medium, inputs[0], choices, subject.metadata, arrays_for)
+        with ExitStack() as stack:
+            self._samples = stack.enter_context(self.feeder.samples(items.sources, items.skip))
+            batched = _batched(device(), model, half) if may_batch and is_long else None
+            self.prepared = batched or common.prepare(device(), model, half)
+            self.reader = subject.reader(self.prepared)
+            self._reading = stack.pop_all()
+
+    def close(self) -> None:
+        self._reading.close()
 
     def outcomes(self, is_shown: bool = True) -> Iterator[Outcome]:
         subject, items = self._subject, self._items
-        samples = self.feeder.samples(items.sources, items.skip)
-        samples = items.tracked(samples) if is_shown else samples
+        samples = items.tracked(self._samples) if is_shown else self._samples
         # A service does not say whether a named model has state. One for sound often has.
         is_stateful = (
             self.feeder.is_sound if subject.has_variables is None else subject.has_variables

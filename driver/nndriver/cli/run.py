@@ -83,18 +83,20 @@ def run(
     reading = options.reading(kind, top, threshold, anchors)
     subject = subject_of(model, loaded, reading, labels, labels_encoding)
     others = [each for each in (model, labels, anchors, font) if each]
-    with common.open_or_connect(compute, server) as device:
-        ports = device.open_model(loaded) if isinstance(loaded, str) else loaded
+    with common.device_on_demand(compute, server) as device:
+        ports = device().open_model(loaded) if isinstance(loaded, str) else loaded
         has_many = _are_many(paths, len(ports.inputs))
         to = Destinations(outputs or [], has_many, font)
         to.check_count(len(ports.outputs))
         if has_many:
             items = Items.of(paths, to.paths)
             to.check_files([each.path for each in items.sources], others)
-            _run_many(Pass(device, subject, items, choices, half, batch is None), items, to, form)
+            start = time.perf_counter()
+            with closing(Pass(device, subject, items, choices, half, batch is None)) as job:
+                _run_many(job, items, to, form, start)
         else:
             to.check_files(paths, others)
-            _run_once(common.prepare(device, loaded, half), subject, paths, choices, to, form)
+            _run_once(common.prepare(device(), loaded, half), subject, paths, choices, to, form)
 
 
 def _are_many(paths: Sequence[Path], input_count: int) -> bool:
@@ -141,14 +143,14 @@ def _run_once(
         common.note(f"Preprocessing: {preprocessing}")
 
 
-def _run_many(job: Pass, items: Items, to: Destinations, form: str) -> None:
+def _run_many(job: Pass, items: Items, to: Destinations, form: str, start: float) -> None:
     common.note(f"Preprocessing: {job.feeder.description}")
-    start, printed = time.perf_counter(), None if to.texts and form == ".txt" else form
+    ready, printed = time.perf_counter(), None if to.texts and form == ".txt" else form
     count = _deliver(job.outcomes(), job.reader, to, items.sources, printed)
     seconds, rows = time.perf_counter() - start, rows_of(job.prepared.inputs[0])
     common.note(
-        f"{count} item(s) in {seconds:.2f} s, {count / seconds:.0f} a second, "
-        f"in batches of {rows}; {len(items.skipped)} skipped; "
+        f"{count} item(s) in {seconds:.2f} s ({ready - start:.2f} s until the model was ready), "
+        f"{count / seconds:.0f} a second, in batches of {rows}; {len(items.skipped)} skipped; "
         f"operations: {common.placement_summary(job.prepared.placement)}"
     )
 
@@ -171,7 +173,10 @@ def _deliver(
     count, lines = 0, form and Lines(form, sources)
     with ExitStack() as stack:
         writers = [stack.enter_context(closing(each)) for each in to.writers(sources)]
-        for outcome in (in_order if to.has_folders else map)(to.save_pictures, checked()):
+        saved: Iterable[Outcome] = map(to.save_pictures, checked())
+        if to.has_folders:
+            saved = stack.enter_context(in_order(to.save_pictures, checked()))
+        for outcome in saved:
             count += 1
             for writer in writers:
                 writer.add(outcome)

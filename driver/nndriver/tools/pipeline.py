@@ -50,8 +50,9 @@ def _in_batches(prepared: PreparedModel, samples: Iterable[Sample]) -> Iterator[
         return [*zip(batch, split, strict=False)]
 
     batches = iter(lambda: [*islice(remaining, rows)], [])
-    for runs in in_order(run, batches, _RUNS_IN_FLIGHT):
-        yield from runs
+    with in_order(run, batches, _RUNS_IN_FLIGHT) as finished:
+        for runs in finished:
+            yield from runs
 
 
 def _in_sequence(prepared: PreparedModel, samples: Iterable[Sample]) -> Iterator[Run]:

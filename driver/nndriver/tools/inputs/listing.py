@@ -64,6 +64,7 @@ def list_sources(
             files = [*_walk(path, skip_path, ours, set())] if path.is_dir() else [path]
         sources += [Source(each, name_of(each)) for each in files]
     require(sources, f"{', '.join(map(str, paths))}: there are no files")
+    Image.preinit()  # The usual formats then come first when a photo is opened.
     known = {*Image.registered_extensions(), *VIDEO_SUFFIXES, *SOUND_SUFFIXES, ".npy"}
     media = Counter(medium_of(x.path) for x in sources if x.path.suffix.lower() in known)
     medium = media.most_common(1)[0][0] if media else Medium.PIXELS

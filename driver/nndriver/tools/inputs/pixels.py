@@ -86,7 +86,7 @@ class PixelEncoder:
         width = photo.size[0] if axes.width == UNKNOWN else axes.width
         height = photo.size[1] if axes.height == UNKNOWN else axes.height
         image, part = self._fitted(converted(photo.image, _MODES[axes.channels]), width, height)
-        left, top, right, bottom = (part * np.tile(photo.size, 2)).tolist()
+        left, top, right, bottom = (part * (*photo.size, *photo.size)).tolist()
         values = np.asarray(image).reshape(1, height, width, -1)
         if len(self._table) > 1:
             values = np.stack([row.take(values[..., at]) for at, row in enumerate(self._table)], -1)

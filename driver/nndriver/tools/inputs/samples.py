@@ -1,6 +1,8 @@
 """Reads files as a model's inputs: one file for each input, or many files on all cores."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import partial
@@ -23,6 +25,8 @@ from nndriver.tools.media.recordings import Frame, read_frames
 from nndriver.tools.threads import in_order
 
 _AS_THEY_ARE = "none: the array as it is"
+_AHEAD_BYTES = 2**28  # Of decoded photos: enough to keep the cores busy while a model compiles.
+_SAMPLE_BYTES = 2**15  # Counted besides the pixels, so that tiny photos do not queue without end.
 
 
 @dataclass(frozen=True)
@@ -92,6 +96,7 @@ def converted(array: Array, source: TensorInfo, target: TensorInfo) -> Array:
 
 
 _Task = Callable[[], Iterable[Sample]]
+_Attempt = tuple[int, list[Sample] | DriverError]
 
 
 class Feeder:
@@ -121,8 +126,9 @@ class Feeder:
         require(next(samples, None) is None, "it holds many items, which one run cannot take")
         return first
 
-    def samples(self, sources: Sequence[Source], skip: Skip) -> Iterator[Sample]:
-        """In order. A file that cannot be read is skipped from there on."""
+    @contextmanager
+    def samples(self, sources: Sequence[Source], skip: Skip) -> Iterator[Iterator[Sample]]:
+        """In order. Reading starts on entry. A file that fails is skipped from there on."""
 
         def tasks() -> Iterator[tuple[int, _Task]]:
             for position, source in enumerate(sources):
@@ -131,11 +137,23 @@ class Feeder:
                 except DriverError as error:
                     yield position, partial(_raise, error)
 
-        for position, outcome in in_order(_attempt, tasks()):
-            if isinstance(outcome, DriverError):
-                skip(sources[position].name, outcome.message)
-            else:
-                yield from (replace(each, progress=position + each.progress) for each in outcome)
+        def readable(attempts: Iterable[_Attempt]) -> Iterator[Sample]:
+            for position, outcome in attempts:
+                if isinstance(outcome, DriverError):
+                    skip(sources[position].name, outcome.message)
+                else:
+                    yield from (replace(x, progress=position + x.progress) for x in outcome)
+
+        with in_order(_attempt, tasks(), ahead=self._photos_ahead(sources)) as attempts:
+            yield readable(attempts)
+
+    def _photos_ahead(self, sources: Sequence[Source]) -> int:
+        """None of a video's frames, which keep their full size."""
+        shape = self._info.shape or ()
+        are_photos = isinstance(self._encoder, PixelEncoder) and UNKNOWN not in shape[1:]
+        if not are_photos or any(is_video(each.path) for each in sources):
+            return 0
+        return _AHEAD_BYTES // (math.prod(shape[1:]) * self._info.dtype.itemsize + _SAMPLE_BYTES)
 
     def _tasks(self, source: Source) -> Iterator[_Task]:
         """The work on a file, in pieces that threads may share."""
@@ -165,7 +183,7 @@ class Feeder:
             yield Sample(source.name, [row], view_of_array(row), part, progress=at / len(rows))
 
 
-def _attempt(placed: tuple[int, _Task]) -> tuple[int, list[Sample] | DriverError]:
+def _attempt(placed: tuple[int, _Task]) -> _Attempt:
     position, task = placed
     try:
         return position, [*task()]

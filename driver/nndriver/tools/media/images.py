@@ -1,10 +1,11 @@
 """Reads a photo as a viewer would show it."""
 
 import io
+import os
+import stat
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from nndriver.errors import invalid, require
 from nndriver.tools.media.access import reading
 
 _SIDEWAYS = (5, 6, 7, 8)  # EXIF orientations.
-_READ_BYTES = 2**24  # Each further read would wait for the interpreter's lock again.
+_READ_BYTES = 2**24  # At a time. A larger file may be no photo, which its first bytes tell.
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,29 @@ class Photo:
 def read_photo(path: Path, least_side: int | None = None) -> Photo:
     """With `least_side`, a JPEG is decoded at a half, a quarter or an eighth if that is enough."""
     with reading():
-        source = path if path.is_file() else io.BytesIO(path.read_bytes())  # A pipe is read once.
+        source, is_file = _source(path)
         image, size = _decode(source, least_side)
-    if image.size == size:
-        return Photo.of(image)
-    return Photo(image, size, partial(_whole, source))
+    # A file is read again to be drawn on, so that many photos can wait in little memory.
+    return Photo(image, size, lambda: read_photo(path).image) if is_file else Photo.of(image)
 
 
-def _whole(source: Path | io.BytesIO) -> Image.Image:
-    with reading():
-        return _decode(source, None)[0]
+def _source(path: Path) -> tuple[Path | io.BytesIO, bool]:
+    """Its content, unless it is huge, and whether it is a file and not a pipe.
+
+    In few system calls, since a thread waits for the interpreter's lock after each.
+    """
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        status = os.fstat(descriptor)
+        is_file = stat.S_ISREG(status.st_mode)
+        if is_file and status.st_size > _READ_BYTES:
+            return path, True
+        content = os.read(descriptor, status.st_size + 1)
+        if not is_file or len(content) != status.st_size:
+            content += io.FileIO(descriptor, closefd=False).readall()
+        return io.BytesIO(content), is_file
+    finally:
+        os.close(descriptor)
 
 
 def _decode(source: Path | io.BytesIO, side: int | None) -> tuple[Image.Image, tuple[int, int]]:

@@ -1,5 +1,6 @@
 """The scores of a classifier."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,7 +15,7 @@ from nndriver.formats.labels import Labels
 from nndriver.model.types import Array
 from nndriver.tools.inputs.samples import Sample
 from nndriver.tools.results.canvas import Canvas
-from nndriver.tools.results.result import Reading, Result, Table, is_within, name_of, plain
+from nndriver.tools.results.result import Reading, Result, Table, is_within, name_of
 
 _IN_SUMMARY = 3
 
@@ -31,9 +32,8 @@ class Classes(Result):
         return [(at, self.labels.get(at, ""), float(self.scores[at])) for at in order]
 
     def fields(self) -> dict[str, Any]:
-        scores = plain(np.array([score for _, _, score in self.best]))
-        pairs = zip(self.best, scores, strict=True)
-        return {"classes": [{"index": i, "label": x, "score": s} for (i, x, _), s in pairs]}
+        best = ((i, x, score if math.isfinite(score) else None) for i, x, score in self.best)
+        return {"classes": [{"index": i, "label": x, "score": score} for i, x, score in best]}
 
     def cells(self) -> dict[str, object]:
         return {

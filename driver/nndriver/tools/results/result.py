@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -57,7 +58,11 @@ class Reading:
 
     def labels(self, count: int | None = None) -> Labels:
         """The first set of so many classes."""
-        return next((x for x in self.label_sets if count in (None, class_count(x))), {})
+        return self._labels_by_count.get(count, {})
+
+    @cached_property
+    def _labels_by_count(self) -> dict[int | None, Labels]:
+        return {key: x for x in reversed(self.label_sets) for key in (None, class_count(x))}
 
     def are_probabilities(self, position: int, values: Array) -> bool:
         return is_within(values, 0, 1) if self.squashed is None else self.squashed[position]
