@@ -1,5 +1,7 @@
 """Nodes that come from one of LiteRT's builtins, and go back to it."""
 
+import math
+
 import numpy as np
 
 from nndriver.formats.tflite import schema
@@ -25,6 +27,20 @@ _MAX_WINDOW_RANK = 6
 
 def _with(out: Exporter, node: Node, *parameters: Tensor) -> Tensor:
     return out.op(node.op, [*node.inputs, *parameters], node.output)
+
+
+def _transform(out: Exporter, node: Node) -> Tensor:
+    data, (height, width) = node.inputs[0], node.attributes_as(Extents).values
+    if width > 1:
+        return _with(out, node, ints((height, width)))
+    # LiteRT gets this length wrong. The first bin of the column beside zeros is the same.
+    rows = out.reshape(data, (math.prod(data.shape[:-2]), *data.shape[-2:]))
+    count, samples, _ = rows.shape
+    column = sliced(out, rows, Slice((0, 0, 0), (1, 1, 1), (count, samples, 1)))
+    pairs = out.op(node.op, [column, ints((height, 2))], node.output, (count, height, 2))
+    bits = out.op("BITCAST", [pairs], constant(0, np.int64), pairs.shape)  # It slices no complex.
+    first = sliced(out, bits, Slice((0, 0, 0), (1, 1, 1), (count, height, 1)))
+    return out.op("BITCAST", [out.reshape(first, node.output.shape)], node.output)
 
 
 def _running_sum(out: Exporter, node: Node) -> Tensor:
@@ -92,7 +108,7 @@ TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(("ATAN2", "SIGN", "SEGMENT_SUM", "WHERE", "ZEROS_LIKE", *COMPLEX_PARTS), _with),
     **dict.fromkeys(UNSORTED_SEGMENTS, lambda out, n: _with(out, n, ints(n.output.shape[0]))),
     "SCATTER_ND": lambda out, node: _with(out, node, ints(node.output.shape)),
-    "RFFT2D": lambda out, node: _with(out, node, ints(node.attributes_as(Extents).values)),
+    "RFFT2D": _transform,
     **dict.fromkeys(("STABLEHLO_AND", "STABLEHLO_SHIFT_LEFT"), _with),
     "REDUCE_WINDOW": _fold_windows,
     "CUMSUM": _running_sum,

@@ -13,7 +13,7 @@ def transform(node: Node, data: Array) -> Array:
     signals = data[..., :height, :width].astype(np.float64)
     spectra = np.fft.rfft2(signals, (height, width)).astype(np.complex64)
     # LiteRT's real bins have this zero, which puts the phase of a negative one at -pi.
-    spectra.imag[..., :: max(height // 2, 1), :: width // 2] = -0.0
+    spectra.imag[..., :: max(height // 2, 1), :: max(width // 2, 1)] = -0.0
     return spectra
 
 

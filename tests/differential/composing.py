@@ -97,6 +97,19 @@ def in_branch(d, graph):
     return _calling("IF", "If", inputs, graph.outputs, graph, **options)
 
 
+def in_case(d, graph):
+    """LiteRT runs the last branch for an index out of range."""
+    count = d.randint(1, 5)
+    index = Tensor(INT32, "input", np.array(d.randint(-1, count), np.int32))
+    branches = [
+        Graph([], graph.inputs, [d.tensor(x.kind, x.shape, constant=1) for x in graph.outputs])
+        for _ in range(count)
+    ]
+    branches[index.value if index.value < count else -1] = graph
+    inputs, options = [index, *_copies(graph.inputs, "input")], {"branchSubgraphIndices": branches}
+    return _calling("STABLEHLO_CASE", "StablehloCase", inputs, graph.outputs, graph, **options)
+
+
 def in_loop(d, graph):
     """Each of two turns computes the outputs anew."""
     counter = Tensor(INT32, "input", np.zeros((), np.int32))
@@ -123,4 +136,4 @@ def through_variable(d, graph):
     return replace(graph, steps=graph.steps + steps, outputs=[*others, read])
 
 
-_ENCLOSURES = (in_composite, in_branch, in_loop, through_variable)
+_ENCLOSURES = (in_composite, in_branch, in_case, in_loop, through_variable)

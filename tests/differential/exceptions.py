@@ -233,6 +233,12 @@ def transforms_nan(step):
     return spreads_nan(step)
 
 
+@departs("RFFT2D", judges.by_formula(judges.column_spectrum))
+def transforms_one_column(step):
+    """With a second length of 1, LiteRT transforms nothing and makes up imaginary parts."""
+    return step.inputs[1].value[1] == 1
+
+
 @departs("MUL", judges.by_element(judges.in_float))
 def has_huge_product(step):
     """LiteRT's rescaled product wraps from 2^31 steps on."""

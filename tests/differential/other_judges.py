@@ -169,6 +169,14 @@ def numpy_local_response(step, litert, ours):
     return [stored(FLOAT, data / (options["bias"] + options["alpha"] * sums) ** options["beta"])]
 
 
+def column_spectrum(data, lengths):
+    """By the sum that defines it."""
+    height = int(lengths[0])
+    column = data[..., :height, :1].sum(-1, keepdims=True)
+    turns = np.outer(np.arange(height), np.arange(column.shape[-2])) / height
+    return np.exp(-2j * np.pi * turns) @ column
+
+
 def numpy_slice(step, litert, ours):
     data, *bounds = (each.value for each in step.inputs)
     entries = list(zip(*(each.tolist() for each in bounds), strict=True))

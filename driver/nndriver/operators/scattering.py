@@ -32,8 +32,8 @@ def _infer_scatter(call: Call) -> Inferred:
     require(
         indexes
         and updates
-        and 0 < indexes[-1] <= len(shape)
-        and min(shape) >= 0
+        and indexes[-1] <= len(shape)
+        and min(shape, default=0) >= 0
         and updates == (*indexes[:-1], *shape[indexes[-1] :]),
         f"indexes of {shape_text(indexes)} and updates of {shape_text(updates)} "
         f"do not fit a shape of {list(shape)}",

@@ -22,8 +22,8 @@ def _infer_transform(call: Call) -> Inferred:
     shape, lengths = call.shape(), call.parameters["lengths"]
     require(len(shape) >= 2, f"it needs two axes to transform, but has shape {shape_text(shape)}")
     require(
-        len(lengths) == 2 and all(n > 0 and n.bit_count() == 1 for n in lengths) and lengths[1] > 1,
-        f"the lengths must be two powers of two, the second above 1, and not {lengths}",
+        len(lengths) == 2 and all(n > 0 and n.bit_count() == 1 for n in lengths),
+        f"the lengths must be two powers of two, and not {lengths}",
     )
     return Inferred(((*shape[:-2], lengths[0], lengths[1] // 2 + 1),), Extents(tuple(lengths)))
 

@@ -233,6 +233,7 @@ def ids(n, shape, low, high):
 case("WHERE", [BOOL], lambda n, k: n.op("WHERE", n.input((3, 1, 50), k), to=INT64))
 case("WHERE", [FLOAT], lambda n, k: n.op("WHERE", n.input((4,), k, [-0.0, np.nan, 0, 2]), to=INT64))
 case("SCATTER_ND", [FLOAT, INT8, BOOL], lambda n, k: n.op("SCATTER_ND", ids(n, (4, 5, 2), 0, 3), n.input((4, 5, 2), k), [3, 4, 2], to=k))
+case("SCATTER_ND-whole", [FLOAT, INT8], lambda n, k: n.op("SCATTER_ND", n.input((3, 0), INT32), n.input((3, 4, 2), k), [4, 2], to=k))
 case("SEGMENT_SUM", [FLOAT], lambda n, k: n.op("SEGMENT_SUM", n.input((5, 2), k), n.input((5,), INT32, [0, 0, 1, 2, 2])))
 case("SEGMENT_SUM-stored", [INT32], lambda n, k: n.op("SEGMENT_SUM", n.input((3,), k), [0, 1, 1]))
 for name, kind in (("SUM", FLOAT), ("PROD", INT32), ("MAX", FLOAT), ("MIN", INT32)):

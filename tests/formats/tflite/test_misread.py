@@ -54,6 +54,14 @@ CASES = {
     "tiny quotient": (quantized("DIV", (-17, 0.0078), (-2, 5.57), 0.049), [0]),
     "plain bytes": (lambda n: n.binary("MUL", x := n.input((1,), PLAIN_INT8, [-3]), x), [9]),
     "log softmax of a scalar": (lambda n: n.op("LOG_SOFTMAX", n.input(())), 0),
+    "spectrum of one column": (
+        lambda n: n.op(
+            "IMAG",
+            n.op("RFFT2D", n.input((2, 2), FLOAT, [1, 9, 2, 9]), [4, 1], to=(np.complex64, 0, 0)),
+            to=FLOAT,
+        ),
+        [[0], [-2], [0], [2]],
+    ),
     "rank in a branch": (rank_in_branch, 2),
     "float16 filter": (
         lambda n: n.op(

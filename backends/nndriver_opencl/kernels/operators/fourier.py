@@ -59,7 +59,7 @@ def expanded(node: Node, hardware: Hardware) -> list[Node]:
     if height > 1:
         spectra = _transformed(build, spectra, height, height, most)
     is_real = np.zeros((height, bins), bool)
-    is_real[:: max(height // 2, 1), :: bins - 1] = True
+    is_real[:: max(height // 2, 1), :: max(bins - 1, 1)] = True
     return build.finish(build.apply("DROP_IMAG", spectra, constant(is_real, bool)))
 
 

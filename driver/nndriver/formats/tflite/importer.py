@@ -16,6 +16,7 @@ from nndriver.formats.tflite.narrow import is_narrow
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.formats.tflite.scope import Scope, SourceOperator, options_of
+from nndriver.formats.tflite.switch import emit_switch
 from nndriver.formats.tflite.tensor_lists import emit_row_update, find_row_updates
 from nndriver.formats.tflite.versions import NEWER
 from nndriver.formats.tflite.weight_only import (
@@ -26,12 +27,13 @@ from nndriver.formats.tflite.weight_only import (
 )
 from nndriver.model.extent import Extent, called_extent
 from nndriver.model.subgraph import Subgraph, Variables
-from nndriver.model.types import OperandType, Shape
+from nndriver.model.types import Lifetime, OperandType, Shape
 
 _CALLS = {
     "CALL_ONCE": ("CallOnce", "initSubgraphIndex"),
     "STABLEHLO_COMPOSITE": ("StableHLOComposite", "decompositionSubgraphIndex"),
     "IF": ("If", "thenSubgraphIndex", "elseSubgraphIndex"),
+    "STABLEHLO_CASE": ("StablehloCase", "branchSubgraphIndices"),
     "WHILE": ("While", "condSubgraphIndex", "bodySubgraphIndex"),
 }
 """For each operator that calls subgraphs: its options table, and the fields that name them."""
@@ -84,11 +86,12 @@ def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] |
 
 
 def _describe(file: TfliteFile, index: int) -> tuple[Extent, list[int]]:
-    subgraph, calls = file.subgraph(index), []
+    subgraph, calls = file.subgraph(index), list[int]()
     for operator in subgraph.operators or ():
         if (name := file.operator_name(operator)) in _CALLS:
             table, *fields = _CALLS[name]
-            calls += [getattr(options_of(operator, table), field) for field in fields]
+            for value in (getattr(options_of(operator, table), field) for field in fields):
+                calls += [value] if isinstance(value, int) else integers(value)
     return Extent(len(subgraph.operators or ()), len(subgraph.tensors or ())), calls
 
 
@@ -197,6 +200,7 @@ class _Importer:
             "CALL_ONCE": self._call_once,
             "STABLEHLO_COMPOSITE": self._composite,
             "IF": self._branch,
+            "STABLEHLO_CASE": self._switch,
             "WHILE": self._loop,
         }
         weights = cache(partial(only_read_as_weights, scope))
@@ -274,6 +278,15 @@ class _Importer:
         callees = options.thenSubgraphIndex, options.elseSubgraphIndex
         self._call(source, callees, [source.scope.read(condition)], arguments)
 
+    def _switch(self, source: SourceOperator) -> None:
+        callees = integers(source.options("StablehloCase").branchSubgraphIndices)
+        require(callees and source.input_tensors, "it needs an index and a branch")
+        index, *arguments = source.input_tensors
+        # LiteRT takes every subgraph of the file for a branch, and reads past the list of them.
+        self._file.runs_alike_in_litert = False
+        callees = callees if len(callees) > 1 else callees * 2
+        self._call(source, callees, [source.scope.read(index)], arguments)
+
     def _loop(self, source: SourceOperator) -> None:
         options = source.options("While")
         self._call(
@@ -290,15 +303,15 @@ class _Importer:
         leading: list[int],
         arguments: Sequence[int],
     ) -> None:
-        """Emits IF or WHILE. Variables that a callee uses become extra arguments of both."""
-        outer, builder = source.scope, source.builder
+        """Emits IF or WHILE. Variables that a callee uses become extra arguments of all."""
+        outer, builder, is_switch = source.scope, source.builder, source.name == "STABLEHLO_CASE"
         entered = [self._enter(index, outer, arguments) for index in callees]
         touched = {
             name: inner.operands[index]
             for inner, _, _ in entered
             for name, index in inner.variables.items()
         }
-        references = []
+        places = []
         for position, (inner, inputs, results) in enumerate(entered):
             is_condition = source.name == "WHILE" and position == 0
             if is_condition and inner.changed_variables():
@@ -309,10 +322,12 @@ class _Importer:
                 del inner.variables[name]
                 inner.variable(name, touched[name])
             inputs += [inner.incoming[name] for name in touched]
+            if is_switch:
+                inputs.insert(0, inner.like(builder.operands[leading[0]], Lifetime.SUBGRAPH_INPUT))
             self._referenced.append(
                 inner.finish(inputs, results if is_condition else results + final)
             )
-            references.append(builder.constant(OperandType.SUBGRAPH, len(self._referenced) - 1))
+            places.append(len(self._referenced) - 1)
 
         values = [outer.read(index) for index in arguments if not outer.is_resource(index)]
         values += [builder.variable(name, like) for name, like in touched.items()]
@@ -321,7 +336,11 @@ class _Importer:
         ]
         builder.variables.update({name: builder.like(like) for name, like in touched.items()})
         outputs += [builder.variables[name] for name in touched]
-        builder.emit(source.name, [*leading, *references, *values], outputs)
+        if is_switch:
+            emit_switch(builder, self._referenced, places, [*leading, *values], outputs)
+        else:
+            references = [builder.constant(OperandType.SUBGRAPH, each) for each in places]
+            builder.emit(source.name, [*leading, *references, *values], outputs)
 
     def _enter(
         self, index: int, outer: Scope, arguments: Sequence[int]

@@ -79,6 +79,11 @@ def _reads_nothing(source: SourceOperator, tensors: list[Any]) -> bool:
     return 0 in integers(tensors[0].shape)
 
 
+def _may_transform_columns(source: SourceOperator, tensors: list[Any]) -> bool:
+    """With a second length of 1, LiteRT transforms nothing and makes up imaginary parts."""
+    return bytes(source.scope.file.stored_bytes(tensors[1])[4:8]) in (b"", b"\1\0\0\0")
+
+
 def _slices_oddly(source: SourceOperator, tensors: list[Any]) -> bool:
     """LiteRT's shape and its copy disagree, or it gives an axis to an ellipsis of none."""
     options, scope, given = source.options("StridedSlice"), source.scope, source.input_tensors
@@ -108,6 +113,7 @@ _TESTS: dict[str, Callable[[SourceOperator, list[Any]], bool]] = {
     "DIV": _is_quantized,
     "MUL": _has_no_scale,
     "PRELU": _has_wide_slopes,
+    "RFFT2D": _may_transform_columns,
     "STRIDED_SLICE": _slices_oddly,
     "TRANSPOSE": _transposes_oddly,
 }

@@ -51,6 +51,19 @@ def _zeros(build: NodeBuilder, node: Node) -> list[Tensor]:
 
 
 @decomposes(
+    "SCATTER_ND",
+    into=["SCATTER_ND"],
+    when=lambda node: not (node.late or node.inputs[0].shape[-1]) and node.inputs[1].size > 0,
+)
+def _sum_updates(build: NodeBuilder, node: Node) -> Tensor:
+    """An index with no coordinates stands for the whole output."""
+    rows = build.reshape(node.inputs[1], (-1, node.output.size))
+    check_room(4 * rows.shape[0], "its indexes")
+    zeros = constant(np.zeros((rows.shape[0], 1), np.int32), np.int32)
+    return build.add(node.op, [zeros, rows], node.output, (1, node.output.size))
+
+
+@decomposes(
     *("SCATTER_ND", *UNSORTED_SEGMENTS),
     into=["TILE"],
     when=lambda node: not (node.late or node.inputs[0].size),
