@@ -60,7 +60,7 @@ def test_kernels_without_starts_or_operations_are_given_them():
 
 def test_the_report_and_the_trace(tmp_path, monkeypatch):
     (device, document), app = two_parts(), typer.Typer()
-    monkeypatch.setattr(common, "open_device", lambda _: device)
+    monkeypatch.setattr(common, "open_or_connect", lambda *_: device)
     model, trace = tmp_path / "model.json", tmp_path / "trace.json"
     model.write_text(json.dumps(document))
     app.command()(bench)

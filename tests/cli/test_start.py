@@ -28,6 +28,11 @@ def test_the_list_of_commands_loads_no_command():
     assert not modules_after(HELP) & {"numpy", "grpc", "nndriver.cli.common"}
 
 
+def test_no_command_s_help_loads_the_engine():
+    declared = "import nndriver.cli, typer; typer.main.get_command(nndriver.cli.app)"
+    assert not modules_after(declared) & {"numpy", "grpc", "PIL"}
+
+
 def test_running_in_process_loads_no_grpc():
     assert "grpc" not in modules_after("import nndriver; nndriver.open('reference')")
 

@@ -19,7 +19,8 @@ from nndriver.model.types import OperandType
 from nndriver.tools.conformance.cases import Case, covering_sample, load_cases
 from nndriver.tools.conformance.example import Example
 from nndriver.tools.conformance.rule import departure
-from nndriver.tools.conformance.runs import Run, check_case
+from nndriver.tools.conformance.runs import check_case
+from nndriver.tools.conformance.variants import Run
 from nndriver.tools.conformance.workers import Workers, batches
 from nndriver_reference import ReferenceBackend
 from tests.support.backends import Picky

@@ -1,12 +1,12 @@
 """What the driver gives a backend to tune."""
 
 import json
-import sys
 
 import typer
 from typer.testing import CliRunner
 
 import nndriver
+from nndriver.backend import discovery
 from nndriver.backend.contract import TuningLevel
 from nndriver.cli.tune import tune
 from nndriver.engine.device import LocalDevice
@@ -47,8 +47,7 @@ def test_it_tunes_what_runs_and_compiles_only_what_folds():
 
 def test_the_command(tmp_path, monkeypatch):
     first, path, app = Tunable(), tmp_path / "split.json", typer.Typer()
-    command = sys.modules[tune.__module__]
-    monkeypatch.setattr(command, "start_backends", lambda _: {"first": first, "second": Picky()})
+    monkeypatch.setattr(discovery, "start_backends", lambda _: {"first": first, "second": Picky()})
     path.write_text(json.dumps(split_document()))
     app.command()(tune)
     options = ["--level", "exhaustive", "--half", "--batch", "4", "--json"]

@@ -1,4 +1,7 @@
-"""The `nndriver` command. Only the chosen subcommand is imported, so that it starts quickly."""
+"""The `nndriver` command. Only the chosen subcommand is imported, so that it starts quickly.
+
+A command's module declares its options. It imports the engine only when it runs, not for help.
+"""
 
 import io
 import sys

@@ -1,4 +1,6 @@
-"""Options, output and progress that the commands share."""
+"""Options, output and progress that the commands share. Help imports it, so it loads no engine."""
+
+from __future__ import annotations
 
 import json
 import os
@@ -8,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 from rich import box
@@ -19,9 +21,9 @@ from rich.table import Table
 import nndriver
 from nndriver.errors import located, require
 from nndriver.errors import printable as printable
-from nndriver.formats.model import Model
-from nndriver.graph.batching import with_batch
-from nndriver.interface import Device, PreparedModel
+
+if TYPE_CHECKING:
+    from nndriver import Device, Model, PreparedModel
 
 ModelPath = Annotated[Path, typer.Argument(help="A .tflite file or a JSON operation list.")]
 ModelPathOrName = Annotated[
@@ -56,6 +58,14 @@ Half = Annotated[
 ]
 Batch = Annotated[
     int | None, typer.Option(min=1, help="Run a model whose batch is 1 on this many rows at once.")
+]
+InputPaths = Annotated[
+    list[Path] | None,
+    typer.Option("--input", "-i", help="A .npy file or an image. Give one for each input."),
+]
+PixelRange = Annotated[
+    tuple[float, float],
+    typer.Option(metavar="BLACK WHITE", help="What pixels become in a float input."),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
 
@@ -114,9 +124,9 @@ def progress_bar(description: str) -> Iterator[Callable[[float, int], None]]:
 
 
 def load(path: Path, signature: str | None, batch: int | None) -> Model:
-    model = Model.load(path, signature=signature)
+    model = nndriver.Model.load(path, signature=signature)
     with located(str(path)):
-        return model if batch is None else with_batch(model, batch)
+        return model if batch is None else nndriver.with_batch(model, batch)
 
 
 def load_unless_named(

@@ -12,9 +12,9 @@ from nndriver.tools.inputs.listing import Source, is_video
 from nndriver.tools.media.recordings import SOUND_SUFFIXES, VIDEO_SUFFIXES
 from nndriver.tools.results import writers
 from nndriver.tools.results.canvas import load_font
+from nndriver.tools.results.kind import Kind
 from nndriver.tools.results.outcome import Outcome
 from nndriver.tools.results.reader import ResultReader
-from nndriver.tools.results.result import Kind
 
 _OTHER_FORMATS = SOUND_SUFFIXES | {".heic", ".parquet", ".xlsx", ".yaml"}
 

@@ -1,6 +1,5 @@
 """`nndriver devices`."""
 
-from nndriver.backend.discovery import survey
 from nndriver.cli import common
 from nndriver.errors import DriverError
 from nndriver.libraries import delegate_path, nnapi_path
@@ -8,6 +7,8 @@ from nndriver.libraries import delegate_path, nnapi_path
 
 def devices(as_json: common.AsJson = False) -> None:
     """List the backends and C libraries that work here, and say how to get the others."""
+    from nndriver.backend.discovery import survey
+
     found = survey()
     available = [
         {"name": name, "device": b.device, "type": b.device_type.name, "default": b.automatic}

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from nndriver.cli import common
 from nndriver.errors import require
 
 _STARTUP = Path(__file__).absolute().parents[1] / "interpreter" / "startup"
@@ -20,16 +21,7 @@ def execute(
     module: Annotated[
         bool, typer.Option("--module", "-m", help="The script is a module, as in python -m.")
     ] = False,
-    # Not the options of `common`, whose imports would delay every script's start.
-    compute: Annotated[
-        str | None,
-        typer.Option(
-            "--compute",
-            "-c",
-            help="The only backends to use, best first, such as opencl,reference.",
-            show_default="all that suit this machine",
-        ),
-    ] = None,
+    compute: common.Compute = None,
     server: Annotated[
         str | None, typer.Option(help="Run the models on the service at unix:PATH or HOST:PORT.")
     ] = None,

@@ -3,10 +3,8 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
 
 import numpy as np
-import typer
 
 from nndriver.errors import invalid, require
 from nndriver.formats.metadata import Metadata
@@ -14,15 +12,6 @@ from nndriver.interface import TensorInfo
 from nndriver.model.types import UNKNOWN, Array
 from nndriver.tools.inputs.preprocessing import Preprocessing, Scaling
 from nndriver.tools.inputs.samples import read_sample
-
-InputPaths = Annotated[
-    list[Path] | None,
-    typer.Option("--input", "-i", help="A .npy file or an image. Give one for each input."),
-]
-PixelRange = Annotated[
-    tuple[float, float],
-    typer.Option(metavar="BLACK WHITE", help="What pixels become in a float input."),
-]
 
 
 def read_inputs(

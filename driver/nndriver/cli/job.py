@@ -20,9 +20,11 @@ from nndriver.tools.inputs.listing import Medium, Source, holds_many, list_sourc
 from nndriver.tools.inputs.preprocessing import Preprocessing
 from nndriver.tools.inputs.samples import Feeder, Sample
 from nndriver.tools.pipeline import outcomes
-from nndriver.tools.results.kinds import squashed_outputs
+from nndriver.tools.results.detections import read_anchors
+from nndriver.tools.results.kind import Kind
 from nndriver.tools.results.outcome import Outcome
 from nndriver.tools.results.reader import ResultReader
+from nndriver.tools.results.recognition import squashed_outputs
 from nndriver.tools.results.result import Reading
 
 _GPU_BATCH = 16
@@ -57,6 +59,12 @@ class Subject:
                 f"{self.labels_file} names {count} classes, but the model gives {sizes}; "
                 "an extra class is often the background, which needs a first line of its own",
             )
+
+
+def reading_of(
+    kind: Kind | None, top: int, threshold: float | None, anchors: Path | None
+) -> Reading:
+    return Reading(kind, top, threshold, read_anchors(anchors) if anchors else None)
 
 
 def subject_of(

@@ -8,8 +8,7 @@ import typer
 
 from nndriver.errors import require
 from nndriver.tools.inputs import preprocessing as choices
-from nndriver.tools.results import result
-from nndriver.tools.results.detections import read_anchors
+from nndriver.tools.results import kind
 
 _PHOTOS, _SOUND, RESULTS = "Photos and video", "Sound", "Results"
 _FROM_METADATA = "as in the model's metadata"
@@ -69,10 +68,10 @@ LabelsEncoding = Annotated[
 ]
 Top = Annotated[int, _option(RESULTS, "How many of the best classes count.", min=1)]
 Kind = Annotated[
-    result.Kind | None,
+    kind.Kind | None,
     _option(
         RESULTS,
-        f"What the outputs are: {', '.join(result.Kind)}.",
+        f"What the outputs are: {', '.join(kind.Kind)}.",
         metavar="NAME",
         show_default="by their shapes",
     ),
@@ -118,9 +117,3 @@ def preprocessing(
         origin = "from --mean and --std"
         scaling = choices.Scaling.normalizing(mean or (0,), deviation or (1,), origin)
     return choices.Preprocessing(scaling, resize, sample_rate, features, hop)
-
-
-def reading(
-    kind: result.Kind | None, top: int, threshold: float | None, anchors: Path | None
-) -> result.Reading:
-    return result.Reading(kind, top, threshold, read_anchors(anchors) if anchors else None)

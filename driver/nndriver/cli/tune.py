@@ -7,14 +7,11 @@ from typing import Annotated
 
 import typer
 
-from nndriver.backend.contract import TuningLevel
-from nndriver.backend.discovery import start_backends
 from nndriver.cli import common
 from nndriver.errors import located
-from nndriver.tools.tuning import tune_model
 
 
-class _Level(StrEnum):
+class Level(StrEnum):
     RAPID = "rapid"
     NORMAL = "normal"
     EXHAUSTIVE = "exhaustive"
@@ -22,7 +19,7 @@ class _Level(StrEnum):
 
 def tune(
     models: Annotated[list[Path], typer.Argument(help=".tflite files or JSON operation lists.")],
-    level: Annotated[_Level, typer.Option(help="How widely to search.")] = _Level.NORMAL,
+    level: Annotated[Level, typer.Option(help="How widely to search.")] = Level.NORMAL,
     half: common.Half = False,
     batch: common.Batch = None,
     signature: common.Signature = None,
@@ -30,6 +27,10 @@ def tune(
     as_json: common.AsJson = False,
 ) -> None:
     """Measure ways to run models on this machine, and keep the best for every later prepare."""
+    from nndriver.backend.contract import TuningLevel
+    from nndriver.backend.discovery import start_backends
+    from nndriver.tools.tuning import tune_model
+
     loaded = [common.load(path, signature, batch) for path in models]
     backends, reports = start_backends(compute), []
     for path, model in zip(models, loaded, strict=True):

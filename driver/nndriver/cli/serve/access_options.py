@@ -2,15 +2,16 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from nndriver.errors import require
-from nndriver.server.access import tls
-from nndriver.server.access.tokens import Access, TokenCheck
 from nndriver.transport.address import Address
 from nndriver.transport.secrets import TOKEN_VARIABLE
+
+if TYPE_CHECKING:
+    from nndriver.server.access.tokens import Access
 
 
 def _file(help: str, **settings: Any) -> Any:
@@ -43,8 +44,11 @@ def checked_access(
     client_ca: Path | None,
     token_file: Path | None,
     allow_insecure: bool,
-) -> Access:
+) -> "Access":
     """Refuses an unprotected address, and a bad TLS or token file, before any backend starts."""
+    from nndriver.server.access import tls
+    from nndriver.server.access.tokens import Access, TokenCheck
+
     access = Access(cert, key, client_ca, token_file, TOKEN_VARIABLE in os.environ)
     if access.has_token:
         TokenCheck(access)

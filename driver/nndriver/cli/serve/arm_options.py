@@ -14,13 +14,13 @@ from typing import Annotated, Any
 
 import typer
 
-from nndriver.backend.contract import TuningLevel
+from nndriver.cli import tune
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.storage import replacing
 
 DEFAULT_NAME = "armnn"
 _MODES = _USE, _UPDATE = "UseTunedParameters", "UpdateTunedParameters"
-_LEVELS = tuple(level.name.lower() for level in TuningLevel)
+_LEVELS = tuple(level.value for level in tune.Level)
 
 WITHOUT_EFFECT = {
     "--enable-fast-math": "no backend trades accuracy for speed, except under --fp16-enabled",

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,14 +18,11 @@ from nndriver.cli.serve import service_options as operation
 from nndriver.cli.serve.limit_option import Limit, parse_limits
 from nndriver.cli.serve.model_options import AllowSharedMemory, ModelFolder, Models, model_files
 from nndriver.errors import DriverError, require
-from nndriver.hal.registry import Registration, own_socket
 from nndriver.server.monitoring import logs
-from nndriver.server.settings import Settings
-from nndriver.server.supervision.child import SIGNAL_CHECK_SECONDS
-from nndriver.server.supervision.messages import WorkerConfig
-from nndriver.server.supervision.status import serving_status
-from nndriver.server.supervision.supervisor import Supervisor
 from nndriver.transport.address import DEFAULT_ADDRESS, Address
+
+if TYPE_CHECKING:
+    from nndriver.server.supervision.supervisor import Supervisor
 
 _TUNING_LIMITS = ["prepare_seconds=86400"]
 
@@ -84,6 +81,13 @@ def serve(
     show_version: arm.Version = False,
 ) -> None:
     """Run the gRPC service until SIGTERM or Ctrl-C."""
+    from nndriver.hal.registry import Registration, own_socket
+    from nndriver.server.settings import Settings
+    from nndriver.server.supervision.child import SIGNAL_CHECK_SECONDS
+    from nndriver.server.supervision.messages import WorkerConfig
+    from nndriver.server.supervision.status import serving_status
+    from nndriver.server.supervision.supervisor import Supervisor
+
     if listen is None:
         listen = DEFAULT_ADDRESS if name is None else own_socket(name)
     address = Address.parse(listen)
@@ -171,7 +175,7 @@ def serve(
             pass
 
 
-def _announce(supervisor: Supervisor, notes: list[str], form: logs.LogFormat) -> None:
+def _announce(supervisor: "Supervisor", notes: list[str], form: logs.LogFormat) -> None:
     listed = ", ".join(f"{name} ({device})" for name, device in supervisor.devices.items())
     if len(supervisor.workers) > 1:
         listed += f", in {len(supervisor.workers)} workers"

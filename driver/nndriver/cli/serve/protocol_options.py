@@ -1,13 +1,15 @@
 """The options of `nndriver serve` that add protocols beside gRPC."""
 
 import re
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from nndriver.errors import require
-from nndriver.server.access.tokens import Access
 from nndriver.transport.address import Address
+
+if TYPE_CHECKING:
+    from nndriver.server.access.tokens import Access
 
 _PANEL = "Other protocols"
 
@@ -49,7 +51,7 @@ def http_address(option: str | None) -> Address | None:
 
 
 def frigate_address(
-    option: str | None, model: str | None, access: Access, allow_insecure: bool, notes: list[str]
+    option: str | None, model: str | None, access: "Access", allow_insecure: bool, notes: list[str]
 ) -> Address | None:
     if option is None:
         require(model is None, "--frigate-model needs --frigate ENDPOINT")

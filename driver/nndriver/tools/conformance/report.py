@@ -9,7 +9,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from nndriver.interface import Capabilities
-from nndriver.tools.conformance.runs import Outcome, Result, Run
+from nndriver.tools.conformance.runs import Outcome, Result
+from nndriver.tools.conformance.variants import Run
 
 FORMAT_VERSION = 1
 

@@ -17,19 +17,11 @@ from nndriver.model.types import Array, shape_text
 from nndriver.tools.conformance.cases import Case
 from nndriver.tools.conformance.example import UNSIGNED, Example
 from nndriver.tools.conformance.rule import departure
+from nndriver.tools.conformance.variants import Run
 
 _STATIC_ONLY = {"IF", "WHILE", "RANK"}
 _WITHOUT_TWIN = {"HASHTABLE_LOOKUP", "LSH_PROJECTION", "PAD_V2", "CAST", "QUANTIZED_16BIT_LSTM"}
 _TIMEOUTS = (ErrorStatus.MISSED_DEADLINE_TRANSIENT, ErrorStatus.MISSED_DEADLINE_PERSISTENT)
-
-
-class Run(StrEnum):
-    """The ways in which Android runs a case: as stored, and in three derived variants."""
-
-    STORED = "stored"
-    DYNAMIC_SHAPES = "dynamic-shapes"
-    SHORT_BUFFER = "short-buffer"
-    SIGNED_TWIN = "signed-twin"
 
 
 class Outcome(StrEnum):

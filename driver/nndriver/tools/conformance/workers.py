@@ -20,7 +20,8 @@ from nndriver.errors import DriverError, ErrorStatus
 from nndriver.interface import Capabilities, Device
 from nndriver.tools.conformance.cases import Case
 from nndriver.tools.conformance.example import SIGNED, UNSIGNED
-from nndriver.tools.conformance.runs import Outcome, Result, Run, check_case, runs_of
+from nndriver.tools.conformance.runs import Outcome, Result, check_case, runs_of
+from nndriver.tools.conformance.variants import Run
 
 Opener = Callable[[], Device]
 """Opens the device under test. Each worker calls it, so it must be picklable."""

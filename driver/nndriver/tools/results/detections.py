@@ -20,7 +20,8 @@ from nndriver.model.types import Array
 from nndriver.tools.inputs.samples import Sample, read_array
 from nndriver.tools.media.access import reading as reading_file
 from nndriver.tools.results.canvas import Canvas, colour_of
-from nndriver.tools.results.result import Kind, Reading, Result, Table, name_of, plain, view_of
+from nndriver.tools.results.kind import Kind
+from nndriver.tools.results.result import Reading, Result, Table, name_of, plain, view_of
 
 LAYOUTS: dict[Kind, Layout] = {
     Kind.SSD: detectors.ssd,

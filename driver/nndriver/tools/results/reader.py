@@ -12,10 +12,11 @@ from nndriver.model.types import Array, shape_text
 from nndriver.tools.inputs.samples import Sample
 from nndriver.tools.results.classes import read_classes
 from nndriver.tools.results.detections import LAYOUTS, read_detections
-from nndriver.tools.results.kinds import possible_kinds
+from nndriver.tools.results.kind import Kind
 from nndriver.tools.results.landmarks import read_landmarks
 from nndriver.tools.results.masks import read_image, read_mask
-from nndriver.tools.results.result import Kind, Reading, Result
+from nndriver.tools.results.recognition import possible_kinds
+from nndriver.tools.results.result import Reading, Result
 from nndriver.tools.results.tensors import Anomaly, Tensors
 
 _READERS: dict[Kind, Callable[[Sequence[Array], Sample, Reading], Result]] = {

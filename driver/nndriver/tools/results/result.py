@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import cached_property
 from typing import Any, Self
 
@@ -17,25 +16,12 @@ from nndriver.model.types import Array
 from nndriver.tools.inputs.pixels import View
 from nndriver.tools.inputs.samples import Sample
 from nndriver.tools.results.canvas import Canvas
+from nndriver.tools.results.kind import Kind
 
 _USUAL_THRESHOLD = 0.5
 
 Table = tuple[Sequence[str], list[Sequence[object]]]
 """Headings and rows."""
-
-
-class Kind(StrEnum):
-    CLASSES = "classes"
-    SSD = "ssd"
-    YOLO = "yolo"
-    YOLOX = "yolox"
-    YOLONAS = "yolonas"
-    ANCHORS = "anchors"
-    MASK = "mask"
-    LANDMARKS = "landmarks"
-    IMAGE = "image"
-    ANOMALY = "anomaly"
-    RAW = "raw"
 
 
 @dataclass(frozen=True)

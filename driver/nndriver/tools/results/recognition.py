@@ -11,9 +11,10 @@ from nndriver.model.types import Array
 from nndriver.tools.inputs.pixels import View
 from nndriver.tools.inputs.samples import Sample
 from nndriver.tools.results.classes import score_vectors
+from nndriver.tools.results.kind import Kind
 from nndriver.tools.results.landmarks import listed_points, scored_points
 from nndriver.tools.results.masks import pixel_map
-from nndriver.tools.results.result import Kind, Reading, is_within
+from nndriver.tools.results.result import Reading, is_within
 
 _LEAST_ANCHORS = 32
 _COARSEST_MASK = 16  # Pixels of the frame for each of a mask's. A coarser map is features.
