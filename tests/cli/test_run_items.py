@@ -44,6 +44,22 @@ def test_every_file_gets_a_line_or_is_named_as_skipped(command, folder):
     assert len(command("run", DIGITS, "-i", folder).out.splitlines()) == 4
 
 
+def test_the_files_of_a_shell_s_pattern_need_no_option_each(command, folder):
+    files = [folder / name for name in NAMES]
+    for option in ([], ["-i"]):
+        assert [*map(best, command("run", DIGITS, *option, *files, "--json").lines())] == SHOWN
+    two = write_model(Path("two.tflite"), lambda n: n.binary("SUB", n.input((1,)), n.input((1,))))
+    with refused("before every file"):
+        command("run", two, "a.npy", "-i", "b.npy")
+
+
+def test_classes_with_no_names_point_to_labels(command, folder):
+    assert "--labels" in command("run", DIGITS, folder / "2.png").out
+    Path("labels.txt").write_text("```\n" + "\n".join("abcdefghij") + "\n```")
+    printed = command("run", DIGITS, folder / "2.png", "--labels", "labels.txt", "--top", 1).out
+    assert "--labels" not in printed and " h " in printed
+
+
 def test_a_batch_gives_each_item_its_own_result(command, folder):
     command("run", DIGITS, "-i", folder, "-o", "single.npy")
     printed = command("run", DIGITS, "-i", folder, "-o", "batched.npz", "--batch", 3)

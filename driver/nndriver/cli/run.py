@@ -1,5 +1,7 @@
 """`nndriver run`."""
 
+import io
+import sys
 import time
 from contextlib import closing
 from pathlib import Path
@@ -24,6 +26,10 @@ def run(
             help="A photo, a video, a sound, a .npy file, or a folder of them. "
             "Repeat it for more, or for each input of a model that has several.",
         ),
+    ] = None,
+    more: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="FILES", help="More for --input, as a pattern such as *.jpg gives."),
     ] = None,
     outputs: Annotated[
         list[str] | None,
@@ -66,7 +72,12 @@ def run(
     from nndriver.cli.job import Items, Pass, reading_of, subject_of
 
     require(not (as_json and as_csv), "--json cannot go with --csv")
-    paths, form = inputs or [], ".jsonl" if as_json else ".csv" if as_csv else ".txt"
+    if as_csv and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8", errors=sys.stdout.errors)  # As in a .csv file.
+    paths, form = (
+        [*(inputs or ()), *(more or ())],
+        ".jsonl" if as_json else ".csv" if as_csv else ".txt",
+    )
     choices = options.preprocessing(
         context, pixel_range, mean, std, resize, sample_rate, features, hop
     )
@@ -76,6 +87,9 @@ def run(
     others = [each for each in (model, labels, anchors, font) if each]
     with common.device_on_demand(compute, server) as device:
         ports = device().open_model(loaded) if isinstance(loaded, str) else loaded
+        # The order between the two is lost, and it decides which input a file feeds.
+        is_mixed = inputs and more and len(ports.inputs) > 1
+        require(not is_mixed, "the model has several inputs: put --input before every file")
         has_many = running.are_many(paths, len(ports.inputs))
         to = Destinations(outputs or [], has_many, font)
         to.check_count(len(ports.outputs))

@@ -60,7 +60,7 @@ def run_once(
     if form == ".jsonl":
         common.print_json(report)
     elif form == ".txt":
-        single_run.print_report(report, outcome)
+        single_run.print_report(report, outcome, bool(subject.reading.label_sets))
     else:
         common.note(f"Preprocessing: {preprocessing}")
 
@@ -70,9 +70,11 @@ def run_many(job: Pass, items: Items, to: Destinations, form: str, start: float)
     ready, printed = time.perf_counter(), None if to.texts and form == ".txt" else form
     count = _deliver(job.outcomes(), job.reader, to, items.sources, printed)
     seconds, rows = time.perf_counter() - start, rows_of(job.prepared.inputs[0])
+    # A rate that the start has halved would say little of the model.
+    rate = f"{count / seconds:.0f} a second, " * (ready - start < seconds / 2)
     common.note(
         f"{count} item(s) in {seconds:.2f} s ({ready - start:.2f} s until the model was ready), "
-        f"{count / seconds:.0f} a second, in batches of {rows}; {len(items.skipped)} skipped; "
+        f"{rate}in batches of {rows}; {len(items.skipped)} skipped; "
         f"operations: {common.placement_summary(job.prepared.placement)}"
     )
 

@@ -47,16 +47,16 @@ def write_report(path: Path, report: dict[str, Any], outcome: Outcome) -> None:
         path.write_text(json.dumps(report) + "\n")
 
 
-def print_report(report: dict[str, Any], outcome: Outcome) -> None:
-    pairs = enumerate(zip(report["outputs"], outcome.outputs, strict=True))
-    common.print_table(
-        ("output", "type", "shape", "largest at", "values"),
-        (
-            (each["name"] or at, each["dtype"], shape_text(x.shape), each["argmax"], glimpse(x))
-            for at, (each, x) in pairs
-        ),
-    )
-    result = outcome.result
+def print_report(report: dict[str, Any], outcome: Outcome, has_labels: bool) -> None:
+    result, pairs = outcome.result, enumerate(zip(report["outputs"], outcome.outputs, strict=True))
+    # The numbers behind boxes, masks and landmarks would only bury them.
+    shown = 5 if isinstance(result, Tensors | Classes) else 3
+    outputs = [
+        (each["name"] or at, each["dtype"], shape_text(x.shape), each["argmax"], glimpse(x))
+        for at, (each, x) in pairs
+    ]
+    headings = ("output", "type", "shape", "largest at", "values")
+    common.print_table(headings[:shown], (row[:shown] for row in outputs))
     tops = [row for each in report["outputs"] for row in each.get("top", ())]
     if tops and isinstance(result, Tensors | Classes):
         for classes in tops:
@@ -64,6 +64,8 @@ def print_report(report: dict[str, Any], outcome: Outcome) -> None:
             common.print_table(("class", "label", "score"), rows)
     elif table := result.table():
         common.print_table(*table)
+        if "label" in table[0] and not has_labels:
+            print("The model does not name its classes: --labels FILE does.")
     elif not isinstance(result, Tensors):
         print(common.printable(f"  {result.summary()}"), end="\n\n")
     print(f"Preprocessing: {report['preprocessing']}")

@@ -15,6 +15,7 @@ Labels = dict[int, str]
 
 _NUMBERED = re.compile(r'"?(\d+)"?(?:\s*[:,;\t]\s*|\.?\s+)(.*)')
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_FENCED = re.compile(r"\A```\w*\n(.*)```\Z", re.DOTALL)  # As it is copied out of Markdown.
 _REMARK = re.compile(r"(?:(?:#|//|```|sep=).*\n\s*)*")
 _STARTS_JSON = re.compile(r"""\{\s*["'\d/]|\[\s*["']""")
 _INDEX_HEADINGS = ("index", "id", "class id", "class index", "number", "no", "#", "")
@@ -25,6 +26,7 @@ _MOST_TITLE_LINES = 5
 def parse_labels(text: str) -> Labels:
     text = unicodedata.normalize("NFC", text.removeprefix("\ufeff")).replace("\xa0", " ")
     text = re.sub(r"\r+\n|\r", "\n", text).strip()
+    text = _FENCED.sub(r"\1", text).strip()
     lines = [line.strip() for line in text.split("\n")]
     require(text, "it has no labels")
     for form in (_from_json, _from_label_map, _from_yaml):
