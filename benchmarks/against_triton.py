@@ -5,7 +5,8 @@
 
 The model needs one input, one output and a batch axis. Triton runs it through LiteRT in its Python
 backend, in two ways: one instance with a thread for each core, and one instance for each core. The
-ratio is to the better of them. perf-analyzer needs glibc 2.38, or pip installs an empty package.
+ratio is to the better of them. The second table has the servers' CPU time, which depends less on
+the machine's other work. perf-analyzer needs glibc 2.38, or pip installs an empty package.
 """
 
 import csv
@@ -25,6 +26,7 @@ import numpy as np
 import tritonclient.grpc as triton
 import typer
 from google.protobuf import text_format
+from large_weights import descendants
 from measuring import error_of, show
 from tritonclient.grpc import model_config_pb2
 from tritonclient.utils import InferenceServerException, triton_to_np_dtype
@@ -129,6 +131,17 @@ def rows_per_second(peer, port, model, options, window_ms, report):
     return float(row["Inferences/Second"])
 
 
+def totals(client, model):
+    """The CPU milliseconds of both servers, of which one is idle, and the model's rows so far."""
+    ticks = 0
+    for pid in descendants(os.getpid())[1:]:
+        with suppress(OSError):
+            fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            ticks += int(fields[11]) + int(fields[12])
+    (counts,) = client.get_inference_statistics(model).model_stats
+    return np.array([1e3 * ticks / os.sysconf("SC_CLK_TCK"), counts.inference_count])
+
+
 def main(peer: Path, model: Path, rounds: int = 3, window_ms: int = 400):
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
@@ -141,17 +154,23 @@ def main(peer: Path, model: Path, rounds: int = 3, window_ms: int = 400):
         for name in _PEERS:
             error = error_of([answer_of(ours, "nndriver")], [answer_of(theirs, name)])
             print(f"The error of our answer against that of {name}: {error:g}")
-        ports, rows = {"nndriver": our_port} | dict.fromkeys(_PEERS, their_port), []
+        servers = {"nndriver": (ours, our_port)} | dict.fromkeys(_PEERS, (theirs, their_port))
+        rate_rows, cost_rows = [], []
         for case, options in _CASES.items():
-            samples = {name: [] for name in ports}
+            samples, spent = {name: [] for name in servers}, dict.fromkeys(servers, 0)
             for _ in range(rounds):
-                for name, port in ports.items():
+                for name, (client, port) in servers.items():
+                    before = totals(client, name)
                     rate = rows_per_second(peer, port, name, options, window_ms, folder / "out.csv")
                     samples[name].append(rate)
+                    spent[name] += totals(client, name) - before
             rates = {name: statistics.median(each) for name, each in samples.items()}
             ratio = rates["nndriver"] / max(rates[name] for name in _PEERS)
-            rows.append({"rows a second": case, **rates, "ratio": ratio})
-        show(rows)
+            rate_rows.append({"rows a second": case, **rates, "ratio": ratio})
+            costs = {name: milliseconds / rows for name, (milliseconds, rows) in spent.items()}
+            cost_rows.append({"CPU ms a row": case, **costs})
+        show(rate_rows)
+        show(cost_rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Finds how many threads a file runs best on, by timing its runs.
+"""Chooses the threads of a run: the best count when it is alone, or its share of the cores.
 
 No rule tells the best count: it depends on the layers, the caches and the machine's other tenants.
+So it is found by timing. Runs that overlap finish more in all if each has cores to itself.
 """
 
 import math
@@ -19,6 +20,7 @@ _TRIAL_SECONDS = 0.04
 _LEAST_RUNS, _MOST_RUNS = 3, 40
 _LEAST_GAIN = 1.03  # For each doubling.
 _RUNNING_PER_OPENING = 4
+_LOAD_PER_OPENING = 16  # Load changes again and again, so following it must cost less.
 
 
 def asked_threads() -> int:
@@ -75,3 +77,32 @@ class ThreadSearch:
             count for count in (best // 2, *more) if count in self._counts and count not in timed
         ]
         self.threads, self.is_over = left[0] if left else best, not left
+
+
+class Load:
+    """How many calls there are at once, on average over the time when there is any.
+
+    It looks only at calls that have ended, so an interrupt or a fork cannot leave it miscounting.
+    """
+
+    def __init__(self) -> None:
+        self.calls = 1
+        """Over the latest period."""
+        self._call_seconds = self._busy_seconds = self._latest_end = 0.0
+
+    def record(self, start: float, end: float, opening_seconds: float) -> bool:
+        """Notes a call with its wait, and says whether it was alone. A race only blurs the mean."""
+        is_alone = start >= self._latest_end
+        self._call_seconds += end - start
+        self._busy_seconds += end - (start if is_alone else self._latest_end)
+        self._latest_end = end
+        if (busy := self._busy_seconds) >= max(_TRIAL_SECONDS, _LOAD_PER_OPENING * opening_seconds):
+            self.calls = max(round(self._call_seconds / busy), 1)
+            self._call_seconds = self._busy_seconds = 0.0
+        return is_alone
+
+
+def share_of_cores(runs: int) -> int:
+    """The most threads that each of so many runs at once may have."""
+    share = max(len(os.sched_getaffinity(0)) // runs, 1)
+    return max(count for count in _THREAD_COUNTS if count <= share)

@@ -16,7 +16,7 @@ from nndriver.errors import invalid
 from nndriver.graph.ir import Tensor
 from nndriver.model.types import Array
 from nndriver_litert.session import InterpreterSession, Session, blank, one_line
-from nndriver_litert.threads import ThreadSearch
+from nndriver_litert.threads import Load, ThreadSearch, share_of_cores
 from nndriver_litert.traits import LARGE_WEIGHTS_BYTES, LiteRTFile
 
 _MAX_SESSIONS = 4
@@ -71,15 +71,25 @@ class LiteRTWorkload(Workload):
         self._most_sessions = most_sessions(weight_bytes, self.threads)
         self._sessions: Pool[Session] = Pool(self._most_sessions)
         self._sessions.use(_fill, first.resource or self._new_session())
-        if search and search.is_over:
-            self._search = None
+        self._load = Load()
+        if search:
+            self._choose_threads(search)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._sessions.use(self._run, inputs)
+        return self.run_within(inputs, RunLimits())
 
     def run_within(self, inputs: Sequence[Array], limits: RunLimits) -> list[Array]:
-        """LiteRT cannot be interrupted in process. This saves the default's call of `run`."""
-        return self._sessions.use(self._run, inputs)
+        """LiteRT cannot be interrupted in process, so the limits have no effect."""
+        if (search := self._search) is None:
+            return self._sessions.use(self._run, inputs)
+        threads, calls, start = self.threads, self._load.calls, time.perf_counter()
+        outputs = self._sessions.use(self._run, inputs)
+        is_alone = self._load.record(start, end := time.perf_counter(), self._opening_seconds)
+        if is_timed := is_alone and not search.is_over:
+            search.record(threads, end - start, self._opening_seconds)
+        if is_timed or self._load.calls != calls:
+            self._choose_threads(search)
+        return outputs
 
     def _run(self, slot: Slot[Session], inputs: Sequence[Array]) -> list[Array]:
         session, slot.resource = slot.resource, None  # A session that fails is not used again.
@@ -88,10 +98,7 @@ class LiteRTWorkload(Workload):
                 del session  # Two at once could be over the limit on memory.
                 session = self._new_session()
             try:
-                search = self._search
-                outputs = (
-                    self._timed_run(search, session, inputs) if search else session.run(inputs)
-                )
+                outputs = session.run(inputs)
             except RuntimeError as error:
                 if "xnnpack" not in str(error).lower():
                     raise
@@ -131,18 +138,14 @@ class LiteRTWorkload(Workload):
             if search.threads != self.threads:
                 slot.resource, self.threads = None, search.threads
 
-    def _timed_run(
-        self, search: ThreadSearch, session: Session, inputs: Sequence[Array]
-    ) -> list[Array]:
-        start = time.perf_counter()
-        outputs = session.run(inputs)
-        search.record(session.threads, time.perf_counter() - start, self._opening_seconds)
-        self.threads = search.threads
-        if search.is_over:
-            self._search, self.threads = None, search.threads
-            if (most := most_sessions(self._weight_bytes, self.threads)) != self._most_sessions:
-                self._sessions, self._most_sessions = Pool(most), most
-        return outputs
+    def _choose_threads(self, search: ThreadSearch) -> None:
+        """Each session follows at its next run."""
+        runs = min(self._load.calls, most_sessions(self._weight_bytes))
+        self.threads = min(search.threads, share_of_cores(runs))
+        if (most := most_sessions(self._weight_bytes, self.threads)) != self._most_sessions:
+            self._sessions, self._most_sessions = Pool(most), most
+        if search.is_over and search.threads == 1:
+            self._search = None
 
 
 def _fill(slot: Slot[Session], session: Session) -> None:

@@ -1,13 +1,14 @@
-"""The search for the number of threads, on stated timings."""
+"""The choice of the number of threads, on stated timings."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 
 import nndriver
-from nndriver_litert import threads
+from nndriver_litert import threads, workload
 from nndriver_litert.session import InterpreterSession
-from nndriver_litert.threads import ThreadSearch
+from nndriver_litert.threads import Load, ThreadSearch
 from tests.support.graphs import from_net
 from tests.support.models import noise
 
@@ -65,3 +66,44 @@ def test_a_heavy_file_is_timed_only_in_its_callers_runs(monkeypatch):
     for _ in range(100):
         assert prepared.execute([x])[0] == pytest.approx(x @ x.T, abs=1e-5)
     assert (len(counts), counts[0], {*counts}, len({*counts[80:]})) == (100, 2, {1, 2}, 1)
+
+
+@pytest.mark.parametrize(
+    ("spacing", "length", "calls"), [(1, 1, 1), (9, 1, 1), (1, 1.2, 1), (1, 2, 2), (1, 5, 5)]
+)
+def test_load_is_the_number_of_calls_at_once(spacing, length, calls):
+    load = Load()
+    alone = [load.record(n * spacing, n * spacing + length, opening_seconds=1) for n in range(40)]
+    assert (load.calls, all(alone[1:])) == (calls, length <= spacing)
+
+
+def test_idle_time_does_not_hide_bursts():
+    load = Load()
+    for start in range(0, 2000, 100):
+        for row in range(7):
+            load.record(start, start + row + 1, opening_seconds=2)
+    assert load.calls == 4
+
+
+def test_runs_share_the_cores_while_they_overlap(monkeypatch):
+    def timed(self, inputs):
+        counts.append(self.threads)
+        clock.now += calls - 1 + (1 / self.threads if calls == 1 else 1)
+        return run(self, inputs)
+
+    counts, run, x = [], InterpreterSession.run, noise((4, 4))
+    clock = SimpleNamespace(now=0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(workload, "time", clock)
+    monkeypatch.setattr(InterpreterSession, "run", timed)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(4))
+    monkeypatch.setattr(threads, "_LIGHT_WORK", 0)
+    monkeypatch.setattr(threads, "_WORK_PER_THREAD", 1)
+    model = from_net(
+        lambda n: n.op("FULLY_CONNECTED", n.input((4, 4)), x, None, table="FullyConnected")
+    )
+    prepared = nndriver.open("litert").prepare(model)
+    for calls, share in ((1, 4), (2, 2), (8, 1), (1, 4)):
+        for _ in range(12):
+            clock.now -= calls - 1  # It began before the last one ended.
+            assert prepared.execute([x])[0] == pytest.approx(x @ x.T, abs=1e-5)
+        assert counts[-1] == share
