@@ -25,6 +25,7 @@ from nndriver_litert.compiled_session import (
     compile_model,
 )
 from nndriver_litert.exporter import Exporter
+from nndriver_litert.loops import with_fixed_lists
 from nndriver_litert.sandbox import SandboxedFile
 from nndriver_litert.session import InterpreterSession
 from nndriver_litert.threads import asked_threads
@@ -66,7 +67,9 @@ def load(
 ) -> Workload:
     """`working_bytes` is None unless the driver has checked all that is to run."""
     traits, sandboxed = file.traits, partial(SandboxedFile, file, inputs, outputs)
-    if working_bytes is None or traits.has_other_custom_operators or traits.loops:
+    if traits.loops:
+        return SandboxedFile(with_fixed_lists(file), inputs, outputs)
+    if working_bytes is None or traits.has_other_custom_operators:
         return sandboxed()
     make = partial(LiteRTWorkload, file, inputs, outputs, asked_threads(), may_try=True)
     size, weights = session_bytes(inputs, working_bytes), traits.weight_bytes

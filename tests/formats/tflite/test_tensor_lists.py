@@ -5,6 +5,8 @@ import pytest
 import nndriver
 from nndriver.compiler.control_flow import ControlStep
 from nndriver.compiler.plans import PlanCache
+from nndriver.formats.tflite.reader import TfliteFile
+from nndriver_litert.sandbox import SandboxedFile
 from tests.support.models import refused
 from tests.support.nets import BOOL, FLOAT, INT32, built, check_against_litert
 
@@ -19,11 +21,11 @@ def joined(n, first, rest):
     return n.op("CONCATENATION", n.op("RESHAPE", first, [1]), [rest, rest], table="Concatenation")
 
 
-def recurrence(vector=packed, turns=ROWS, start=0, skipped=1, also_reads_head=False):
+def recurrence(vector=packed, turns=ROWS, start=0, skipped=1, also_reads_head=False, width=4):
     """The state of each turn goes to the row of that turn. Converters write `vector` both ways."""
 
     def arguments(n):
-        return n.input((), INT32), n.input((1, 4)), n.input((ROWS, 1, 4))
+        return n.input((), INT32), n.input((1, 4)), n.input((ROWS, 1, width))
 
     def body(n):
         turn, state, rows = arguments(n)
@@ -41,7 +43,7 @@ def recurrence(vector=packed, turns=ROWS, start=0, skipped=1, also_reads_head=Fa
     def build(n):
         condition = n.subgraph(lambda inner: inner.op("LESS", arguments(inner)[0], turns, to=BOOL))
         options = {"condSubgraphIndex": condition, "bodySubgraphIndex": n.subgraph(body)}
-        given = start, n.input((1, 4)), n.input((ROWS, 1, 4))
+        given = start, n.input((1, 4)), n.input((ROWS, 1, width))
         return n.op("WHILE", *given, to=[INT32, FLOAT, FLOAT], table="While", **options)[1:]
 
     return build
@@ -65,9 +67,40 @@ def test_the_body_compiles_once(device, vector, monkeypatch):
     assert compiled and len(compiled) == len(set(compiled))
 
 
-def test_litert_runs_the_loop_itself_when_it_comes_first(monkeypatch):
+@pytest.mark.parametrize("vector", [packed, joined])
+def test_litert_runs_the_loop_itself_with_fixed_shapes(vector, monkeypatch):
+    def noted(self, file, *tensors):
+        names.update(TfliteFile(file.content).operator_names())
+        load(self, file, *tensors)
+
+    names, load = set(), SandboxedFile.__init__
+    monkeypatch.setattr(SandboxedFile, "__init__", noted)
     monkeypatch.delattr(ControlStep, "run")
-    check_against_litert(nndriver.open("litert"), recurrence())
+    check_against_litert(nndriver.open("litert"), recurrence(vector))
+    assert "DYNAMIC_UPDATE_SLICE" in names and "SLICE" not in names
+
+
+def test_another_value_may_grow_from_empty_beside_the_list():
+    def arguments(n):
+        return n.input((), INT32), n.input((ROWS, 4)), n.input((0, 4))
+
+    def body(n):
+        turn, rows, grown = arguments(n)
+        item = n.op("EXPAND_DIMS", n.op("TANH", n.op("GATHER", rows, turn, table="Gather")), 0)
+        after = n.binary("ADD", turn, 1)
+        head = n.op("SLICE", rows, [0, 0], n.op("PACK", turn, -1, table="Pack", valuesCount=2))
+        tail = n.op("SLICE", rows, n.op("PACK", after, 0, table="Pack", valuesCount=2), [-1, -1])
+        rows = n.op("CONCATENATION", head, item, tail, table="Concatenation")
+        return [after, rows, n.op("CONCATENATION", grown, item, table="Concatenation")]
+
+    def build(n):
+        condition = n.subgraph(lambda inner: inner.op("LESS", arguments(inner)[0], 3, to=BOOL))
+        options = {"condSubgraphIndex": condition, "bodySubgraphIndex": n.subgraph(body)}
+        given = 0, n.input((ROWS, 4)), n.input((0, 4))
+        return n.op("WHILE", *given, to=[INT32, FLOAT, FLOAT], table="While", **options)[1:]
+
+    assert "SET_ROW" in operations_in_bodies(build)
+    check_against_litert(nndriver.open("litert"), build)
 
 
 @pytest.mark.parametrize(
@@ -84,3 +117,9 @@ def test_an_index_outside_the_list_fails_the_run(device, options):
     prepared = device.prepare(nndriver.Model.from_tflite(content))
     with refused("WHILE"):
         prepared.execute(inputs)
+
+
+def test_an_item_that_is_narrower_than_the_list_is_refused(device):
+    content, inputs = built(recurrence(width=8))
+    with pytest.raises(nndriver.DriverError):
+        device.prepare(nndriver.Model.from_tflite(content)).execute(inputs)

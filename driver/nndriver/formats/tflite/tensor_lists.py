@@ -24,6 +24,8 @@ class RowUpdate(NamedTuple):
     """The list, the item as one row, and the index."""
     slices: tuple[int, int]
     """Nothing else reads these."""
+    corner: int
+    """A vector of the index, and -1 for each other axis."""
 
 
 class _Term(NamedTuple):
@@ -89,7 +91,8 @@ class _Body:
             [_Term(position, 1), *zeros],
             [*_numbers(-1), *wholes],
         ]
-        return RowUpdate((before[0], item, position), (head, tail)) if bounds == wanted else None
+        update = RowUpdate((before[0], item, position), (head, tail), before[2])
+        return update if bounds == wanted else None
 
     def _inputs(self, index: int, *names: str) -> tuple[int, ...]:
         """Of the operator that writes the tensor, if it has one of these names."""
