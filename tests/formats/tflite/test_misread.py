@@ -35,6 +35,20 @@ def rank_in_branch(n):
     return n.op("IF", *inputs, to=INT32, table="If", thenSubgraphIndex=body, elseSubgraphIndex=body)
 
 
+def fibonacci(n):
+    def arguments(n):
+        return n.input((), INT32), n.input((), INT32)
+
+    def body(n):
+        latest, previous = arguments(n)
+        return [n.binary("ADD", latest, previous), latest]
+
+    condition = n.subgraph(lambda inner: inner.op("LESS", arguments(inner)[0], 10, to=BOOL))
+    options = {"condSubgraphIndex": condition, "bodySubgraphIndex": n.subgraph(body)}
+    given = n.input((), INT32, 1), n.input((), INT32, 1)
+    return n.op("WHILE", *given, to=[INT32, INT32], table="While", **options)[1]
+
+
 CASES = {
     "int64 permutation": (
         lambda n: n.op("TRANSPOSE", n.input((1, 2), INT32, [3, 4]), n.constant([0, 1], INT64)),
@@ -63,6 +77,7 @@ CASES = {
         [[0], [-2], [0], [2]],
     ),
     "rank in a branch": (rank_in_branch, 2),
+    "loop that keeps its last state": (fibonacci, 8),
     "float16 filter": (
         lambda n: n.op(
             "CONV_2D",

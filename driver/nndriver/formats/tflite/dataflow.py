@@ -66,3 +66,18 @@ def wrongly_overwritten(subgraph: Any, name_of: Callable[[Any], str]) -> list[se
         if name in _RESHAPES or name in _IN_PLACE:
             sharing.update(outputs)
     return found
+
+
+def overwrites_carried_value(body: Any) -> bool:
+    """Whether a loop's body passes an input on to a later place, as when it keeps the last state.
+
+    LiteRT copies the outputs over the inputs one by one, so that place would get the new value.
+    """
+    inputs, outputs = integers(body.inputs), integers(body.outputs)
+    replaced = set[int]()
+    for given, result in zip(inputs, outputs, strict=False):
+        if result in replaced:
+            return True
+        if result != given:
+            replaced.add(given)
+    return False

@@ -10,7 +10,12 @@ from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.composites import Composites
 from nndriver.formats.tflite.converters import CONVERTERS
-from nndriver.formats.tflite.dataflow import check_order, has_folded_output, wrongly_overwritten
+from nndriver.formats.tflite.dataflow import (
+    check_order,
+    has_folded_output,
+    overwrites_carried_value,
+    wrongly_overwritten,
+)
 from nndriver.formats.tflite.misread import litert_misreads
 from nndriver.formats.tflite.narrow import is_narrow
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
@@ -289,6 +294,8 @@ class _Importer:
 
     def _loop(self, source: SourceOperator) -> None:
         options = source.options("While")
+        if overwrites_carried_value(self._file.subgraph(options.bodySubgraphIndex)):
+            self._file.runs_alike_in_litert = False
         self._call(
             source, (options.condSubgraphIndex, options.bodySubgraphIndex), [], source.input_tensors
         )
