@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nndriver.backend.contract import BoundRun, DeviceTensor
+from nndriver.backend.contract import DeviceTensor
 from nndriver.backend.discovery import Backends
 from nndriver.backend.residency import InPlace, Resident, Room, on_host
 from nndriver.budget import Charge
@@ -22,25 +22,31 @@ from nndriver.model.types import Array, Shape, is_known
 
 _FACT_BYTES = 256
 
+Run = Callable[[Sequence[Array], RunContext], list[Array]]
+
 
 class Replay(NamedTuple):
     """A run with nothing left to look up."""
 
     shapes: list[Shape | None]
     """Of the inputs that it is for."""
-    run: Callable[[Sequence[Array], RunContext], list[Array]]
+    run: Run
     sole_plan: Plan | None
-    """If one plan gives every output."""
+    """If one plan gives every output, at shapes that are fixed."""
 
     def bound(
         self,
         subgraph: Subgraph,
         inputs: Sequence[DeviceTensor | None],
         targets: Sequence[DeviceTensor | None],
-    ) -> BoundRun | None:
+    ) -> Run | None:
         """As `Workload.bind`, in the subgraph's order. None unless the run can be in place."""
         plan = self.sole_plan
-        if plan is None or not (plan.workload and plan.updates_in_place):
+        if plan is None or plan.workload is None:
+            return None
+        if all(each is None for each in (*inputs, *targets)):
+            return self.run
+        if not plan.updates_in_place:
             return None
         held = dict(zip(subgraph.inputs, inputs, strict=True))
         placed = dict(zip(subgraph.outputs, targets, strict=True))
@@ -48,7 +54,7 @@ class Replay(NamedTuple):
         sources = _positions(_without(plan.inputs, held), _without(subgraph.inputs, held))
         results = _positions(_without(subgraph.outputs, placed), _without(plan.outputs, placed))
 
-        def reordered(arrays: Sequence[Array]) -> list[Array]:
+        def reordered(arrays: Sequence[Array], context: RunContext) -> list[Array]:
             outputs = run([arrays[position] for position in sources])
             return [outputs[position] for position in results]
 
@@ -124,7 +130,8 @@ class Program:
             return None
         gives_all = len(plans) == 1 and {*self._valid.subgraph.outputs} <= {*plans[0].outputs}
         sole_plan = plans[0] if gives_all else None
-        return Replay(shapes, self._replayer(plans, sole_plan), sole_plan)
+        is_fixed = sole_plan and None not in sole_plan.shapes
+        return Replay(shapes, self._replayer(plans, sole_plan), sole_plan if is_fixed else None)
 
     def run(
         self,
@@ -191,9 +198,7 @@ class Program:
         binding = self._valid.bindings[plan.operations[0]]
         return binding is not None and binding.operator.runs_alone
 
-    def _replayer(
-        self, plans: list[Plan], plan: Plan | None
-    ) -> Callable[[Sequence[Array], RunContext], list[Array]]:
+    def _replayer(self, plans: list[Plan], plan: Plan | None) -> Run:
         if plan is None or plan.workload is None:
             return partial(self.run, plans=plans)
         subgraph, run = self._valid.subgraph, plan.workload.run_within

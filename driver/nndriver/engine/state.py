@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from nndriver.backend.contract import BoundRun, DeviceTensor
+from nndriver.backend.contract import DeviceTensor
 from nndriver.backend.residency import Resident, device_tensor, on_host, stays_on_device
 from nndriver.budget import Account, Charge
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable, variable_inputs
-from nndriver.compiler.program import Replay
+from nndriver.compiler.program import Replay, Run
 from nndriver.engine.outputs import check_room
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid, require
 from nndriver.forking import new_lock
@@ -38,7 +38,7 @@ class _BoundStep(NamedTuple):
     """A model's step on a stream's own tensors, for as long as those stay the same."""
 
     replay: Replay
-    run: BoundRun
+    run: Run
     read: list[str]
     written: list[str]
     """Both name the variables on the host, which travel after the inputs and the outputs."""
@@ -106,7 +106,7 @@ class StreamState:
             bound = self._bound.get(executable) if is_plain else None
             try:
                 if bound and bound.replay is executable.runner.replay:
-                    return self._run_bound(bound, inputs)
+                    return self._run_bound(bound, inputs, context)
                 return self._run(executable, inputs, context, output_sizes, is_plain)
             except DriverError as error:
                 if isinstance(error, OverLimit) or error.status is ErrorStatus.INVALID_ARGUMENT:
@@ -177,14 +177,16 @@ class StreamState:
                 "variables were being updated. reset() starts it again",
             )
 
-    def _run_bound(self, bound: _BoundStep, inputs: Sequence[Any]) -> list[Array]:
+    def _run_bound(
+        self, bound: _BoundStep, inputs: Sequence[Any], context: RunContext
+    ) -> list[Array]:
         values: dict[str, Any] = self._values
         self._undefined = bound.overwritten
-        outputs = bound.run([*inputs, *map(values.__getitem__, bound.read)])
-        for name in reversed(bound.written):
-            values[name] = outputs.pop()
+        outputs = bound.run([*inputs, *map(values.__getitem__, bound.read)], context)
+        count = len(outputs) - len(bound.written)
+        values.update(zip(bound.written, outputs[count:], strict=True))  # No interrupt splits it.
         self._undefined = _NONE
-        return outputs
+        return outputs[:count]
 
     def _run(
         self,
@@ -203,7 +205,7 @@ class StreamState:
         in_place = partial(self._in_place, executable, output_sizes)
         results = executable.runner.run(given, context, room, in_place)
         self._keep(changed := self._accept(executable, output_sizes, results))
-        if not (room and all(_is_alike(before.get(name), new) for name, new in changed.items())):
+        if not all(_is_alike(before.get(name), new) for name, new in changed.items()):
             if self._bound:
                 self._bound.clear()
         elif may_bind:
@@ -214,14 +216,16 @@ class StreamState:
     def _bind(self, executable: Executable) -> None:
         """After a step with the usual inputs that moved no variable, and changed no shape."""
         model, replay = executable.model, executable.runner.replay
+        if replay is None or replay.sole_plan is None:
+            return
         read, written = model.variables.read, model.variables.written
         values = executable.initial_variables | self._values
-        if replay is None or replay.shapes[len(model.inputs) :] != [values[x].shape for x in read]:
+        if replay.shapes[len(model.inputs) :] != [values[x].shape for x in read]:
             return
         tensors = {name: x for name, x in values.items() if isinstance(x, DeviceTensor)}
         inputs = [None] * len(model.inputs) + [*map(tensors.get, read)]
         targets = [None] * len(model.outputs) + [*map(tensors.get, written)]
-        if tensors and (run := replay.bound(model.main, inputs, targets)):
+        if run := replay.bound(model.main, inputs, targets):
             self._values |= {name: values[name] for name in read}
             on_host = ([x for x in names if x not in tensors] for names in (read, written))
             overwritten = frozenset(tensors).intersection(written)
