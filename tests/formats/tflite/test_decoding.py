@@ -16,6 +16,8 @@ DIGITS = Path(nndriver.__file__).parent / "demo/digits.tflite"
 def plain(value):
     if isinstance(value, list):
         return [*map(plain, value)]
+    if isinstance(value, tuple):
+        return plain(np.int32(value))
     if isinstance(value, np.ndarray):
         return value.dtype, value.tobytes()
     return (type(value), plain([*vars(value).values()])) if hasattr(value, "__dict__") else value
@@ -49,4 +51,13 @@ def test_rare_fields():
     for offset in (0, 9):
         operator = writer.operator("SQUEEZE", [x], [y], "Squeeze", squeezeDims=[1])
         operator.largeCustomOptionsOffset, operator.intermediates = offset, [x]
+    assert_decoded_alike(writer.to_bytes())
+
+
+def test_signatures():
+    writer, names = TfliteWriter(), [schema.TensorMapT("x", 2), schema.TensorMapT("y", 0)]
+    writer.root.signatureDefs = [
+        schema.SignatureDefT(names, [], "first", 0),
+        schema.SignatureDefT(None, names, "second", 5),
+    ]
     assert_decoded_alike(writer.to_bytes())

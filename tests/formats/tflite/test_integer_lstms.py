@@ -59,7 +59,7 @@ def as_floats(n, **form):
     def real(position):
         tensor = tensors[layer.inputs[position]]
         if tensor.isVariable:
-            return n.tensor(tensor.shape.tolist(), variable=True)
+            return n.tensor(tensor.shape, variable=True)
         scale = scales[position] or scales[0] * scales[position - 11]  # A bias has none.
         return file.constant(tensor).value() * scale
 

@@ -1,12 +1,14 @@
-"""Decodes a flatbuffer into LiteRT's generated classes, several times faster than they do.
+"""Decodes a flatbuffer into LiteRT's generated classes, many times faster than they do.
 
-Only the common fields of the numerous tables are read here. A table that has any other field goes
-to its generated class, so a newer schema loses nothing.
+Each field is read for all the tables of a kind at once, and only the common fields are read here. A
+table that has any other goes to its generated class, so a newer schema loses nothing. Shapes and
+lists of tensors become tuples, and other vectors stay views of the file.
 """
 
-import struct
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,9 +19,10 @@ from nndriver.budget import OBJECT_BYTES, Charge
 from nndriver.formats.tflite import schema
 from nndriver.model.content import Content
 from nndriver.model.extent import Extent
+from nndriver.model.types import Array
 
-_OFFSET, _VTABLE_DISTANCE, _VTABLE_SIZE = map(struct.Struct, ("<I", "<i", "<H"))
 _TABLE_BYTES = 64
+_INTEGER_BYTES = 40  # In a tuple.
 _MOST_GROWTH = 32
 
 
@@ -29,10 +32,8 @@ class _File:
     Offsets may name the same bytes many times, so a small file could otherwise fill memory.
     """
 
-    def __init__(self, content: Content) -> None:
-        self.content = content
-        self.layouts: dict[tuple[Any, int], _Layout] = {}
-        """By class and vtable, which most tables share with many others."""
+    def __init__(self, content: Content, charge: Charge) -> None:
+        self.content, self.charge = content, charge
         self._left = _MOST_GROWTH * len(content) + 2**20
 
     def count(self, size: int) -> None:
@@ -49,82 +50,106 @@ class _File:
             for each in value if isinstance(value, list) else vars(value).values():
                 self.count_object(each)
 
-    def follow(self, position: int) -> int:
-        return position + int(_OFFSET.unpack_from(self.content, position)[0])
+    def at(self, code: str, positions: Array) -> Array:
+        """The number of this type at each position, which must not be negative."""
+        dtype = np.dtype(code)
+        count = len(self.content) - dtype.itemsize + 1
+        numbers: Array = np.ndarray(count, dtype, self.content, strides=(1,))[positions]
+        return numbers
 
-    def vector(self, position: int) -> tuple[int, int]:
-        """The position of a vector's first element, and its length."""
-        start = position + _OFFSET.unpack_from(self.content, position)[0]
-        return start + 4, _OFFSET.unpack_from(self.content, start)[0]
+    def follow(self, positions: Array) -> Array:
+        targets: Array = positions + self.at("<u4", positions)
+        return targets
+
+    def vectors(self, positions: Array, itemsize: int, cost: int) -> tuple[Array, Array]:
+        """The position of each one's first element, and its length. `cost` is an element's."""
+        heads = self.follow(positions)
+        starts, lengths = heads + 4, self.at("<u4", heads).astype(np.int64)
+        if (starts + lengths * itemsize > len(self.content)).any():
+            raise ValueError("a vector passes the end of the file")
+        self.count(int(lengths.sum()) * cost)
+        return starts, lengths
 
 
-_Reader = Callable[[_File, int], Any]
-"""Decodes the field at a position in the file."""
-_Layout = tuple[list[tuple[str, _Reader, int]], bool]
-"""The name, reader and offset of each common field of a table, and whether it has others."""
+_Reader = Callable[[_File, Array], Sequence[Any]]
+"""Decodes the field at each of these positions in the file."""
 
 
 def _scalar(code: str) -> _Reader:
-    unpack = struct.Struct(f"<{code}").unpack_from
-    return lambda file, position: unpack(file.content, position)[0]
+    return lambda file, positions: file.at(code, positions).tolist()
 
 
 def _vector(code: str) -> _Reader:
     dtype = np.dtype(code)
-    weight = 0 if code == "u1" else dtype.itemsize  # Buffers stay views, and cost nothing.
+    cost = 0 if code == "u1" else dtype.itemsize  # Buffers stay views, and cost nothing.
 
-    def read(file: _File, position: int) -> Any:
-        start, length = file.vector(position)
-        file.count(length * weight)
-        return np.frombuffer(file.content, dtype, length, start)
+    def read(file: _File, positions: Array) -> list[Array]:
+        starts, lengths = file.vectors(positions, dtype.itemsize, cost)
+        view = partial(np.frombuffer, file.content, dtype)
+        return [*map(view, lengths.tolist(), starts.tolist())]
 
     return read
 
 
-def _string(file: _File, position: int) -> bytes:
-    start, length = file.vector(position)
-    file.count(len(string := file.content[start : start + length]))
-    return string
+def _string(file: _File, positions: Array) -> list[bytes]:
+    starts, lengths = file.vectors(positions, 1, 1)
+    spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+    return [file.content[start:end] for start, end in spans]
 
 
-def _tables(read_one: _Reader, file: _File, position: int) -> list[Any]:
-    start, length = file.vector(position)
-    file.count(length * _TABLE_BYTES)
-    return [read_one(file, entry) for entry in range(start, start + 4 * length, 4)]
+def _each(read: _Reader, cost: int, file: _File, positions: Array) -> list[Any]:
+    """Vectors of 4-byte elements, as slices of what `read` makes of them all."""
+    starts, lengths = file.vectors(positions, 4, cost)
+    ends, count = lengths.cumsum(), int(lengths.sum())
+    file.charge.add(count * cost, "the model")
+    entries = np.repeat(starts - 4 * (ends - lengths), lengths) + 4 * np.arange(count)
+    elements = read(file, entries)
+    return [elements[start:end] for start, end in pairwise([0, *ends.tolist()])]
 
 
-def _table(kind: Any, **readers: _Reader) -> _Reader:
-    """A reader for a table. A generated class lists its fields in the order of their slots."""
+def _tables(read: _Reader) -> _Reader:
+    return partial(_each, read, _TABLE_BYTES)
+
+
+def _table(kind: Any, deprecated_slot: int | None = None, /, **readers: _Reader) -> _Reader:
+    """A reader for tables. A generated class lists its fields by slot, but for deprecated ones."""
     names = list(vars(kind()))
+    slots = 4 + 2 * np.array([at for at in range(len(names) + 1) if at != deprecated_slot])
+    slots, is_rare = slots[: len(names)], np.array([name not in readers for name in names])
 
-    def layout_at(content: Content, vtable: int) -> _Layout:
-        if vtable < 0:
+    def read(file: _File, positions: Array) -> list[Any]:
+        starts = file.follow(positions)
+        vtables = (starts - file.at("<i4", starts))[:, None]
+        if (vtables < 0).any():
             raise ValueError("a table lies before the start of the file")
-        count = max((_VTABLE_SIZE.unpack_from(content, vtable)[0] - 3) // 2, 0)
-        offsets = struct.unpack_from(f"<{min(count, len(names))}H", content, vtable + 4)
-        present = [pair for pair in zip(names, offsets, strict=False) if pair[1]]
-        common = [(name, readers[name], offset) for name, offset in present if name in readers]
-        return common, len(common) < len(present)
-
-    def read(file: _File, position: int) -> Any:
-        content = file.content
-        start = position + _OFFSET.unpack_from(content, position)[0]
-        vtable = start - _VTABLE_DISTANCE.unpack_from(content, start)[0]
-        if (layout := file.layouts.get((kind, vtable))) is None:
-            layout = file.layouts[kind, vtable] = layout_at(content, vtable)
-        common, is_rare = layout
-        fields = {name: reader(file, start + offset) for name, reader, offset in common}
-        if not is_rare:
-            return kind(**fields)
-        table = kind.InitFromBuf(content, start)
-        file.count_object([value for name, value in vars(table).items() if name not in fields])
-        return table
+        has_slot = slots < file.at("<u2", vtables)
+        offsets = file.at("<u2", vtables + slots * has_slot) * has_slot
+        fields = {}
+        for slot in np.flatnonzero(offsets.any(axis=0) & ~is_rare):
+            (rows,) = offsets[:, slot].nonzero()
+            fields[names[slot]] = (
+                rows,
+                readers[names[slot]](file, starts[rows] + offsets[rows, slot]),
+            )
+        tables = [kind() for _ in range(len(starts))]
+        for row in np.flatnonzero(offsets[:, is_rare].any(axis=1)):
+            tables[row] = kind.InitFromBuf(file.content, int(starts[row]))
+            file.count_object([x for name, x in vars(tables[row]).items() if name not in readers])
+        for name, (rows, values) in fields.items():
+            for index, value in zip(rows.tolist(), values, strict=True):
+                setattr(tables[index], name, value)
+        return tables
 
     return read
 
 
-_BYTE, _BOOL, _INT, _UINT, _LONG = map(_scalar, "b?iIQ")
-_INTS, _FLOATS, _BYTES = map(_vector, ("<i4", "<f4", "u1"))
+def _position(file: _File, positions: Array) -> Any:
+    return positions.tolist()
+
+
+_BYTE, _BOOL, _INT, _UINT, _LONG = map(_scalar, ("i1", "?", "<i4", "<u4", "<u8"))
+_FLOATS, _BYTES = map(_vector, ("<f4", "u1"))
+_INTS = partial(_each, lambda file, positions: tuple(_INT(file, positions)), _INTEGER_BYTES)
 
 _QUANTIZATION = _table(
     schema.QuantizationParametersT,
@@ -150,14 +175,14 @@ _OPERATOR = _table(
     opcodeIndex=_UINT,
     inputs=_INTS,
     outputs=_INTS,
-    builtinOptionsType=_scalar("B"),
-    builtinOptions=lambda file, position: position,
+    builtinOptionsType=_scalar("u1"),
+    builtinOptions=_position,
     customOptions=_BYTES,
     mutatingVariableInputs=_vector("?"),
     intermediates=_INTS,
     debugMetadataIndex=_INT,
-    builtinOptions2Type=_scalar("B"),
-    builtinOptions2=lambda file, position: position,
+    builtinOptions2Type=_scalar("u1"),
+    builtinOptions2=_position,
 )
 _COMMON_OPTIONS = {
     schema.BuiltinOptions.AddOptions: _table(
@@ -184,45 +209,66 @@ _COMMON_OPTIONS_2 = {
 }
 
 
-def _options(file: _File, position: int, kind: int, common: dict[int, _Reader], create: Any) -> Any:
-    if kind in common:
-        return common[kind](file, position)
-    file.count_object(options := create(kind, Table(file.content, file.follow(position))))
-    return options
+def _operators(file: _File, positions: Array) -> Sequence[Any]:
+    operators = _OPERATOR(file, positions)
+    _read_options(file, operators, "builtinOptions", _COMMON_OPTIONS, schema.BuiltinOptionsCreator)
+    _read_options(
+        file, operators, "builtinOptions2", _COMMON_OPTIONS_2, schema.BuiltinOptions2Creator
+    )
+    return operators
 
 
-def _operator(file: _File, position: int) -> Any:
-    operator = _OPERATOR(file, position)
-    if type(place := operator.builtinOptions) is int:
-        operator.builtinOptions = _options(
-            file, place, operator.builtinOptionsType, _COMMON_OPTIONS, schema.BuiltinOptionsCreator
-        )
-    if type(place := operator.builtinOptions2) is int:
-        kind, create = operator.builtinOptions2Type, schema.BuiltinOptions2Creator
-        operator.builtinOptions2 = _options(file, place, kind, _COMMON_OPTIONS_2, create)
-    return operator
+def _read_options(
+    file: _File, operators: Sequence[Any], field: str, common: dict[int, _Reader], create: Any
+) -> None:
+    """Replaces the position in each operator's field by the table there."""
+
+    def generated(kind: int, start: int) -> Any:
+        file.count_object(options := create(kind, Table(file.content, start)))
+        return options
+
+    by_kind = defaultdict(list)
+    for operator in operators:
+        if getattr(operator, field) is not None:
+            by_kind[getattr(operator, f"{field}Type")].append(operator)
+    for kind, users in by_kind.items():
+        positions = np.array([getattr(each, field) for each in users])
+        if kind in common:
+            tables = common[kind](file, positions)
+        else:
+            tables = [generated(kind, start) for start in file.follow(positions).tolist()]
+        for operator, options in zip(users, tables, strict=True):
+            setattr(operator, field, options)
 
 
 _SUBGRAPH = _table(
     schema.SubGraphT,
-    tensors=partial(_tables, _TENSOR),
+    tensors=_tables(_TENSOR),
     inputs=_INTS,
     outputs=_INTS,
-    operators=partial(_tables, _operator),
+    operators=_tables(_operators),
     name=_string,
     debugMetadataIndex=_INT,
 )
-_NAMES = partial(_tables, _table(schema.TensorMapT, name=_string, tensorIndex=_UINT))
+_NAMES = _tables(_table(schema.TensorMapT, name=_string, tensorIndex=_UINT))
+_SIGNATURE = _table(
+    schema.SignatureDefT,
+    3,
+    inputs=_NAMES,
+    outputs=_NAMES,
+    signatureKey=_string,
+    subgraphIndex=_UINT,
+)
 _MODEL = _table(
     schema.ModelT,
     version=_UINT,
-    operatorCodes=partial(_tables, _table(schema.OperatorCodeT)),
-    subgraphs=partial(_tables, _SUBGRAPH),
+    operatorCodes=_tables(_table(schema.OperatorCodeT)),
+    subgraphs=_tables(_SUBGRAPH),
     description=_string,
-    buffers=partial(_tables, _table(schema.BufferT, data=_BYTES, offset=_LONG, size=_LONG)),
+    buffers=_tables(_table(schema.BufferT, data=_BYTES, offset=_LONG, size=_LONG)),
     metadataBuffer=_INTS,
-    metadata=partial(_tables, _table(schema.MetadataT)),
-    signatureDefs=partial(_tables, _table(schema.SignatureDefT, inputs=_NAMES, outputs=_NAMES)),
+    metadata=_tables(_table(schema.MetadataT)),
+    signatureDefs=_tables(_SIGNATURE),
 )
 
 
@@ -237,7 +283,7 @@ def decode(content: Content, charge: Charge) -> Any:
     _check_count(content, tables := operators + extent.operands + root.BuffersLength())
     extent.check()
     charge.add(tables * OBJECT_BYTES, "the model")
-    return _MODEL(_File(content), 0)
+    return _MODEL(_File(content, charge), np.zeros(1, np.int64))[0]
 
 
 def _check_count(content: Content, tables: int) -> None:

@@ -68,6 +68,8 @@ def has_identifier(content: Content) -> bool:
 
 def integers(vector: Any) -> tuple[int, ...]:
     """A flatbuffer vector as a tuple, which is empty if the vector is absent."""
+    if type(vector) is tuple:
+        return vector
     return () if vector is None else tuple(np.asarray(vector).tolist())
 
 
