@@ -24,6 +24,9 @@ TO_NHWC = (0, 2, 3, 1)
 TO_NCHW = (0, 3, 1, 2)
 _REMEMBERED_SHAPES = 16
 
+_Places = tuple[list[tuple[int, Data]], list[tuple[int, Parameter]]]
+"""The slots of a signature by kind, with their positions among an operation's inputs."""
+
 
 def permuted(shape: Shape, order: tuple[int, ...]) -> Shape:
     return tuple(shape[axis] for axis in order)
@@ -194,7 +197,7 @@ class Binder:
 
     def __init__(self, subgraph: Subgraph, extended: bool) -> None:
         self._subgraph, self._extended = subgraph, extended
-        self._forms: dict[Hashable, tuple[Signature, dict[Any, Resolved]]] = {}
+        self._forms: dict[Hashable, tuple[_Places, dict[Any, Resolved]]] = {}
 
     def bind(self, operator: Operator, operation: Operation) -> Binding:
         subgraph, extended, operands = self._subgraph, self._extended, self._subgraph.operands
@@ -202,13 +205,17 @@ class Binder:
         key = operator.name, len(operation.inputs), *forms
         if seen := self._forms.get(key):
             return _binding(operator, operation, subgraph, extended, *seen)
-        slots = _signature(operator, operation, subgraph, extended)
-        binding = _binding(operator, operation, subgraph, extended, slots)
+        slots = [*enumerate(_signature(operator, operation, subgraph, extended))]
+        places = (
+            [(at, slot) for at, slot in slots if isinstance(slot, Data)],
+            [(at, slot) for at, slot in slots if isinstance(slot, Parameter)],
+        )
+        binding = _binding(operator, operation, subgraph, extended, places)
         binding.check_declared()
         if not all(_is_in_its_form(operands[index]) for _, index in binding.parameters):
             return binding
         known: dict[Any, Resolved] = {}
-        self._forms[key] = slots, known
+        self._forms[key] = places, known
         return replace(binding, known=known)
 
 
@@ -258,15 +265,15 @@ def _binding(
     operation: Operation,
     subgraph: Subgraph,
     extended: bool,
-    slots: Signature,
+    places: _Places,
     known: dict[Any, Resolved] | None = None,
 ) -> Binding:
-    pairs = list(zip(slots, operation.inputs, strict=True))
+    (data, parameters), inputs = places, operation.inputs
     return Binding(
         operator,
         subgraph,
-        tuple([(slot, index) for slot, index in pairs if isinstance(slot, Data)]),
-        tuple([(slot, index) for slot, index in pairs if isinstance(slot, Parameter)]),
+        tuple([(slot, inputs[at]) for at, slot in data]),
+        tuple([(slot, inputs[at]) for at, slot in parameters]),
         operation.outputs,
         extended,
         known,

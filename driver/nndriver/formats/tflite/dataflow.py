@@ -28,7 +28,8 @@ def computed_from_inputs(subgraph: Any, through: Callable[[Any], bool] = bool) -
     reached = set(integers(subgraph.inputs))
     for operator in subgraph.operators or ():
         if not reached.isdisjoint(integers(operator.inputs)) and through(operator):
-            reached.update(index for index in integers(operator.outputs) if index >= 0)
+            reached.update(integers(operator.outputs))
+            reached.discard(-1)
     return reached
 
 

@@ -10,17 +10,13 @@ from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.composites import Composites
 from nndriver.formats.tflite.converters import CONVERTERS
-from nndriver.formats.tflite.dataflow import (
-    check_order,
-    has_folded_output,
-    overwrites_carried_value,
-    wrongly_overwritten,
-)
+from nndriver.formats.tflite.dataflow import overwrites_carried_value
 from nndriver.formats.tflite.misread import litert_misreads
 from nndriver.formats.tflite.narrow import is_narrow
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
 from nndriver.formats.tflite.scope import Scope, SourceOperator, options_of
+from nndriver.formats.tflite.survey import survey_of
 from nndriver.formats.tflite.switch import emit_switch
 from nndriver.formats.tflite.tensor_lists import emit_row_update, find_row_updates
 from nndriver.formats.tflite.versions import NEWER
@@ -57,29 +53,15 @@ class Imported:
 
 def import_file(file: TfliteFile, subgraph: int, input_shapes: Sequence[Shape] | None) -> Imported:
     file.charge.add(called_extent(subgraph, partial(_describe, file)).nbytes, "the model")
-    for each in file.root.subgraphs:
-        check_order(each)
-    names = file.operator_names()
-    tensors = (tensor for each in file.root.subgraphs for tensor in each.tensors or ())
-    is_stateful = any(name.startswith("VAR_HANDLE") for name in names)
-    is_stateful |= any(tensor.isVariable for tensor in tensors)
-    # LiteRT would keep the state itself.
-    can_run_whole = not is_stateful
+    survey = survey_of(file)
     try:
         imported = _Importer(file).main(subgraph, input_shapes)
-        can_run_whole &= file.runs_alike_in_litert
-        # LiteRT's box selection leaves an earlier run's results in the slots that stay empty.
-        if not can_run_whole or "custom:TFLite_Detection_PostProcess" in names:
-            return imported
-        # XNNPACK and LiteRT's IF can leave such an output unwritten. Taken apart, it is a constant.
-        if any(map(has_folded_output, file.root.subgraphs)) or _returns_shape(file, subgraph):
-            return imported
-        if any(any(wrongly_overwritten(x, file.operator_name)) for x in file.root.subgraphs):
+        if survey.is_stateful or survey.is_risky_whole or not file.runs_alike_in_litert:
             return imported
         whole = _whole_file(file, subgraph, input_shapes, "it is the whole file")
         return replace(imported, whole_file=_typed_like(imported.main, whole))
     except NotModelled as reason:
-        if not can_run_whole:
+        if survey.is_stateful:
             raise invalid(
                 f"the model can neither be split ({reason}) nor run whole, as it has variables"
             ) from None
@@ -98,17 +80,6 @@ def _describe(file: TfliteFile, index: int) -> tuple[Extent, list[int]]:
             for value in (getattr(options_of(operator, table), field) for field in fields):
                 calls += [value] if isinstance(value, int) else integers(value)
     return Extent(len(subgraph.operators or ()), len(subgraph.tensors or ())), calls
-
-
-def _returns_shape(file: TfliteFile, main: int) -> bool:
-    """Whether a callee's output comes from shapes alone, which LiteRT folds like a constant."""
-
-    def reads_values(operator: Any) -> bool:
-        return file.operator_name(operator) not in ("SHAPE", "RANK")
-
-    entries = {main, *(each.subgraph for each in file.signatures.values())}
-    callees = (each for index, each in enumerate(file.root.subgraphs) if index not in entries)
-    return any(has_folded_output(each, reads_values) for each in callees)
 
 
 def _declare_inputs(scope: Scope, shapes: Sequence[Shape] | None) -> list[int]:

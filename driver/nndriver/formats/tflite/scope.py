@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nndriver.errors import located, require
+from nndriver.errors import invalid, located, require
 from nndriver.formats.tflite import schema
 from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
@@ -35,13 +35,13 @@ class Scope:
     passed: dict[int, tuple["Scope", int]] = field(default_factory=dict)
     """The inputs of an inlined subgraph that are a caller's narrow constants, and their place."""
 
-    @property
-    def source(self) -> Any:
-        return self.file.subgraph(self.index)
+    def __post_init__(self) -> None:
+        self.source = self.file.subgraph(self.index)
 
     def tensor(self, index: int) -> Any:
         tensors = self.source.tensors or ()
-        require(0 <= index < len(tensors), f"tensor {index} does not exist")
+        if not 0 <= index < len(tensors):
+            raise invalid(f"tensor {index} does not exist")
         return tensors[index]
 
     def is_resource(self, index: int) -> bool:
@@ -120,8 +120,10 @@ class Scope:
 def options_of(operator: Any, table: str) -> Any:
     """The schema's `<table>Options`, with its defaults where the file has none."""
     kind = getattr(schema, f"{table}OptionsT")
-    given = (operator.builtinOptions, operator.builtinOptions2)
-    return next((each for each in given if isinstance(each, kind)), None) or kind()
+    for each in (operator.builtinOptions, operator.builtinOptions2):
+        if isinstance(each, kind):
+            return each
+    return kind()
 
 
 class SourceOperator:
