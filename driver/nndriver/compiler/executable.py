@@ -34,8 +34,6 @@ class Executable:
         self, model: Model, backends: Backends, half: bool = False, declined: Failures | None = None
     ) -> None:
         valid = validate(model)
-        if variables := _variable_operands(model):
-            valid = replace(valid, variables=variables)
         self.model, self._backends, self._half = model, backends, half
         self._declined = declined
         self.first_choice = next(iter(backends))
@@ -44,15 +42,14 @@ class Executable:
         self.output_operands = [model.main.operands[index] for index in model.outputs]
         self.is_stateful = bool(model.variables.read or model.variables.written)
         warn = partial(_warn, self.warnings)
-        runner, facts = None, valid.constants()
+        runner, facts = None, valid.certain[0]
         if whole := whole_file(model, backends):
             with suppress(DriverError):  # Taken apart, the model may still run, or say why not.
                 runner = Runner(*whole, warn)
         self._runs_whole = runner is not None
         if runner is None:
             runner = Runner(valid, backends, warn, half, declined)
-            facts = runner.static.copy()
-        valid.propagate(facts)
+            valid.propagate(facts := runner.static.copy())
         self.runner = runner
         """Its inputs and outputs are the model's, followed by the variables."""
         self.initial_variables = initial_variables(model, backends, warn)
@@ -126,18 +123,17 @@ class Executable:
 def whole_file(model: Model, backends: Backends) -> tuple[ValidSubgraph, Backends] | None:
     """Where the first choice can run the file as it is, nothing is gained by taking it apart."""
     name, backend = next(iter(backends.items()))
-    if model.whole_file is None or not backend.runs_tflite:
+    if model.whole_file is None or not backend.runs_tflite or _is_constant(validate(model)):
         return None
     valid = validate_subgraphs(model.whole_file, (), extended=True)
     vouch = lru_cache(1)(partial(vouched_bytes, validate(model.unwired or model)))
     return replace(valid, vouch=vouch), {name: backend}
 
 
-def _variable_operands(model: Model) -> tuple[tuple[int | None, int | None], ...]:
-    names, main = model.variables, model.main
-    old = dict(zip(names.read, main.inputs[len(model.inputs) :], strict=True))
-    new = dict(zip(names.written, main.outputs[len(model.outputs) :], strict=True))
-    return tuple((old.get(name), new.get(name)) for name in old | new)
+def _is_constant(valid: ValidSubgraph) -> bool:
+    """Whether its inputs, or its outputs, are all empty. Taken apart, it then needs no run."""
+    sides, shapes = (valid.subgraph.inputs, valid.subgraph.outputs), valid.certain[0].shapes
+    return any(side and all(0 in (shapes.get(index) or ()) for index in side) for side in sides)
 
 
 def initial_variables(
@@ -178,14 +174,12 @@ def describe_model(
     model: Model, facts: Facts | None = None
 ) -> tuple[list[TensorInfo], list[TensorInfo]]:
     """Its inputs and outputs."""
-    if facts is None:
-        valid = validate(model)
-        valid.propagate(facts := valid.constants())
+    shapes = (facts or validate(model).certain[0]).shapes
 
     def describe(index: int) -> TensorInfo:
         operand = model.main.operands[index]
         scale = operand.scale if operand.type.is_quantized else 0.0
-        shape = facts.shapes.get(index, operand.shape)
+        shape = shapes.get(index, operand.shape)
         return TensorInfo(operand.name, operand.type.dtype, shape, scale, operand.zero_point)
 
     return [*map(describe, model.inputs)], [*map(describe, model.outputs)]

@@ -94,6 +94,8 @@ class Program:
         for index in valid.subgraph.inputs:
             if is_known(shape := valid.subgraph.operands[index].shape):
                 self.static.shapes[index] = shape
+                if 0 in shape:
+                    self._learn({index: np.empty(shape, valid.subgraph.operands[index].type.dtype)})
         self.static.shapes.update(input_shapes)
         self._steps = self._cut(set(range(len(placement))) - self._fold_constants(), half)
         self._constant_outputs = {

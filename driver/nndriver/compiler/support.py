@@ -45,7 +45,7 @@ def ask_backends(
     facts, resolutions = valid.likely()
     lowering = Lowering(valid, facts)
     # No rule checks an opaque operation's likely shapes, so stale ones must not get it refused.
-    for position, certain in enumerate(valid.propagate(valid.constants())):
+    for position, certain in enumerate(valid.certain[1]):
         if (binding := valid.bindings[position]) and binding.operator.runs_alone:
             resolutions[position] = certain
     nodes = cache(lambda position: lowering.nodes(position, resolutions[position]))

@@ -28,6 +28,9 @@ from nndriver.model.types import (
 from nndriver.operators import find_operator
 from nndriver.operators.binding import Binder, Binding, Resolved
 
+VariableOperands = tuple[tuple[int | None, int | None], ...]
+"""For each variable, the input that is its old value and the output that is its new one."""
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -62,8 +65,7 @@ class ValidSubgraph:
     """The subgraphs of each IF and WHILE, by its position."""
     vouch: Callable[[tuple[Shape, ...]], int | None] | None = None
     """For a whole file as one operation: maps its inputs' shapes to `Opaque.working_bytes`."""
-    variables: tuple[tuple[int | None, int | None], ...] = ()
-    """For each variable, the input that is its old value and the output that is its new one."""
+    variables: VariableOperands = ()
     _latest: dict[int, tuple[list[Shape | None], list[Array | None], Resolved]] = field(
         default_factory=dict, init=False, compare=False
     )
@@ -108,6 +110,11 @@ class ValidSubgraph:
             facts.shapes.update(zip(binding.outputs, resolved.shapes, strict=True))
         return resolved
 
+    @cached_property
+    def certain(self) -> tuple[Facts, Sequence[Resolved | None]]:
+        """What `propagate` makes of the constants alone. Nobody may change it."""
+        return (facts := self.constants()), self.propagate(facts)
+
     def propagate(self, facts: Facts) -> list[Resolved | None]:
         """Resolves every operation that `facts` and the declared shapes decide."""
         facts.shapes.update(self._declared_shapes | facts.shapes)
@@ -129,6 +136,8 @@ class ValidSubgraph:
 
     def likely(self, certain: Facts | None = None) -> tuple[Facts, list[Resolved | None]]:
         """Like `propagate`, with default shapes where nothing else decides, if those fit."""
+        if certain is None and self._has_fixed_shapes:
+            return self.certain[0].copy(), [*self.certain[1]]
         certain = certain or self.constants()
         # A file with free image sizes may state a 1x1 placeholder that its filters don't fit.
         with suppress(DriverError):
@@ -137,13 +146,22 @@ class ValidSubgraph:
         facts = certain.copy()
         return facts, self.propagate(facts)
 
+    @property
+    def _has_fixed_shapes(self) -> bool:
+        return all(index in self.certain[0].shapes for index in self._guessed)
+
     def likely_shapes_fit(self) -> bool:
         return self.likely()[0].shapes.keys() >= {*self.subgraph.inputs}
 
+    @cached_property
+    def _guessed(self) -> tuple[int, ...]:
+        """The operands whose shapes no rule gives."""
+        unruled = (each.outputs for each in self.bindings if each and each.operator.runs_alone)
+        return *self.subgraph.inputs, *(index for outputs in unruled for index in outputs)
+
     def _with_default_shapes(self, certain: Facts) -> Facts:
         facts = certain.copy()
-        unruled = (each.outputs for each in self.bindings if each and each.operator.runs_alone)
-        for index in (*self.subgraph.inputs, *(index for outputs in unruled for index in outputs)):
+        for index in self._guessed:
             if is_known(shape := self.subgraph.operands[index].default_shape):
                 facts.shapes.setdefault(index, shape)
         return facts
@@ -156,12 +174,21 @@ def validate(model: Model) -> ValidSubgraph:
     """The main subgraph, or INVALID_ARGUMENT with the first fault found."""
     require(isinstance(model, Model), f"expected a nndriver.Model, not {type(model).__name__}")
     if model not in _validated:
-        _validated[model] = validate_subgraphs(model.main, model.referenced, model.extended)
+        _validated[model] = validate_subgraphs(
+            model.main, model.referenced, model.extended, _variable_operands(model)
+        )
     return _validated[model]
 
 
+def _variable_operands(model: Model) -> VariableOperands:
+    names, main = model.variables, model.main
+    old = dict(zip(names.read, main.inputs[len(model.inputs) :], strict=True))
+    new = dict(zip(names.written, main.outputs[len(model.outputs) :], strict=True))
+    return tuple((old.get(name), new.get(name)) for name in old | new)
+
+
 def validate_subgraphs(
-    main: Subgraph, referenced: Sequence[Subgraph], extended: bool
+    main: Subgraph, referenced: Sequence[Subgraph], extended: bool, variables: VariableOperands = ()
 ) -> ValidSubgraph:
     check_structure(main, referenced, extended)
 
@@ -170,11 +197,14 @@ def validate_subgraphs(
         with located(f"referenced subgraph {index}"):
             return _validate_operations(referenced[index], extended, callee)
 
-    return _validate_operations(main, extended, callee)
+    return _validate_operations(main, extended, callee, variables)
 
 
 def _validate_operations(
-    subgraph: Subgraph, extended: bool, callee: Callable[[int], ValidSubgraph]
+    subgraph: Subgraph,
+    extended: bool,
+    callee: Callable[[int], ValidSubgraph],
+    variables: VariableOperands = (),
 ) -> ValidSubgraph:
     bindings: list[Binding | None] = []
     callees, binder = {}, Binder(subgraph, extended)
@@ -192,8 +222,8 @@ def _validate_operations(
                 check_call(
                     subgraph, operation, [each.subgraph for each in callees[position]], extended
                 )
-    valid = ValidSubgraph(subgraph, tuple(bindings), extended, callees)
-    valid.propagate(valid.constants())
+    valid = ValidSubgraph(subgraph, tuple(bindings), extended, callees, variables=variables)
+    _ = valid.certain  # It runs every shape rule that it can.
     return valid
 
 

@@ -235,3 +235,18 @@ def test_a_reshaped_tensor_is_not_overwritten_before_its_last_reader(litert, ref
     model = nndriver.Model.from_tflite(content)
     for first in (litert, nndriver.open("litert")):  # Taken apart, and free to run it whole.
         assert_agree(*(device.prepare(model).execute(inputs) for device in (first, reference)))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda n: n.op("MEAN", n.input((0, 4)), [0], table="Reducer"),
+        lambda n: n.op("SLICE", n.input((2, 4)), [0, 0], [0, 4]),
+    ],
+)
+def test_a_file_with_nothing_to_compute_runs_in_no_sandbox(build, monkeypatch):
+    content, inputs = built(build)
+    prepared = nndriver.open("litert").prepare(nndriver.Model.from_tflite(content))
+    monkeypatch.delattr(_Process, "call")
+    (output,), (wanted,) = prepared.execute(inputs), run_litert(content, inputs)
+    np.testing.assert_array_equal(output, wanted, strict=True)
