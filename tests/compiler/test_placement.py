@@ -74,6 +74,21 @@ def test_a_large_model_needs_no_trial(cpu_times):
     assert not cpu.compiled
 
 
+def test_a_decoder_s_step_needs_no_trial(cpu_times):
+    """Its weights take a CPU long to read, and its cache does not cross."""
+
+    def step(n):
+        x, weights = n.input((1, 1024)), noise((1024, 1024))
+        for _ in range(4):
+            x = n.op("FULLY_CONNECTED", x, weights, None, table="FullyConnected")
+        return [x, n.op("DYNAMIC_UPDATE_SLICE", n.input((1024, 1024)), x, [0, 0])]
+
+    cpu, model = Picky(), nndriver.Model.from_tflite(built(step)[0])
+    cache, updated = (model.main.operands[side[1]].name for side in (model.inputs, model.outputs))
+    assert {*devices(Gpu(), cpu)[0].prepare(model, feedback={updated: cache}).placement} == {"gpu"}
+    assert not cpu.compiled
+
+
 def test_each_crossing_counts_against_the_gpu(cpu_times):
     model = convolutions(8, 8, 6, "RSQRT")
     cpu_times += [3 * cost.estimate(validate(model), Gpu()).gpu_us] * 2

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from nndriver.backend.contract import Backend
+from nndriver.backend.residency import stays_on_device
 from nndriver.compiler.partition import partition
 from nndriver.compiler.support import first_refusal
 from nndriver.graph.ir import Node
@@ -22,10 +23,12 @@ GPU_MARGIN = 1.25  # The figures above are rough, and the CPU's time is measured
 # Rates that a CPU does not reach on models small enough for the choice to matter.
 CPU_ARITHMETIC_PER_US = 1e6
 CPU_BYTES_PER_US = 5e4
+CPU_WEIGHT_BYTES_PER_US = 1e5  # They are only read, and may stay in the caches.
 CPU_MOST_SLOWDOWN = 20  # From those rates to a slow CPU's.
 
 _WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED")
-_PRODUCTS = ("FULLY_CONNECTED", "WEIGHT_ONLY_FULLY_CONNECTED", "MATMUL", "ATTENTION")
+_DENSE = ("FULLY_CONNECTED", "WEIGHT_ONLY_FULLY_CONNECTED")
+_PRODUCTS = (*_DENSE, "MATMUL", "ATTENTION")
 _FREE_ON_CPU = ("RESHAPE", "CLAMP")
 
 
@@ -68,11 +71,17 @@ def estimate(valid: ValidSubgraph, gpu: Backend, cpu: Backend | None = None) -> 
     }
     is_split = any(each and place == "cpu" for each, place in zip(nodes, places, strict=True))
     reasons: dict[int, str] = {}
+    variables = {index for pair in valid.variables for index in pair}
+    resident = {
+        index
+        for index, tensor in lowering.tensors.items()
+        if index in variables and stays_on_device(tensor.dtype, tensor.shape)
+    }
     for part in partition(valid, places, range(len(places)), valid.constants().shapes):
         members = [node for position in part.operations for node in nodes[position]]
         place, floor_us = part.backend, sum(map(_cpu_floor_us, members))
         if place == "gpu":
-            crossing = (lowering.tensors.get(index) for index in part.data + part.outputs)
+            crossing = (lowering.tensors.get(i) for i in {*part.data, *part.outputs} - resident)
             kilobytes = sum(abs(tensor.nbytes) for tensor in crossing if tensor) / 1e3
             part_us = GPU_PART_US + GPU_KERNEL_US * _kernels(members) + GPU_US_PER_KB * kilobytes
             is_light = floor_us * CPU_MOST_SLOWDOWN < part_us and not any(x.late for x in members)
@@ -113,7 +122,12 @@ def _cpu_floor_us(node: Node) -> float:
     tensors = node.inputs if node.late or node.op == "OPAQUE" else node.outputs
     arithmetic = 0 if node.late or not node.outputs[0].size else 2 * _multiplications(node)
     moved = sum(abs(tensor.nbytes) for tensor in tensors)
-    return arithmetic / CPU_ARITHMETIC_PER_US + moved / CPU_BYTES_PER_US
+    weights = node.inputs[1].nbytes if node.op in _DENSE and not node.late else 0
+    return (
+        arithmetic / CPU_ARITHMETIC_PER_US
+        + moved / CPU_BYTES_PER_US
+        + weights / CPU_WEIGHT_BYTES_PER_US
+    )
 
 
 def _multiplications(node: Node) -> int:
