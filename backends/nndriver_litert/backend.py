@@ -4,9 +4,9 @@ import hashlib
 import os
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from importlib.metadata import version
 from weakref import WeakKeyDictionary
 
+import ai_edge_litert
 import numpy as np
 
 from nndriver.backend.context import RunLimits
@@ -93,7 +93,7 @@ class LiteRTBackend(Backend):
     runs_tflite = True
     runs_any_subgraph = True
     uncharged_weight_copies = 0
-    device = f"LiteRT {version('ai-edge-litert')} with XNNPACK"
+    device = f"LiteRT {ai_edge_litert.__version__} with XNNPACK"
     device_type = DeviceType.CPU
 
     def __init__(self) -> None:

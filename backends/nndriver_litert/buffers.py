@@ -54,12 +54,12 @@ class Port:
             and value.dtype == self.dtype
         ):
             return self._handle(memory, run)
-        array, handle = self._own
+        array, handle = self.buffer(run)
         array[...] = value
         return handle
 
-    def target(self, run: ExitStack) -> tuple[Array, c_void_p]:
-        """An output's array and its handle. If it `is_copied`, the next run gets the same."""
+    def buffer(self, run: ExitStack) -> tuple[Array, c_void_p]:
+        """An array for the tensor and its handle. If it `is_copied`, the next run gets the same."""
         return self._own if self.is_copied else self._new(run)
 
     @cached_property
@@ -77,5 +77,6 @@ class Port:
         place, handle = (c_void_p(memory.address), c_size_t(self._size)), c_void_p()
         if status := self._create(self._kind, *place, None, byref(handle)):
             raise RuntimeError(f"LiteRT takes no buffer for a tensor: status {status}")
+        owner.callback(len, memory)  # It must live as long as the handle.
         owner.callback(self._destroy, handle)
         return handle

@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from ctypes import byref, c_int, c_size_t, c_void_p
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -48,7 +47,7 @@ class Cache(Protocol):
 def library_path() -> str | None:
     """Opens the library. None unless this is a release whose C API is known."""
     path = Path(ai_edge_litert.__file__).with_name("libLiteRt.so")
-    if not version("ai-edge-litert").startswith(_KNOWN_VERSIONS) or not path.exists():
+    if not ai_edge_litert.__version__.startswith(_KNOWN_VERSIONS) or not path.exists():
         return None
     c_api.open_library(str(path))
     return str(path)
@@ -121,7 +120,7 @@ class CompiledSession(Session):
     def _run(self, inputs: Sequence[Array | int]) -> list[Array]:
         with ExitStack() as run:
             sources = [port.source(x, run) for port, x in zip(self._inputs, inputs, strict=True)]
-            arrays, targets = zip(*[port.target(run) for port in self._outputs], strict=True)
+            arrays, targets = zip(*[port.buffer(run) for port in self._outputs], strict=True)
             if not self._is_proven:
                 for array in arrays:
                     _bytes_of(array).fill(_UNWRITTEN)

@@ -134,9 +134,11 @@ def test_large_outputs_go_back_in_uncopied_and_stay_as_they_were(device, monkeyp
     totals = [prepared.execute([x, x])[0]]
     totals.append(prepared.execute([totals[0][:, ::-1], totals[0]])[0])
     fresh = device.prepare(summing("step", width=width))
-    monkeypatch.setattr(Port, "_own", property(lambda port: pytest.fail("it was copied")))
+    made, buffer = [], Port.buffer
+    monkeypatch.setattr(Port, "buffer", lambda port, run: made.append(port) or buffer(port, run))
     for _ in range(2):
         totals.append(fresh.execute([totals[-1], totals[0], totals[0]])[2])
+    assert len(made) == 2 * len(fresh.outputs)
     second = 11 * x + 110 * x[:, ::-1]
     assert_agree(totals, [11 * x, second, second + 11 * x, second + 22 * x])
 
