@@ -15,10 +15,11 @@ from nndriver.model.types import Array
 from nndriver_opencl.kernels.frames import COUNTER_BYTES
 from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime.device import OpenCLDevice
+from nndriver_opencl.runtime.downloads import Downloader
 from nndriver_opencl.runtime.memory import zeroed_buffer
 from nndriver_opencl.runtime.replay import Interval, Weights, bind
 from nndriver_opencl.runtime.tensors import OpenCLTensor
-from nndriver_opencl.runtime.transfers import Staging
+from nndriver_opencl.runtime.uploads import Uploader
 from nndriver_opencl.runtime.variables import StreamVariables, VariableBuffers, copied_at_commit
 from nndriver_opencl.runtime.zero_copy import runs_in_host_memory
 
@@ -52,8 +53,8 @@ class ExecutionContext:
         if zero_copy and runs_in_host_memory(plan):
             on_host = zero_copy.allocate(self.queue, plan.arena_size)
         self.arena, memory = on_host or (zeroed_buffer(self.queue, plan.arena_size), None)
-        self.inputs = Staging(self.queue, self.arena, memory, plan.inputs)
-        self.outputs = Staging(self.queue, self.arena, memory, plan.outputs, zero_copy)
+        self.inputs = Uploader(self.queue, self.arena, memory, plan.inputs)
+        self.outputs = Downloader(self.queue, self.arena, memory, plan.outputs, zero_copy)
         self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
         self._last_stream: object = None
         self._launches = list(
@@ -120,7 +121,7 @@ class ExecutionContext:
             # fault must leave its targets as they were.
             self.outputs.deliver(() if fault else targets)
             wanted = (number for number in wanted if targets[number] is None)
-        return [*map(self.outputs.copy_of, wanted)], fault
+        return self.outputs.results(wanted), fault
 
     def _replay(
         self,

@@ -1,5 +1,6 @@
 """Device buffers and pinned host memory. Drivers reuse memory as it is, so all starts as zeros."""
 
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 import numpy as np
@@ -7,6 +8,7 @@ import pyopencl as cl
 
 from nndriver.budget import Charge, check_room
 from nndriver.model.types import Array
+from nndriver_opencl.planning.plan import Slot
 from nndriver_opencl.runtime import forking
 
 _WIDEST_PATTERN = 16
@@ -49,3 +51,14 @@ def mapped_bytes(queue: cl.CommandQueue, buffer: cl.Buffer, subject: str) -> Arr
 def is_pinned(array: Array) -> bool:
     owner = getattr(array.base, "base", array.base)
     return isinstance(owner, cl.MemoryMap) and array.flags.c_contiguous
+
+
+def span_of(slots: Sequence[Slot]) -> tuple[int, int]:
+    """The offset and size of the part of an arena that has these tensors."""
+    start = min((slot.offset for slot in slots), default=0)
+    return start, max((slot.offset + slot.nbytes for slot in slots), default=0) - start
+
+
+def views_of(slots: Iterable[Slot], memory: Array, start: int) -> list[Array]:
+    """`memory` mirrors the arena from that offset on."""
+    return [np.ndarray(shape, dtype, memory, offset - start) for dtype, shape, offset in slots]

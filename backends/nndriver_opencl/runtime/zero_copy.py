@@ -6,7 +6,6 @@ it on the same one, and its result is in the host's memory 5 to 10 µs sooner.
 
 import ctypes
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -25,10 +24,11 @@ _EXTENSION = "cl_nv_create_buffer"
 _ON_HOST_AND_PINNED = 0b11  # CL_MEM_LOCATION_HOST_NV | CL_MEM_PINNED_NV
 _VECTOR_BYTES, _GROUP_SIZE, _PAGE_BYTES = 16, 256, 4096
 _SOURCE = """
-__kernel void to_host(const __global uint4* arena, __global uint4* host, ulong start, uint count)
+__kernel void to_host(
+    const __global uint4* source, __global uint4* target, ulong start, ulong first, ulong count)
 {
     const uint each = get_global_id(0);
-    if (each < count) host[each] = arena[start + each];
+    if (each < count) target[first + each] = source[start + each];
 }
 """
 _POINTER, _FLAGS = ctypes.c_void_p, ctypes.c_uint64
@@ -58,16 +58,26 @@ class ZeroCopy:
         buffer = cast(cl.Buffer, cl.MemoryObject.from_int_ptr(created, False))
         return HostBuffer(buffer, mapped_bytes(queue, buffer, "the inputs and outputs of a run"))
 
-    def mirror(
-        self, queue: cl.CommandQueue, arena: cl.Buffer, start: int, size: int
-    ) -> tuple[Array, Callable[[], object]] | None:
-        """Host memory, and a function that enqueues a copy of those bytes of the arena into it."""
-        if (host := self.allocate(queue, size)) is None:
-            return None
+    def copier(
+        self,
+        queue: cl.CommandQueue,
+        source: cl.Buffer,
+        start: int,
+        target: cl.Buffer,
+        first: int,
+        size: int,
+    ) -> Callable[[], None]:
+        """A function that copies those bytes from `start` to `first`, and waits for the queue."""
         kernel, count = cl.Kernel(self._program, "to_host"), -(-size // _VECTOR_BYTES)
-        kernel.set_args(arena, host.buffer, np.uint64(start // _VECTOR_BYTES), np.uint32(count))
+        vectors = np.array([start // _VECTOR_BYTES, first // _VECTOR_BYTES, count], np.uint64)
+        kernel.set_args(source, target, *vectors)
         sizes = (-(-count // _GROUP_SIZE) * _GROUP_SIZE,), (_GROUP_SIZE,)
-        return host.memory[:size], partial(cl.enqueue_nd_range_kernel, queue, kernel, *sizes)
+
+        def copy() -> None:
+            cl.enqueue_nd_range_kernel(queue, kernel, *sizes)
+            queue.finish()
+
+        return copy
 
 
 def runs_in_host_memory(plan: Plan) -> bool:
@@ -83,14 +93,14 @@ def find_zero_copy(queue: cl.CommandQueue, compiler: Compiler) -> ZeroCopy | Non
         return None
     try:
         zero_copy = ZeroCopy(queue, compiler)
-        source = zero_copy.allocate(queue, _VECTOR_BYTES)
-        if not source or not (mirror := zero_copy.mirror(queue, source.buffer, 0, _VECTOR_BYTES)):
+        source, target = (zero_copy.allocate(queue, _VECTOR_BYTES) for _ in range(2))
+        if not (source and target):
             return None
+        copy = zero_copy.copier(queue, source.buffer, 0, target.buffer, 0, _VECTOR_BYTES)
         for value in (1, 2):
             source.memory.fill(value)
-            mirror[1]()
-            queue.finish()
-            if not (mirror[0] == value).all():
+            copy()
+            if not (target.memory[:_VECTOR_BYTES] == value).all():
                 return None
     except cl.Error:
         return None

@@ -1,9 +1,14 @@
 """Every way for a tensor to reach the device and to leave it."""
 
+import gc
+import mmap
+import os
+
 import numpy as np
 import pytest
 
 from nndriver.backend.discovery import start_backends
+from nndriver_opencl.runtime.lending import lease
 from tests.support.models import NONE, Builder, noise
 
 
@@ -39,3 +44,55 @@ def test_device_tensors(opencl_backend, sum_and_difference, foreign):
         kept, difference = workload.run_on_device([total, y], [total, None])
     assert kept is total
     np.testing.assert_array_equal([total.read(), difference], [x + y + y, x + y - y])
+
+
+LENT = (300, 101)
+
+
+def test_large_results_stay_the_callers_however_many_it_keeps(sum_and_difference):
+    workload, x = sum_and_difference(LENT), noise(LENT)
+    kept = [workload.run([x, x * n]) for n in range(6)]
+    rows = [workload.run([x, x * n])[1][7] for n in range(6)]  # Only a view of each lives on.
+    kept[0][0][...] = 5
+    for n, ((total, difference), row) in enumerate(zip(kept, rows, strict=True)):
+        np.testing.assert_array_equal(total, x + x * n if n else 5)
+        np.testing.assert_array_equal([difference[7], row], [(x - x * n)[7]] * 2)
+
+
+def test_a_loop_gets_its_large_results_without_a_copy(sum_and_difference):
+    workload, x = sum_and_difference(LENT), noise(LENT)
+    total, places = x, set()
+    for n in range(6):
+        total, _ = workload.run([total, x])
+        np.testing.assert_allclose(total, x * (n + 2), rtol=1e-6)
+        assert not total.flags.owndata
+        places.add(total.ctypes.data)
+    assert len(places) == 2
+
+
+def test_a_result_outlives_its_model(opencl):
+    b = Builder()
+    prepared, x = opencl.prepare(b.model(b.op("NEG", b.input(LENT)))), noise(LENT)
+    (result,) = prepared.execute([x])
+    prepared.release()
+    del prepared
+    gc.collect()
+    np.testing.assert_array_equal(result, -x)
+
+
+def test_a_forked_child_has_its_own_copy_of_a_lease():
+    shared = mmap.mmap(-1, 2 * mmap.PAGESIZE)  # As NVIDIA's pinned memory is.
+    result = lease(memoryview(shared))
+    result[:] = 1
+    to_child, from_parent = os.pipe()
+    if not (child := os.fork()):
+        os.read(to_child, 1)
+        is_unchanged = (result == 1).all()
+        result[:] = 3
+        os._exit(0 if is_unchanged else 1)
+    result[:] = 2
+    os.write(from_parent, b".")
+    assert os.waitpid(child, 0)[1] == 0
+    assert (result == 2).all()
+    for each in (to_child, from_parent):
+        os.close(each)

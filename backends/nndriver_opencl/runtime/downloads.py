@@ -1,0 +1,120 @@
+"""Moves a run's outputs from its arena to pinned memory, which for large ones is the result."""
+
+import mmap
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import pyopencl as cl
+
+# What `cl.enqueue_copy` ends in, after microseconds of looking at its arguments.
+from pyopencl._cl import _enqueue_read_buffer
+
+from nndriver.errors import OverLimit
+from nndriver.model.types import Array
+from nndriver_opencl.planning.plan import Slot
+from nndriver_opencl.runtime.copying import copy_of
+from nndriver_opencl.runtime.lending import lease, page_start, whole_pages
+from nndriver_opencl.runtime.memory import pinned_bytes, span_of, views_of
+from nndriver_opencl.runtime.tensors import OpenCLTensor
+from nndriver_opencl.runtime.zero_copy import MOST_COPIED_BYTES, ZeroCopy
+
+LEAST_LENT_BYTES, _MOST_LENT_BYTES = 2**15, 2**26
+_MOST_LENT = 2
+"""A loop holds its last result until it has the next. Who keeps more of them gets copies."""
+
+
+class _Mirror:
+    """Host memory with room for the outputs, and a function that fills it once the run is over."""
+
+    def __init__(self, memory: Array, views: list[Array], fill: Callable[[], object]) -> None:
+        self.pages, self.views, self.fill = memory.data, views, fill
+        self.holder: Callable[[], object] = lambda: None
+        """Gives the lease, while a caller has any view of it."""
+
+
+class Downloader:
+    """Brings back the outputs, which are neighbours in the arena, in one transfer."""
+
+    def __init__(
+        self,
+        queue: cl.CommandQueue,
+        arena: cl.Buffer,
+        arena_memory: Array | None,
+        slots: Sequence[Slot],
+        zero_copy: ZeroCopy | None,
+    ) -> None:
+        """An arena that lies on the host has `arena_memory`, and is its own mirror."""
+        self._queue, self._arena, self._slots = queue, arena, slots
+        self._start, self._size = span_of(slots)
+        self._zero_copy = zero_copy if 0 < self._size <= MOST_COPIED_BYTES else None
+        if arena_memory is None:
+            self._own = self._new_mirror()
+        else:
+            self._own = _Mirror(arena_memory, views_of(slots, arena_memory, 0), queue.finish)
+        self._lendable: list[_Mirror] = []
+        is_each_apart = len({slot.offset for slot in slots}) == len(slots)
+        self._lends = is_each_apart and LEAST_LENT_BYTES <= self._size <= _MOST_LENT_BYTES
+        self._filled = self._own
+        self.views = self._own.views
+        """Of the last run's outputs."""
+
+    def receive(self, targets: Sequence[OpenCLTensor | None] = ()) -> None:
+        """Waits for the queue, and fills the view of each tensor that has no target."""
+        if not targets:
+            self._filled = self._free_mirror() if self._lends else self._own
+            self.views = self._filled.views
+            self._filled.fill()
+            return
+        self._filled, self.views = self._own, self._own.views
+        if self._zero_copy:
+            self._own.fill()
+            return
+        for number, (view, slot) in enumerate(zip(self.views, self._slots, strict=True)):
+            if number >= len(targets) or targets[number] is None:
+                cl.enqueue_copy(self._queue, view, self._arena, src_offset=slot.offset)
+        self._queue.finish()
+
+    def deliver(self, targets: Sequence[OpenCLTensor | None]) -> None:
+        for target, slot in zip(targets, self._slots, strict=False):
+            if target is not None:
+                cl.enqueue_copy(
+                    self._queue,
+                    target.buffer,
+                    self._arena,
+                    src_offset=slot.offset,
+                    byte_count=target.nbytes,
+                )
+        self._queue.finish()
+
+    def results(self, numbers: Iterable[int]) -> list[Array]:
+        """Those outputs of the last run, as arrays that the caller may keep and change."""
+        mirror = self._filled
+        if mirror is self._own:
+            return [copy_of(self.views[each]) for each in numbers]
+        mirror.holder = weakref.ref(memory := lease(mirror.pages))
+        return views_of(map(self._slots.__getitem__, numbers), memory, self._start)
+
+    def _free_mirror(self) -> _Mirror:
+        for mirror in self._lendable:
+            if mirror.holder() is None:
+                return mirror
+        if len(self._lendable) < _MOST_LENT:
+            with suppress(OverLimit, cl.MemoryError):
+                self._lendable.append(self._new_mirror())
+                return self._lendable[-1]
+            self._lends = False
+        return self._own
+
+    def _new_mirror(self) -> _Mirror:
+        queue, start, size = self._queue, self._start, self._size
+        room = whole_pages(size) + mmap.PAGESIZE
+        host = self._zero_copy and self._zero_copy.allocate(queue, room)
+        whole = host.memory if host else pinned_bytes(queue, room, "the outputs of a run")
+        first = page_start(whole)
+        memory = whole[first : first + whole_pages(size)]
+        fill = partial(_enqueue_read_buffer, queue, self._arena, memory[:size], start)
+        if host and self._zero_copy:
+            fill = self._zero_copy.copier(queue, self._arena, start, host.buffer, first, size)
+        return _Mirror(memory, views_of(self._slots, memory, start), fill)
