@@ -84,7 +84,33 @@ def image(size):
     return _finished(writer, [x], [result])
 
 
-SHAPES = {each.__name__: each for each in (chain, fan, layers, subgraphs, weights, image)}
+def steps(size):
+    """A recurrent layer, whose steps are unrolled into five operations each."""
+    writer, shape = TfliteWriter(), [1, size // 5, 16]
+    x, state = writer.tensor(shape), writer.tensor([1, 16])
+    writer.subgraph.tensors[state].isVariable = True
+    stored = [writer.constant(np.full(each, 0.01, np.float32)) for each in ((16, 16), (16, 16), 16)]
+    name, table = "UNIDIRECTIONAL_SEQUENCE_RNN", "SequenceRNN"
+    return _finished(writer, [x], [_op(writer, name, [x, *stored, state], shape, table)])
+
+
+def nest(depth):
+    """Each branch calls the next, and the innermost negates."""
+    writer = TfliteWriter()
+    for level in range(depth + 2):
+        if level:
+            writer.begin_subgraph()
+        inputs = [writer.tensor([1], bool), writer.tensor([1])]
+        callees = {"thenSubgraphIndex": level + 1, "elseSubgraphIndex": depth + 1}
+        if level < depth:
+            result = _op(writer, "IF", [inputs[0], *inputs], [1], "If", **callees)
+        else:
+            result = _op(writer, "NEG", inputs[1:], [1])
+        writer.set_boundary(inputs, [result])
+    return writer.to_bytes()
+
+
+SHAPES = {each.__name__: each for each in (chain, fan, layers, subgraphs, steps, weights, image)}
 
 
 def as_operation_list(model):

@@ -51,25 +51,25 @@ def measure(folder, compute, shape, suffix, place, size):
             server = Server(device, Address.parse(f"unix:{folder}/{os.getpid()}.sock"))
             device = held.enter_context(nndriver.connect(str(held.enter_context(server).address)))
         _through_stages(device, folder / f"{shape}-{_WARMING_SIZE}.{suffix}")
-        before = _forget_the_peak()
-        return *_through_stages(device, folder / f"{shape}-{size}.{suffix}"), _peak_bytes() - before
+        before = forget_the_peak()
+        return *_through_stages(device, folder / f"{shape}-{size}.{suffix}"), peak_bytes() - before
 
 
 def _through_stages(device, path):
-    load, model = _timed(nndriver.Model.load, path)
-    support, _ = _timed(device.get_supported_operations, model)
-    prepare, prepared = _timed(device.prepare, model)
+    load, model = timed(nndriver.Model.load, path)
+    support, _ = timed(device.get_supported_operations, model)
+    prepare, prepared = timed(device.prepare, model)
     inputs = [np.ones(each.shape, each.dtype) for each in prepared.inputs]
-    return load, support, prepare, min(_timed(prepared.execute, inputs)[0] for _ in range(_RUNS))
+    return load, support, prepare, min(timed(prepared.execute, inputs)[0] for _ in range(_RUNS))
 
 
-def _timed(function, argument):
+def timed(function, *arguments):
     start = time.process_time()
-    result = function(argument)
+    result = function(*arguments)
     return time.process_time() - start, result
 
 
-def _forget_the_peak():
+def forget_the_peak():
     """Gives the memory in use. What warming has freed would otherwise hide a small model."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
@@ -78,7 +78,7 @@ def _forget_the_peak():
     return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
 
 
-def _peak_bytes():
+def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
