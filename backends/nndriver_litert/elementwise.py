@@ -102,6 +102,8 @@ def _prelu(out: Exporter, node: Node) -> Tensor:
 def _rsqrt(out: Exporter, node: Node) -> Tensor:
     """Avoids XNNPACK's RSQRT, which gives NaN for 0."""
     data = out.real(node.inputs[0])
+    if out.has_only_constants:  # LiteRT's own DIV would clamp the infinity.
+        return out.converted(out.op(node.op, [data], data), node.output)
     root = out.op("SQRT", [data], data)
     return out.converted(
         out.op("DIV", [constant(1, np.float32), root], data, None, "Div"), node.output

@@ -44,9 +44,12 @@ class Exporter:
     def __init__(self) -> None:
         self._writer = TfliteWriter()
         self._indexes: dict[Tensor, int] = {OMITTED: -1}
+        self.has_only_constants = False
+        """Such a file runs without XNNPACK."""
 
     def write(self, graph: Graph, translators: dict[str, Translator]) -> LiteRTFile:
         inputs = [self._index(tensor) for tensor in graph.inputs]
+        self.has_only_constants = not inputs
         for node in graph.nodes:
             made = translators[node.op](self, node)
             for result, output in zip(

@@ -19,11 +19,11 @@ def main(
 ):
     """A graph is shown in full by its number as --first, with --graphs 1.
 
-    --only keeps the operators whose names have that in them.
+    --only keeps the operators whose names have that in them. --compute "" is the default list.
     """
     tally, examples = defaultdict(Counter), {}
     impatient = limits.applied(replace(limits.active, run_seconds=10, prepare_seconds=60))
-    with impatient, nndriver.open(compute) as device, LiteRTProcess(LITERT_BYTES) as litert:
+    with impatient, nndriver.open(compute or None) as device, LiteRTProcess(LITERT_BYTES) as litert:
         judge = Judge(device, litert, only)
         for number in range(first, first + graphs):
             verdict = judge.verdict(seed, number)

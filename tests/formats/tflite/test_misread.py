@@ -76,6 +76,7 @@ CASES = {
         ),
         [[0], [-2], [0], [2]],
     ),
+    "reciprocal root of a stored 0": (lambda n: n.op("RSQRT", [0.0, 4.0]), [np.inf, 0.5]),
     "rank in a branch": (rank_in_branch, 2),
     "loop that keeps its last state": (fibonacci, 8),
     "float16 filter": (
