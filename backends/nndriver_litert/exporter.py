@@ -197,7 +197,7 @@ class Exporter:
         # XNNPACK's own conversion is coarse, and fails for scales that are far apart.
         if data.quantization is not None and data.scale != like.scale:
             data = self.real(data)
-        if data.is_float and like.dtype == np.int16:  # Its kernel wraps from 2^31 steps on.
+        if data.is_float:  # LiteRT's own kernel wraps from 2^31 steps on.
             low, high = ((end - like.zero_point) * like.scale for end in (-(2**15), 2**15))
             data = self.between(data, low, high)
         return self.op("QUANTIZE", [data], like, data.shape)

@@ -250,3 +250,17 @@ def test_a_file_with_nothing_to_compute_runs_in_no_sandbox(build, monkeypatch):
     monkeypatch.delattr(_Process, "call")
     (output,), (wanted,) = prepared.execute(inputs), run_litert(content, inputs)
     np.testing.assert_array_equal(output, wanted, strict=True)
+
+
+@pytest.mark.parametrize("zero_point", [-42, 42])
+def test_a_huge_value_saturates_when_a_constant_is_quantized(zero_point):
+    def build(n):
+        values = n.constant(np.float32([-np.inf, -1e30, 1e30, np.inf]))
+        return [
+            n.op("QUANTIZE", values, to=(np.int8, 0.02, zero_point)),
+            n.op("NEG", n.input((1,))),
+        ]
+
+    content, inputs = built(build)
+    prepared = nndriver.open("litert").prepare(nndriver.Model.from_tflite(content))
+    assert prepared.execute(inputs)[0].tolist() == [-128, -128, 127, 127]
