@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
@@ -33,6 +34,24 @@ def test_no_more_slots_than_the_limit():
         assert len({*slots}) <= 2
 
 
+def test_a_thread_that_comes_back_does_not_pass_one_that_waits():
+    def start_other(slot, _):
+        other.start()
+        while pool._next_in_line.acquire(blocking=False):
+            pool._next_in_line.release()
+            time.sleep(0.001)
+
+    def note(slot, name):
+        order.append(name)
+
+    pool, order = Pool(1), []
+    other = threading.Thread(target=pool.use, args=(note, "waited"))
+    pool.use(start_other, None)
+    pool.use(note, "came back")
+    other.join()
+    assert order == ["waited", "came back"]
+
+
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_an_interrupt_at_any_bytecode(is_warm):
     def interrupted(pool, target):
@@ -59,7 +78,7 @@ def test_an_interrupt_at_any_bytecode(is_warm):
         if is_warm:
             pool.use(resource_of, "a")
         was_interrupted = interrupted(pool, target)
-        assert pool._permits.qsize() == 1, target
+        assert pool._permits.qsize() == 1 and not pool._next_in_line._is_owned(), target
         assert pool.use(resource_of, "a") == "a"
         if not was_interrupted:
             break

@@ -1,7 +1,9 @@
 """A bounded pool of resources that a run needs to itself, such as an interpreter or a queue."""
 
 import ctypes
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Generic, TypeVar
 
@@ -34,17 +36,20 @@ class Pool(Generic[_Resource]):
         KeyboardInterrupt can land between any two bytecodes. So the permit is taken and recorded
         within one built-in call, and returned by an iterator that does so at most once.
         """
-        permits, idle = self._permits, self._idle
+        permits, idle, line = self._permits, self._idle, self._next_in_line
         taken: list[None] = []
         returning = map(permits.put, taken)
         try:
             try:
-                taken.extend(map(SimpleQueue.get, (permits,)))
+                with line:
+                    taken.extend(map(SimpleQueue.get, (permits,)))
                 return _in_idle_slot(idle, work, argument)
             finally:
                 next(returning, None)
         except BaseException:
             next(returning, None)
+            with suppress(RuntimeError):  # This thread does not hold it, as is usual.
+                line.release()
             raise
 
     def after_fork(self) -> None:
@@ -56,6 +61,8 @@ class Pool(Generic[_Resource]):
     def _start_empty(self) -> None:
         self._idle: list[Slot[_Resource]] = []
         self._permits: SimpleQueue[None] = SimpleQueue()  # Several times quicker than a Semaphore.
+        self._next_in_line = threading.RLock()
+        """Or a thread that returns a permit would take it again before any waiter has woken."""
         for _ in range(self._limit):
             self._permits.put(None)
 
