@@ -156,6 +156,7 @@ def loading_rows(path, clock):
                 result = worker.call(time_loading, load, path, signatures, clock)
             results[way] = np.minimum(results.get(way, np.inf), result)
     memory = {"memory": max(each[2] for way, each in results.items() if isinstance(way, str))}
+    memory["litert_memory"] = results[1][2] + 1  # It maps the file, which `used_bytes` leaves out.
     for column, until in enumerate(("first answers", f"{_FURTHER_CALLS} more")):
         seconds = {way: each[column] for way, each in results.items()}
         yield {"file": path.stem, "until": until} | memory | against_best(seconds)

@@ -19,7 +19,7 @@ _WORTH_THREADS_SECONDS = 60e-6
 _TRIAL_SECONDS = 0.04
 _LEAST_RUNS, _MOST_RUNS = 3, 40
 _LEAST_GAIN = 1.03  # For each doubling.
-_RUNNING_PER_OPENING = 4
+_RUNNING_PER_OPENING = 8
 _LOAD_PER_OPENING = 16  # Load changes again and again, so following it must cost less.
 
 

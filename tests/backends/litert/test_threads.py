@@ -40,7 +40,7 @@ def test_it_ends_at_the_best(work, milliseconds, tried, best):
 
 def test_a_count_is_kept_until_its_runs_outweigh_a_new_session():
     search = ThreadSearch(HEAVY)
-    for _ in range(7):
+    for _ in range(15):
         search.record(8, 0.5, opening_seconds=1)
     search.record(2, 100)  # From a session that is older than the count.
     assert search.threads == 8

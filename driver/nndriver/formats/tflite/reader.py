@@ -88,11 +88,11 @@ def operator_name(root: Any, operator: Any) -> str:
 
 
 def builtin_name(code: int) -> str:
-    return _names(schema.BuiltinOperator).get(code, f"BUILTIN_{code}")
+    return _names(schema.BuiltinOperator).get(code) or f"BUILTIN_{code}"
 
 
 def type_name(tensor: Any) -> str:
-    return _names(schema.TensorType).get(tensor.type, str(tensor.type))
+    return _names(schema.TensorType).get(tensor.type) or str(tensor.type)
 
 
 def plain_type(tensor: Any) -> OperandType:
