@@ -38,7 +38,7 @@ def with_fixed_lists(file: LiteRTFile) -> LiteRTFile:
 
 
 def _updates(file: TfliteFile, subgraph: int) -> dict[int, RowUpdate]:
-    """None where another value may grow: LiteRT fails if one grows from empty in a fixed body."""
+    """Empty if another value may grow: LiteRT fails if one grows from empty in a fixed body."""
     scope = Scope(file, subgraph, SubgraphBuilder(), SubgraphBuilder())
     updates = {
         result: update
