@@ -114,6 +114,7 @@ class Downloader:
         whole = host.memory if host else pinned_bytes(queue, room, "the outputs of a run")
         first = page_start(whole)
         memory = whole[first : first + whole_pages(size)]
+        fill: Callable[[], object]
         fill = partial(_enqueue_read_buffer, queue, self._arena, memory[:size], start)
         if host and self._zero_copy:
             fill = self._zero_copy.copier(queue, self._arena, start, host.buffer, first, size)

@@ -18,8 +18,8 @@ from nndriver_opencl.kernels.syntax import (
 from nndriver_opencl.kernels.tiling.attention import (
     AttentionShape,
     best_tile,
+    divide_keys,
     key_parts,
-    query_lanes,
 )
 from nndriver_opencl.kernels.writer import Kernel, KernelWriter
 from nndriver_opencl.targets.hardware import Hardware
@@ -39,7 +39,10 @@ def shape_of(node: Node) -> AttentionShape:
     query, _, value, _ = node.inputs
     batches, queries, heads, depth = query.shape
     parts = node.output.shape[3] if len(node.output.shape) == 5 else 1
-    return AttentionShape(batches * heads, queries, value.shape[1], depth, value.shape[3], parts)
+    _, keys, groups, value_depth = value.shape
+    return AttentionShape(
+        batches * heads, queries, keys, depth, value_depth, parts, heads // groups
+    )
 
 
 def expanded(node: Node, hardware: Hardware, half: bool) -> list[Node]:
@@ -119,22 +122,11 @@ def attention_kernel(writer: KernelWriter, node: Node) -> Kernel:
         return writer.finish(
             tile.template, tile.groups, tile.group_size, local, tile=tile, **values
         )
-    size, lanes = hardware.reducing_group_size, query_lanes(shape, hardware)
-    key_threads = min(size // lanes, shape.part_keys)
-    chunks = ceil_div(shape.part_keys, key_threads * (4 if lanes * 4 >= shape.widest else 2))
-    keys_per_thread = ceil_div(shape.part_keys, key_threads * chunks)
+    division = divide_keys(shape, hardware)
+    local = {
+        "maxima": ("float", division.heads * division.teams),
+        "partial_sums": ("float4", division.local_quads),
+    }
     return writer.finish(
-        "one_query",
-        shape.heads * shape.queries * shape.parts,
-        size,
-        {
-            "products": ("float", size * keys_per_thread),
-            "maxima": ("float", key_threads),
-            "partial_sums": ("float4", key_threads * (shape.value_depth // 4 + 1)),
-        },
-        lanes=lanes,
-        key_threads=key_threads,
-        keys_per_thread=keys_per_thread,
-        chunks=chunks,
-        **values,
+        "one_query", division.groups, division.group_size, local, division=division, **values
     )

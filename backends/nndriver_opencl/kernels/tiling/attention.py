@@ -10,6 +10,7 @@ from nndriver_opencl.kernels.tiling.layouts import REGISTER_FILE
 from nndriver_opencl.targets.hardware import SHORT_ARITHMETIC, WARP, Hardware
 
 _FEW_QUERIES = 4
+_MOST_SHARED_HEADS, _SHARED_HEADS_BYTES = 4, 36 * 1024
 _LOCAL_BYTES, _MOST_REGISTERS = 45 * 1024, 192
 _MOST_PARTS, _FEWEST_KEYS, _MERGE_CYCLES = 16, 64, 4000
 _MOST_PARTIAL_ROWS = 600
@@ -26,6 +27,8 @@ class AttentionShape:
     depth: int
     value_depth: int
     parts: int
+    heads_per_key: int = 1
+    """Neighbouring heads that have the same keys and values."""
 
     @property
     def has_few_queries(self) -> bool:
@@ -44,9 +47,52 @@ class AttentionShape:
         return max(self.depth, self.value_depth)
 
 
-def query_lanes(shape: AttentionShape, hardware: Hardware) -> int:
-    """How many threads share a key, where a group takes one query."""
-    return power_of_two_at_most(min(shape.widest // 2 - 1, WARP, hardware.reducing_group_size))
+@dataclass(frozen=True)
+class KeyDivision:
+    """A group takes one query of `heads` heads. Its teams of `lanes` threads divide the keys."""
+
+    shape: AttentionShape
+    group_size: int
+    heads: int
+
+    @property
+    def lanes(self) -> int:
+        return power_of_two_at_most(min(self.shape.widest // 2 - 1, WARP, self.group_size))
+
+    @property
+    def teams(self) -> int:
+        return min(self.group_size // self.lanes, self.shape.part_keys)
+
+    @property
+    def chunks(self) -> int:
+        most = 4 if self.lanes * 4 >= self.shape.widest else 2
+        return ceil_div(self.shape.part_keys, self.teams * most)
+
+    @property
+    def keys_per_team(self) -> int:
+        """In one chunk."""
+        return ceil_div(self.shape.part_keys, self.teams * self.chunks)
+
+    @property
+    def groups(self) -> int:
+        return self.shape.heads // self.heads * self.shape.queries * self.shape.parts
+
+    @property
+    def local_quads(self) -> int:
+        """For the lanes' parts of each score, and later for the teams' weighted sums."""
+        products = ceil_div(self.group_size * self.keys_per_team, 4)
+        return self.heads * max(products, self.teams * (self.shape.value_depth // 4 + 1))
+
+
+def divide_keys(shape: AttentionShape, hardware: Hardware) -> KeyDivision:
+    """With more heads than compute units, those that have the same keys load them only once."""
+    is_crowded = hardware.is_gpu and shape.heads * shape.queries > hardware.compute_units
+    room = min(hardware.local_bytes - 4096, _SHARED_HEADS_BYTES)
+    for heads in range(_MOST_SHARED_HEADS if is_crowded else 1, 1, -1):
+        division = KeyDivision(shape, hardware.reducing_group_size, heads)
+        if shape.heads_per_key % heads == 0 and 16 * division.local_quads <= room:
+            return division
+    return KeyDivision(shape, hardware.reducing_group_size, 1)
 
 
 @dataclass(frozen=True)
@@ -195,7 +241,7 @@ def key_parts(shape: AttentionShape, hardware: Hardware, half: bool) -> int:
     rows, units = shape.heads * shape.queries, hardware.compute_units
     most = max(min(shape.keys // _FEWEST_KEYS, _MOST_PARTS), 1)
     if shape.has_few_queries:
-        return max(min(units // rows, most), 1)
+        return max(min(units // divide_keys(shape, hardware).groups, most), 1)
     if hardware.resident_groups and shape.arithmetic < SHORT_ARITHMETIC * units:
         hardware = hardware.within_persistent_kernel()
 

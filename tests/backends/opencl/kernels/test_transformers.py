@@ -126,6 +126,15 @@ def test_few_queries(opencl_backend, keys, depth, value_depth, cap, kernels):
     assert len(attended(opencl_backend, 3, keys, depth, value_depth, cap).kernels) == kernels
 
 
+@pytest.mark.parametrize("parts", [1, 2])
+def test_heads_share_their_keys_where_they_outnumber_the_compute_units(
+    opencl_backend, change_hardware, monkeypatch, parts
+):
+    change_hardware(is_gpu=True, compute_units=20, resident_groups=0)
+    monkeypatch.setattr(attention_kernels, "key_parts", lambda *_: parts)
+    assert attended(opencl_backend, 3, 301, 64, 24).launches[0].groups == 12 * parts
+
+
 @pytest.mark.parametrize(
     ("tile", "value_depth", "parts"), [((64, 8, 4, 3, 2), 44, 1), ((64, 16, 4, 2, 1), 12, 3)]
 )
