@@ -87,6 +87,7 @@ def main(
     size: Annotated[int, typer.Option(help="The operations of the smaller model.")] = 1000,
     shapes: Annotated[list[str] | None, typer.Option("--shape", help=", ".join(SHAPES))] = None,
     repeats: Annotated[int, typer.Option(help="The least of these counts.")] = 3,
+    collect: Annotated[bool, typer.Option(help="Leave Python's garbage collector on.")] = True,
     jobs: int = max(len(os.sched_getaffinity(0)) - 2, 1),
 ):
     # Idle threads that spin would count as work, and a cache would hide the planning.
@@ -94,6 +95,8 @@ def main(
     # By default malloc reuses blocks under 32 MiB and maps larger ones anew. That is a step in
     # cost between the two sizes and not growth.
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**20)
+    if not collect:
+        gc.disable()
     rows, sizes = [*product(shapes or SHAPES, FORMATS, PLACES)], (size, FACTOR * size)
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as name, context.Pool(jobs, maxtasksperchild=1) as fresh:

@@ -103,7 +103,7 @@ def sessions(address, count):
         device.close()
 
 
-# Ten times each is just within its default limit, but for the handles and the sessions.
+# The smaller count. Ten times each is within its default limit.
 COUNTS = {
     nesting: 3,
     prepared_models: 100,
