@@ -12,6 +12,7 @@ from tests.support.nets import BOOL, FLOAT, check_against_litert
 from tests.support.transformers import mean
 
 CUBE, GAIN, BIAS = (5, 5, 5), noise((5,)), noise((5,), seed=1)
+AS_WRITTEN = ["TRANSPOSE", "MUL", "TANH", "TRANSPOSE"]
 LOWEST = np.finfo(np.float32).min
 
 
@@ -110,6 +111,28 @@ def repeated_unequally(n, key_groups, value_groups):
     return n.op("BATCH_MATMUL", shares, values, table="BatchMatMul")
 
 
+def keras_attention(n, order=(0, 1, 3, 2), span=5):
+    """It multiplies keys by queries, and transposes the scores."""
+    q, k, v = (n.op("TRANSPOSE", n.input((2, t, 3, 4)), [0, 2, 1, 3]) for t in (3, span, span))
+    scores = n.op("TRANSPOSE", n.op("BATCH_MATMUL", k, q, table="BatchMatMul", adjY=True), order)
+    scores = n.binary("ADD", n.binary("MUL", scores, 0.5), n.input((2, 1, 1, span)))
+    shares = n.op("SOFTMAX", scores, table="Softmax", beta=1.0)
+    return n.op("TRANSPOSE", n.op("BATCH_MATMUL", shares, v, table="BatchMatMul"), [0, 2, 1, 3])
+
+
+def stacked_heads(n, length, joins_masks):
+    q = n.input((1, 6, length, 4))
+    k, v, mask = map(n.input, [(1, 2, 5, 4), (1, 2, 4, 5), (1, 1, length, 5)])
+    result = transformers.stacked_attention(n, q, k, v, mask, (length, 5, 6, 2, 4), joins_masks)
+    return n.op("TRANSPOSE", result, [0, 2, 1, 3])
+
+
+def activated_between_transposes(n, back=(0, 2, 1), keeps=False):
+    x = n.op("RESHAPE", n.op("TRANSPOSE", n.input((2, 1, 3, 3)), [0, 3, 1, 2]), [2, 3, 3])
+    x = n.op("TANH", n.binary("MUL", x, [[[0.5]]]))
+    return [n.op("TRANSPOSE", x, back), *[x] * keeps]
+
+
 def ops_of(build, backend=None):
     """What the backend compiles, RESHAPE aside. The results are checked against LiteRT's."""
     backend = backend or Picky()
@@ -132,6 +155,10 @@ def ops_of(build, backend=None):
         (lambda n: flax_norm(n, lambda n, x: n.op("RELU", x)), ["LAYER_NORM"]),
         (lambda n: flax_norm(n, lambda n, x: x), ["LAYER_NORM"]),
         (lambda n: textbook_norm(n, keeps=False), ["MEAN", "SUB", "RMS_NORM"]),
+        (activated_between_transposes, ["MUL", "TANH"]),
+        (lambda n: activated_between_transposes(n, (1, 0, 2)), AS_WRITTEN),
+        (lambda n: activated_between_transposes(n, keeps=True), AS_WRITTEN),
+        (keras_attention, ["ATTENTION"]),
         (attention(), ["ATTENTION"]),
         (attention(mask=None, beta=0.5), ["ATTENTION"]),
         (attention(mask=(4,), cap=0.7), ["ATTENTION"]),
@@ -179,6 +206,7 @@ def test_attention_in_other_layouts(build):
         lambda n: selected_attention(n, np.float32(-3)),
         lambda n: repeated_unequally(n, 2, 1),
         attention(beta=0.5),
+        lambda n: keras_attention(n, (0, 3, 1, 2), span=3),
         lambda n: plain_attention(n, keeps_shares=True),
         lambda n: plain_attention(n, mask=noise((2, 1, 4, 4))),
         lambda n: plain_attention(n, (2, 3, 2), mask=noise((3, 1, 4, 4))),
@@ -186,6 +214,27 @@ def test_attention_in_other_layouts(build):
 )
 def test_near_misses_are_left_alone(build):
     assert not FALLBACKS.keys() & ops_of(build)
+
+
+def attention_in(build):
+    backend, graphs = Picky(), []
+    compile_graph = backend.compile
+    backend.compile = lambda graph: graphs.append(graph) or compile_graph(graph)
+    ops_of(build, backend)
+    (node,) = (each for each in graphs[-1].nodes if each.op == "ATTENTION")
+    return node
+
+
+@pytest.mark.parametrize("length", [1, 3])
+@pytest.mark.parametrize("joins_masks", [False, True])
+def test_heads_that_are_stacked_as_rows_become_heads_again(length, joins_masks):
+    node = attention_in(lambda n: stacked_heads(n, length, joins_masks))
+    wanted = [(1, length, 6, 4), (1, 5, 2, 4), (1, 5, 2, 4), (1, 1, length, 5)]
+    assert [each.shape for each in node.inputs] == wanted
+
+
+def test_a_mask_of_zeros_is_dropped():
+    assert not attention_in(lambda n: plain_attention(n, mask=np.zeros((4, 4), "f"))).inputs[3].size
 
 
 @pytest.mark.parametrize("build", [keras_norm, attention()])

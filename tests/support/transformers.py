@@ -46,6 +46,25 @@ def attention(n, q, k, v, mask, shape, scale=0.25, cap=0.0, interleaves=True, be
     return heads_first(product(shares, for_each_head(v), (span, depth)))
 
 
+def stacked_attention(n, q, k, v, mask, shape, joins_masks):
+    """As for a transposed cache: q is [1,H,T,D], k is [1,G,S,D] and v is [1,G,D,S].
+
+    The heads of a group are more rows of one product. `shape` is (T, S, H, G, D).
+    """
+    length, span, heads, groups, depth = shape
+    repeats, options = heads // groups, {"table": "BatchMatMul", "adjY": True}
+    rows = n.op("RESHAPE", n.binary("MUL", q, 0.5), [1, groups, repeats * length, depth])
+    scores = n.op("BATCH_MATMUL", rows, k, **options)
+    if joins_masks:
+        masks = n.op("CONCATENATION", *[mask] * repeats, table="Concatenation", axis=2)
+        scores = n.binary("ADD", scores, masks)
+    else:
+        scores = n.binary("ADD", n.op("RESHAPE", scores, [groups, repeats, length, span]), mask)
+        scores = n.op("RESHAPE", scores, [1, groups, repeats * length, span])
+    shares = n.op("SOFTMAX", scores, table="Softmax", beta=1.0)
+    return n.op("RESHAPE", n.op("BATCH_MATMUL", shares, v, **options), [1, heads, length, depth])
+
+
 def attention_shapes(shape, mask):
     batch, length, span, heads, groups, depth = shape
     shapes = [(batch, length, heads, depth), *[(batch, span, groups, depth)] * 2]

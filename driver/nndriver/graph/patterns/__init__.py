@@ -1,6 +1,6 @@
 """Finds norms and attention where a model spells them out, for a backend that takes them whole.
 
-Unlike the passes, these change how results are rounded.
+Unlike the passes, these change how results are rounded. Transposes that cancel go too.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from dataclasses import replace
 from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.ir import Graph, Node
 from nndriver.graph.passes import simplify
-from nndriver.graph.patterns import attention, norms
+from nndriver.graph.patterns import attention, norms, transposes
 from nndriver.graph.patterns.matching import Dataflow, Pattern
 
 _PATTERNS: dict[str, tuple[Pattern, ...]] = {
@@ -18,9 +18,10 @@ _PATTERNS: dict[str, tuple[Pattern, ...]] = {
     "ADD": (norms.scaled_and_shifted_rows, norms.bias_after),
     "MATMUL": (attention.weighted_values,),
     "FULLY_CONNECTED": (attention.weighted_values,),
+    "TRANSPOSE": (transposes.undone,),
 }
 """By the op of a pattern's last node."""
-_ANCHORS = {"MEAN", "REDUCE_SUM", "SOFTMAX"}
+_ANCHORS = {"MEAN", "REDUCE_SUM", "SOFTMAX", "TRANSPOSE"}
 
 
 def fuse_patterns(graph: Graph, accepts: Callable[[Node], bool]) -> Graph:

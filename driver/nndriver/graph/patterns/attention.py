@@ -13,10 +13,11 @@ from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.graph.patterns.matching import Dataflow, both_orders, scaling
 from nndriver.graph.patterns.views import View
 from nndriver.model.types import Shape
-from nndriver.operators.attributes import Attention, Softmax
+from nndriver.operators.attributes import Attention, Softmax, Transpose
 from nndriver.operators.binding import permuted
 
 _MAX_STEPS = 8
+_MOST_STACKED_HEADS = 16  # More are likelier to be the positions of a single head.
 _ABSORBS_SCORES = -1e30  # Adding a score below 1e22 leaves a float32 this low as it is.
 _FLOAT32 = np.finfo(np.float32)
 
@@ -32,6 +33,8 @@ class _Scores:
     """What is added, such as a bias for each position and then a mask. Or a SELECT that masks."""
     masked_shape: Shape = ()
     """The shape that the scores have where the masks are added."""
+    is_transposed: bool = False
+    """Whether the product is of keys by queries, as Keras writes it."""
 
 
 class _Product(NamedTuple):
@@ -51,17 +54,21 @@ def weighted_values(build: NodeBuilder, node: Node, flow: Dataflow) -> Tensor | 
     is_over_keys = (options.axis, shape[-1]) == (len(shape) - 1, span)
     scores = _scores(flow, softmax.inputs[0], options.beta) if is_over_keys else None
     first = _extents(scores.product) if scores else None
-    if scores is None or first is None or first.columns != span:
+    if scores is None or first is None:
         return None
     queries, keys, _ = scores.product.inputs
-
-    # The products see only stacks of matrices, so batch and heads are told from the shapes nearby.
-    nearby = (scores.masked_shape, shape, flow.source(queries).shape, (1, *first[:3]))
-    fitting = (x for x in nearby if len(x) == 4 and _holds(x, first) and _holds(x, second))
-    if (found := next(fitting, None)) is None:
+    if scores.is_transposed:
+        queries, keys, first = keys, queries, first._replace(rows=first.columns, columns=first.rows)
+    if first.columns != span:
         return None
-    batch, heads, length, _ = found
-    mask = _mask(build, scores, (batch, heads, length, span))
+
+    added = _sum_of_masks(build, scores)
+    for batch, heads, length in _divisions(flow, queries, (scores.masked_shape, shape), first):
+        full = batch, heads, length, span
+        if _holds(full, second) and (mask := _mask(build, flow, added, scores.masked_shape, full)):
+            break
+    else:
+        return None
     arranged = _by_group(
         _Operand.of(flow, keys, (batch, first.stacks // batch, span, first.depth), HEADS_FIRST),
         _Operand.of(
@@ -72,7 +79,7 @@ def weighted_values(build: NodeBuilder, node: Node, flow: Dataflow) -> Tensor | 
             scales=False,
         ),
     )
-    if mask is None or arranged is None:
+    if arranged is None:
         return None
     keyed, valued = arranged
     queried = _Operand.of(flow, queries, (batch, heads, length, first.depth), HEADS_FIRST)[-1]
@@ -132,6 +139,23 @@ def _extents(product: Node) -> _Product | None:
     return _Product(1, first.size // second.shape[1], *second.shape)
 
 
+def _divisions(
+    flow: Dataflow, queries: Tensor, score_shapes: tuple[Shape, ...], product: _Product
+) -> list[Shape]:
+    """The ways to take a product's rows as [batch, heads, length], the shortest length first.
+
+    It sees only stacks of matrices, in which the heads that share keys may be more rows. So they
+    are told from the shapes nearby.
+    """
+    while (node := flow.made_by(queries, "MUL", "DIV")) and (scaled := scaling(node)):
+        queries = scaled[0]
+    own = flow.source(queries).shape
+    is_by_head = len(own) == 4 and product.rows <= _MOST_STACKED_HEADS * own[2]
+    nearby = (own if is_by_head else (), *score_shapes, (1, *product[:3]))
+    merged = ((x[0], math.prod(x[1:-2]), *x[-2:]) for x in nearby if len(x) >= 4)
+    return sorted((x[:3] for x in merged if _holds(x, product)), key=lambda x: x[2])
+
+
 def _holds(shape: Shape, product: _Product) -> bool:
     """Whether [batch, heads, length, ...] can be the rows of the stacks, whole heads to each."""
     (batch, heads, length, _), (stacks, rows, _, _) = shape, product
@@ -151,7 +175,11 @@ def _scores(flow: Dataflow, tensor: Tensor, factor: float, steps: int = 0) -> _S
     if node.op == "TANH":
         inner = _scores(flow, node.inputs[0], factor, steps + 1)
         if inner and not inner.cap and not inner.masks:
-            return _Scores(inner.product, inner.scale, cap=factor)
+            return replace(inner, cap=factor)
+    if node.op == "TRANSPOSE":
+        inner = _scores(flow, node.inputs[0], factor, steps + 1)
+        if inner and not inner.masks and not inner.is_transposed and _swaps(node, inner.product):
+            return replace(inner, is_transposed=True)
     if node.op == "ADD" and factor == 1:
         for data, mask in both_orders(node):
             fits = data.size == node.output.size
@@ -165,6 +193,13 @@ def _scores(flow: Dataflow, tensor: Tensor, factor: float, steps: int = 0) -> _S
             if inner and not inner.masks:  # The filler would not absorb an earlier mask.
                 return replace(inner, masks=(node,), masked_shape=node.output.shape)
     return None
+
+
+def _swaps(transpose: Node, product: Node) -> bool:
+    """Whether it exchanges the rows and the columns of each of the product's matrices."""
+    *stacks, rows, columns = range(len(shape := transpose.inputs[0].shape))
+    extents, order = _extents(product), transpose.attributes_as(Transpose).permutation
+    return extents is not None and (order, shape[-2:]) == ((*stacks, columns, rows), extents[1:3])
 
 
 def _absorbs_scores(filler: Tensor) -> bool:
@@ -183,16 +218,26 @@ def _addend(build: NodeBuilder, mask: Tensor | Node) -> Tensor:
     return build.add("SELECT", [condition, *small], mask.output, shape)
 
 
-def _mask(build: NodeBuilder, scores: _Scores, full: Shape) -> Tensor | None:
-    """The masks' sum with rank 4, or None if it cannot broadcast to the scores' `full` shape."""
-    if not scores.masks:
-        return OMITTED
-    addends = [_addend(build, each) for each in scores.masks]
-    mask, shape = reduce(partial(build.apply, "ADD"), addends), scores.masked_shape
-    extents = (1,) * (max(len(shape), 2) - len(mask.shape)) + mask.shape
-    if shape == full:
-        return build.reshape(mask, extents)
-    leading = math.prod(extents[:-2])
-    if shape[-2:] != full[2:] or leading not in (1, full[0] * full[1]):
-        return None
-    return build.reshape(mask, (*(full[:2] if leading > 1 else (1, 1)), *extents[-2:]))
+def _sum_of_masks(build: NodeBuilder, scores: _Scores) -> Tensor:
+    """Converters add a constant mask of zeros where a model has none."""
+    addends = (_addend(build, each) for each in scores.masks)
+    needed = [each for each in addends if each.data is None or each.data.any()]
+    return reduce(partial(build.apply, "ADD"), needed) if needed else OMITTED
+
+
+def _mask(
+    build: NodeBuilder, flow: Dataflow, mask: Tensor, shape: Shape, full: Shape
+) -> Tensor | None:
+    """What is added to scores of that shape, as it broadcasts to their `full` one, if it can."""
+    if mask is OMITTED:
+        return mask
+    for view in (View.traced(flow, mask, scales=False), View.of(mask)):
+        spread = view.tiled(mask.shape, shape)
+        if spread is None or (axes := spread.axes(full)) is None:
+            continue
+        kept = [[loop for loop in axis if loop[1]] for axis in axes]
+        extents = tuple(math.prod(extent for extent, _ in axis) for axis in kept)
+        is_in_order = len(view.with_axes(kept).loops) <= 1
+        if is_in_order and all(n in (1, whole) for n, whole in zip(extents, full, strict=True)):
+            return build.reshape(view.source, extents)
+    return None

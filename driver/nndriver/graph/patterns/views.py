@@ -34,13 +34,14 @@ class View:
         steps: list[Node] = []
         while len(steps) < _MAX_STEPS and (node := flow.producers.get(tensor)):
             scaled = scaling(node) if scales else None
-            if not scaled and node.op not in ("RESHAPE", "TRANSPOSE", "TILE"):
+            tiles = node.op in ("TILE", "CONCATENATION") and len(set(node.inputs)) == 1
+            if not (scaled or tiles or node.op in ("RESHAPE", "TRANSPOSE")):
                 break
             steps.append(node)
             tensor = scaled[0] if scaled else node.inputs[0]
         view = cls.of(tensor)
         for node in reversed(steps):
-            view = view._after(node) or cls.of(node.output)
+            view = view.after(node) or cls.of(node.output)
         return view
 
     def axes(self, shape: Shape) -> list[list[Loop]] | None:
@@ -67,6 +68,15 @@ class View:
             loops.append((loops.pop()[0] * extent if continues else extent, stride))
         return replace(self, loops=tuple(loops))
 
+    def tiled(self, shape: Shape, whole: Shape) -> "View | None":
+        """Repeats a view of that shape until it fills `whole`, which may have more axes."""
+        shape = (1,) * (len(whole) - len(shape)) + shape
+        if (axes := self.axes(shape)) is None:
+            return None
+        times = (extent // part for extent, part in zip(whole, shape, strict=True))
+        pairs = zip(times, axes, strict=True)
+        return self.with_axes([(count, 0), *axis] if count > 1 else axis for count, axis in pairs)
+
     @property
     def repeats(self) -> bool:
         return any(stride == 0 for _, stride in self.loops)
@@ -81,16 +91,13 @@ class View:
             data = build.transpose(data, [stored.index(loop) for loop in self.loops])
         return build.reshape(data, shape)
 
-    def _after(self, node: Node) -> "View | None":
+    def after(self, node: Node) -> "View | None":
+        """The view of a node's result, if this is the view of its input."""
         if scaled := scaling(node):
             return replace(self, factor=self.factor * scaled[1])
         if node.op == "RESHAPE":
             return self
-        axes = self.axes(shape := node.inputs[0].shape)
-        if axes is None:
-            return None
-        if node.op == "TRANSPOSE":
-            return self.with_axes(axes[i] for i in node.attributes_as(Transpose).permutation)
-        times = (whole // part for whole, part in zip(node.output.shape, shape, strict=True))
-        pairs = zip(times, axes, strict=True)
-        return self.with_axes([(count, 0), *axis] if count > 1 else axis for count, axis in pairs)
+        if node.op != "TRANSPOSE":
+            return self.tiled(node.inputs[0].shape, node.output.shape)
+        axes, order = self.axes(node.inputs[0].shape), node.attributes_as(Transpose).permutation
+        return None if axes is None else self.with_axes(axes[axis] for axis in order)
