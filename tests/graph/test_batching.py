@@ -77,7 +77,35 @@ def constant_on_the_left(b, x):
     return b.op("TRANSPOSE", b.op("RESHAPE", product, [5, 1, 4]), [1, 0, 2])
 
 
+def normalized(b, x):
+    """As PyTorch's layer norm is converted."""
+    rows = b.op("RESHAPE", x, [1, 4, 12])
+    return b.op("SUB", rows, b.op("RESHAPE", b.op("MEAN", rows, [0, -1], 0), [1, 4, 1]), NONE)
+
+
+def heads_first(b, x):
+    own = b.op("RESHAPE", b.op("MEAN", x, [1], 1), [1, 1, 12])
+    summed = b.op("ADD", b.op("RESHAPE", x, [4, 1, 12]), own, NONE)
+    return b.op("RESHAPE", b.op("MUL", summed, weights(b, 4, 1, 1), NONE), [1, 48])
+
+
+def pooled(b, x):
+    """Takes the row at the position of the largest mean."""
+    largest = b.op("ARGMAX", b.op("MEAN", x, [2, 3], 0), 1, to=(I32,))
+    pair = b.op("CONCATENATION", b.constant([[0]], I32), b.op("RESHAPE", largest, [1, 1]), 1)
+    return b.op("GATHER_ND", x, pair)
+
+
+def stack_times_matrix(b, x):
+    stack, matrix = b.op("RESHAPE", x, [2, 2, 12]), b.op("RESHAPE", x, [4, 12])
+    return b.op("RESHAPE", b.op("BATCH_MATMUL", stack, matrix, False, True), [1, 16])
+
+
 INDEPENDENT = {
+    "mean over the batch too": lambda b, x: b.op("MEAN", x, [0, 1], 1),
+    "lower rank": lambda b, x: b.op("ADD", x, b.op("MEAN", x, [1, 2], 0), NONE),
+    "index of 0": lambda b, x: b.op("GATHER_ND", x, b.constant([[[0, 3], [0, 1]]], I32)),
+    **{each.__name__: each for each in (normalized, heads_first, pooled, stack_times_matrix)},
     "constant on the left": constant_on_the_left,
     "lookup": looked_up,
     "convolution": convolved,
@@ -114,7 +142,7 @@ INDEPENDENT = {
 }
 
 MIXING = {
-    "MEAN": lambda b, x: b.op("MEAN", x, [0, 1], 1),
+    "MEAN": lambda b, x: b.op("MEAN", x, [0], 1),
     "SOFTMAX": lambda b, x: b.op("SOFTMAX", x, 1.0, 0),
     "CONCATENATION": lambda b, x: b.op("CONCATENATION", x, x, 0),
     "PAD": lambda b, x: b.op("PAD", x, [[0, 1], [0, 0], [0, 0], [0, 0]]),
@@ -123,10 +151,9 @@ MIXING = {
     "GATHER": lambda b, x: b.op("GATHER", x, 0, b.constant([0], I32)),
     "GATHER_ND": lambda b, x: b.op("GATHER_ND", x, b.constant([[0]], I32)),
     "BATCH_MATMUL": lambda b, x: b.op(
-        "BATCH_MATMUL", *[b.op("RESHAPE", x, [4, 12])] * 2, False, True
+        "BATCH_MATMUL", *[b.op("RESHAPE", x, [4, 12])] * 2, True, False
     ),
     "ADD": lambda b, x: b.op("ADD", x, b.op("TRANSPOSE", x, [1, 0, 2, 3]), NONE),
-    "MUL": lambda b, x: b.op("MUL", x, weights(b, 3, 1, 1, 1), NONE),
     "CONV_2D": lambda b, x: b.op("CONV_2D", x, x, weights(b, 1), SAME, 1, 1, NONE),
     "RMS_NORM": lambda b, x: b.op(
         "RMS_NORM", b.op("TRANSPOSE", x, [1, 2, 3, 0]), weights(b, 1), 0.1
@@ -162,6 +189,26 @@ def test_an_operation_that_would_mix_rows_is_named(reference, name):
     reference.prepare(model)
     with refused(rf"cannot run at batch 3: operation \d \({name}\)"):
         nndriver.with_batch(model, 3)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        INDEPENDENT["mean over the batch too"],
+        lambda b, x: b.op("MUL", x, weights(b, 3, 1, 1, 1), NONE),
+    ],
+)
+def test_what_a_model_does_along_a_free_first_axis_is_meant(layers):
+    b = Builder(extended=True)
+    with refused(r"operation 0 \((MEAN|MUL)\)"):
+        nndriver.with_batch(b.model(layers(b, b.input((0, *IMAGE[1:])))), 3)
+
+
+def test_a_refusal_counts_the_model_s_own_operations():
+    with refused(r"operation 4 \(CUMSUM\)"):
+        nndriver.with_batch(
+            built(lambda b, x: b.op("CUMSUM", normalized(b, x), 0, False, False)), 3
+        )
 
 
 def test_a_batch_travels_to_a_service_and_never_runs_the_batch_1_file():

@@ -10,6 +10,7 @@ from numbers import Integral
 from nndriver.budget import OBJECT_BYTES, Charge
 from nndriver.errors import located, require
 from nndriver.formats.model import Model
+from nndriver.graph.batching.first_axis import with_first_axis
 from nndriver.graph.batching.rewriting import Rewriter
 from nndriver.graph.batching.variables import repeated_initializer, variable_shapes
 from nndriver.graph.validation import validate
@@ -21,16 +22,18 @@ def with_batch(model: Model, batch: int) -> Model:
     require(isinstance(batch, Integral) and batch >= 1, f"a batch must be 1 or more, not {batch!r}")
     if batch == 1:
         return model
-    valid, batch = validate(model), int(batch)
+    validate(model)
+    batch, describe = int(batch), model.main.describe_operation
     with located(f"the model cannot run at batch {batch}"):
         shapes = [_one_row(model, position) for position in range(len(model.inputs))]
+        model, origins = with_first_axis(model)
         variables, held = model.variables, variable_shapes(model)
         shapes += [held[name] for name in variables.read]
         charge = Charge(
             (len(model.main.operands) + len(model.main.operations)) * OBJECT_BYTES, "the model"
         )
-        rewriter = Rewriter(valid, shapes, batch, charge)
-        main = rewriter.subgraph()
+        rewriter = Rewriter(validate(model), shapes, batch, charge)
+        main = rewriter.subgraph(lambda position: describe(origins[position]))
         for name, index in zip(variables.written, main.outputs[len(model.outputs) :], strict=True):
             require(rewriter.row_shape(index) == held[name], f"the variable {name} changes shape")
         variables = replace(variables, initializer=repeated_initializer(variables, batch))

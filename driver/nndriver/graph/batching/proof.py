@@ -11,6 +11,7 @@ import numpy as np
 
 from nndriver.errors import invalid, require
 from nndriver.graph.batching.rules import MIXES_ROWS, Rows, outer_of_result
+from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.ir import Node, Tensor
 from nndriver.model.subgraph import bytes_of
 from nndriver.model.types import Array, Shape
@@ -43,6 +44,8 @@ class Proof:
 
     def follow(self, ones: Sequence[Node], manys: Sequence[Node]) -> None:
         """Checks one operation, given its nodes in the batch-1 graph and in the batched one."""
+        if any(node.op == "MATMUL" for node in manys):
+            ones = [each for node in ones for each in _as_stack(node)]
         ones, manys = self._without_reshapes(ones), self._without_reshapes(manys)
         require([_form(each) for each in ones] == [_form(each) for each in manys], _DIFFERS)
         for one, many in zip(ones, manys, strict=True):
@@ -88,6 +91,17 @@ class Proof:
             if node.op == "RESHAPE":
                 self._sources[node.output] = self._sources.get(node.inputs[0], node.inputs[0])
         return [node for node in nodes if node.op != "RESHAPE"]
+
+
+def _as_stack(node: Node) -> list[Node]:
+    """A stack of one matrix product is lowered to a fully connected layer. This undoes that."""
+    if node.op != "FULLY_CONNECTED":
+        return [node]
+    build, (*matrices, bias) = NodeBuilder(node.origin), node.inputs
+    stacks = [build.reshape(each, (1, -1, each.shape[-1])) for each in matrices]
+    product = build.add("MATMUL", [*stacks, bias], node.output, (1, *node.output.shape))
+    build.deliver(product, node.output)
+    return build.nodes
 
 
 def _form(node: Node) -> tuple[str, int, int]:

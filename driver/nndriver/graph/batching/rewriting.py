@@ -1,6 +1,6 @@
 """Rewrites a subgraph for a larger batch, one operation at a time, with each step proven."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import cast
 
@@ -96,8 +96,9 @@ class Rewriter:
         self._untried_axes: dict[int, list[int]] = {}
         """For each reshape, by position: other axes that could hold the rows, if this one fails."""
 
-    def subgraph(self) -> Subgraph:
-        self._rewrite_all()
+    def subgraph(self, describe: Callable[[int], str]) -> Subgraph:
+        """`describe` names the operation at a position, for a refusal."""
+        self._rewrite_all(describe)
         for position, index in enumerate(self._source.outputs):
             with located(f"output {position}"):
                 require(self._rows(index) == Rows(0, 1), "its first axis would not be the batch")
@@ -109,14 +110,14 @@ class Rewriter:
     def row_shape(self, index: int) -> Shape:
         return self._one.tensor(index).shape
 
-    def _rewrite_all(self) -> None:
+    def _rewrite_all(self, describe: Callable[[int], str]) -> None:
         operations = self._source.operations
         writers = {index: p for p, each in enumerate(operations) for index in each.outputs}
         position, retries = 0, _MAX_RETRIES_PER_OPERATION * len(operations)
         furthest: tuple[int, DriverError] | None = None
         while position < len(operations):
             try:
-                with located(self._source.describe_operation(position)):
+                with located(describe(position)):
                     self._rewrite(position)
                 position += 1
             except DriverError as error:

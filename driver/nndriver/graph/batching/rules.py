@@ -236,7 +236,7 @@ _BY_FIRST_AXIS = (
     *("CONV_2D", "DEPTHWISE_CONV_2D", "AVERAGE_POOL_2D", "MAX_POOL_2D", "L2_POOL_2D"),
     *("RESIZE_BILINEAR", "SPACE_TO_DEPTH", "TOP_INDEXES"),
 )
-_REDUCTIONS = (
+REDUCTIONS = (
     *("MEAN", "REDUCE_SUM", "REDUCE_PROD", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_ANY", "REDUCE_ALL"),
     *("ARGMAX", "ARGMIN"),
 )
@@ -244,7 +244,7 @@ _RULES: dict[str, Rule] = {
     **{operator.node_name: _elementwise for operator in elementwise.OPERATORS},
     **dict.fromkeys((*COMPLEX_PARTS, "ZEROS_LIKE"), _elementwise),
     **dict.fromkeys(_BY_FIRST_AXIS, _first_axis),
-    **dict.fromkeys(_REDUCTIONS, _reduce),
+    **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(("WEIGHT_ONLY_FULLY_CONNECTED", "WEIGHT_ONLY_GATHER"), _weight_only),
     **dict.fromkeys(("RMS_NORM", "LAYER_NORM"), _norm),
     "ATTENTION": _attention,

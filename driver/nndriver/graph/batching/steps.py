@@ -12,18 +12,15 @@ import numpy as np
 
 from nndriver.errors import invalid, require
 from nndriver.formats.model import Model
-from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.reader import NotModelled
+from nndriver.graph.batching.editing import INT32, Editor
 from nndriver.graph.batching.variables import variable_shapes
 from nndriver.graph.pruning import pruned
-from nndriver.graph.validation import validate
 from nndriver.model.subgraph import Operand, Operation
 from nndriver.model.types import Lifetime, OperandType, Shape
-from nndriver.operators import elementwise
 from nndriver.operators.binding import Binding
 
-_INT32, _BOOL = OperandType.TENSOR_INT32, OperandType.TENSOR_BOOL8
-_BROADCASTING = {each.name for each in elementwise.OPERATORS} - {"SELECT_ROWS"}
+_BOOL = OperandType.TENSOR_BOOL8
 _MOVING = ("RESHAPE", "SQUEEZE", "EXPAND_DIMS", "IDENTITY", "SLICE", "STRIDED_SLICE", "UNPACK")
 
 
@@ -35,23 +32,13 @@ def with_idle_steps(model: Model) -> Model:
         raise invalid(f"its steps cannot be batched: {reason}") from None
 
 
-class _Rewriter:
+class _Rewriter(Editor):
     def __init__(self, model: Model) -> None:
-        self._source, self._valid = model, validate(model)
-        self._facts = self._valid.likely()[0]
-        self._writers = {
-            index: each for each in self._valid.bindings if each for index in each.outputs
-        }
-        self._build = build = SubgraphBuilder()
-        build.operands += model.main.operands
-        for index in model.main.outputs:
-            temporary = Lifetime.TEMPORARY_VARIABLE
-            build.operands[index] = replace(build.operands[index], lifetime=temporary)
-        self._flag = build.add(Operand(_INT32, (1,), Lifetime.SUBGRAPH_INPUT, default_shape=(1,)))
-        self._is_active = self._apply(
-            "NOT_EQUAL", self._flag, build.constant(_INT32, [0]), to=_BOOL
-        )
-        self._reshapes: dict[tuple[int, Shape], int] = {}
+        super().__init__(model)
+        build = self._build
+        self._flag = build.add(Operand(INT32, (1,), Lifetime.SUBGRAPH_INPUT, default_shape=(1,)))
+        self._is_active = self._apply("NOT_EQUAL", self._flag, build.constant(INT32, [0]), to=_BOOL)
+        self._casts: dict[tuple[int, OperandType], int] = {}
         self._masks: dict[tuple[Shape, tuple[tuple[int, int], ...]], int] = {}
         self._when_idle: dict[int, int] = {}
         """For some operands, the earlier one that they equal in an idle step."""
@@ -62,7 +49,7 @@ class _Rewriter:
             if binding is None:
                 raise NotModelled(f"nndriver does not implement {operation.type}")
             if operation.type != "DYNAMIC_UPDATE_SLICE" or not self._select_update(binding):
-                self._copy(operation, binding)
+                self._copy(operation)
 
         count, names, shapes = len(source.inputs), source.variables, variable_shapes(source)
         old = dict(zip(names.read, main.inputs[count:], strict=True))
@@ -73,20 +60,11 @@ class _Rewriter:
         built = self._build.finish([*source.inputs, self._flag, *main.inputs[count:]], results)
         return replace(source, main=pruned(built, {}), extended=True, whole_file=None)
 
-    def _copy(self, operation: Operation, binding: Binding) -> None:
-        """Broadcasting aligns the last axes, and a batch needs the first ones aligned too."""
-        shapes, aligned = self._facts.shapes, {}
-        if operation.type in _BROADCASTING:
-            rank = len(shapes.get(operation.outputs[0]) or ())
-            for _, index in binding.data:
-                shape = shapes.get(index)
-                if shape and len(shape) < rank and index not in self._facts.values:
-                    aligned[index] = self._reshaped(index, (1,) * (rank - len(shape)) + shape)
+    def _copy(self, operation: Operation) -> None:
         if operation.type == "IDENTITY":
             (index,) = operation.inputs
             self._when_idle[operation.outputs[0]] = self._when_idle.get(index, index)
-        inputs = [aligned.get(index, index) for index in operation.inputs]
-        self._build.emit(operation.type, inputs, operation.outputs)
+        self._build.emit(operation.type, operation.inputs, operation.outputs)
 
     def _select_update(self, binding: Binding) -> bool:
         """Writes an update of one position as a SELECT, in which each row can have its own."""
@@ -107,8 +85,15 @@ class _Rewriter:
     def _start(self, starts: int, axis: int, rank: int) -> int:
         """One of the starts, from before they were joined, where a batch still has an axis."""
         if starts in self._facts.values:
-            return self._build.constant(_INT32, self._facts.values[starts][axis : axis + 1])
+            kind = self._build.operands[starts].type
+            return self._build.constant(kind, self._facts.values[starts][axis : axis + 1])
         joined = self._writers.get(starts)
+        if joined and joined.operator.name == "CAST":  # Some converters join them as floats.
+            start = self._start(joined.data[0][1], axis, rank)
+            kind = self._build.operands[starts].type
+            if (start, kind) not in self._casts:
+                self._casts[start, kind] = self._apply("CAST", start, to=kind)
+            return self._casts[start, kind]
         if not joined or joined.operator.name not in ("PACK", "CONCATENATION"):
             raise NotModelled("the starts of an update are not joined from single numbers")
         require(len(joined.data) == rank, "the starts of an update are not single numbers")
@@ -124,10 +109,10 @@ class _Rewriter:
         constant, ones = self._build.constant, (1,) * len(shape)
         mask = self._reshaped(self._is_active, ones)
         for axis, start in starts:
-            clamped = self._apply("MAXIMUM", self._reshaped(start, ones), constant(_INT32, [0]))
-            clamped = self._apply("MINIMUM", clamped, constant(_INT32, [shape[axis] - 1]))
+            clamped = self._apply("MAXIMUM", self._reshaped(start, ones), constant(INT32, [0]))
+            clamped = self._apply("MINIMUM", clamped, constant(INT32, [shape[axis] - 1]))
             positions = np.arange(shape[axis]).reshape(*ones[:axis], -1, *ones[axis + 1 :])
-            hits = self._apply("EQUAL", clamped, constant(_INT32, positions), to=_BOOL)
+            hits = self._apply("EQUAL", clamped, constant(INT32, positions), to=_BOOL)
             mask = self._apply("LOGICAL_AND", mask, hits)
         return mask
 
@@ -142,16 +127,3 @@ class _Rewriter:
         active = self._reshaped(self._is_active, (1,) * len(row))
         self._build.emit("SELECT", [active, *sides], [result])
         return result if row == shape else self._reshaped(result, shape)
-
-    def _reshaped(self, index: int, shape: Shape) -> int:
-        if (index, shape) not in self._reshapes:
-            extents = self._build.constant(_INT32, shape)
-            self._reshapes[index, shape] = self._apply("RESHAPE", index, extents)
-        return self._reshapes[index, shape]
-
-    def _apply(self, kind: str, *inputs: int, to: OperandType | None = None) -> int:
-        """The result has the first input's type, unless `to` gives another."""
-        like = Operand(to, None, Lifetime.NO_VALUE) if to else self._build.operands[inputs[0]]
-        result = self._build.like(replace(like, default_shape=None))
-        self._build.emit(kind, inputs, [result])
-        return result
