@@ -129,9 +129,11 @@ class _Fuser:
         # Rotary embeddings read each slice twice, and a step of its own would cost far more.
         repeats = draft.nodes[0].op in (attention.OPERATOR, *update.EMITTERS)
         is_free = repeats and (_keeps_rows(node) or node.attributes is update.PREVIEW)
+        first = draft.nodes[0]
+        if node.op == "TRANSPOSE" and first.op == attention.OPERATOR:
+            is_free |= attention.shape_of(first).has_few_queries  # Else it copies a whole cache.
         if len(readers) > 1 and not (repeats and all(self.drafts[r] is draft for r in readers)):
             return False
-        first = draft.nodes[0]
         if node.op == attention.MERGE and first.op in PRODUCTS and not is_matrix_vector(first):
             return False  # A tiled product fetches only stored rows ahead of their use.
         reads, sites = 0.0, 0

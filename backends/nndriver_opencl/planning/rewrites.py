@@ -43,27 +43,35 @@ def _with_late_patches(graph: Graph) -> Iterator[Node]:
     late: list[Node] = []
     for node in graph.nodes:
         is_kept = node.op in update.PATCHES and node.output in outputs
-        if is_kept and _has_few_queries(readers[node.output], node.output):
+        if is_kept and _has_few_queries(node.output, readers, outputs):
             for each in _computed_only_for(node, producers, readers, outputs):
                 previews[each.output] = replace(each.output)
                 inputs = tuple(previews.get(tensor, tensor) for tensor in each.inputs)
                 copy = replace(each, inputs=inputs, outputs=(previews[each.output],))
                 yield replace(copy, attributes=update.PREVIEW) if each is node else copy
             late.append(node)
-        elif node.op == attention.OPERATOR:
-            yield replace(node, inputs=tuple(previews.get(each, each) for each in node.inputs))
-        else:
+        elif previews.keys().isdisjoint(node.inputs):
             yield node
+        else:
+            yield replace(node, inputs=tuple(previews.get(each, each) for each in node.inputs))
     yield from late
 
 
-def _has_few_queries(readers: list[Node], cache: Tensor) -> bool:
-    """Whether the only reader is attention with few queries, as its keys or its values."""
+def _has_few_queries(
+    cache: Tensor, readers: Mapping[Tensor, list[Node]], outputs: set[Tensor]
+) -> bool:
+    """Whether the only reader is attention with few queries, as its keys or its values, in
+    whichever order the cache has their axes.
+    """
+    if len(readers[cache]) != 1:
+        return False
+    (reader,) = readers[cache]
+    if reader.op in ("RESHAPE", "TRANSPOSE"):
+        return reader.output not in outputs and _has_few_queries(reader.output, readers, outputs)
     return (
-        len(readers) == 1
-        and readers[0].op == attention.OPERATOR
-        and attention.shape_of(readers[0]).has_few_queries
-        and readers[0].inputs.count(cache) == readers[0].inputs[1:3].count(cache) == 1
+        reader.op == attention.OPERATOR
+        and attention.shape_of(reader).has_few_queries
+        and reader.inputs.count(cache) == reader.inputs[1:3].count(cache) == 1
     )
 
 

@@ -4,12 +4,16 @@ import math
 from dataclasses import replace
 
 from nndriver.graph.ir import Node
+from nndriver.model.types import Shape
 from nndriver_opencl.kernels.operators.elementwise import broadcast
 from nndriver_opencl.kernels.syntax import (
     coordinates,
     flat_index,
+    merged_axes,
     power_of_two_at_most,
+    strides_of,
     value_type,
+    weighted_sum,
     widest,
 )
 from nndriver_opencl.kernels.writer import FAULT, Emitter, Kernel, KernelWriter
@@ -20,11 +24,11 @@ PATCHES = (SLICE_PATCH, MASKED_PATCH)
 """Their inputs are a variable's old value, the update, and where it goes."""
 PREVIEW = "preview"
 """The attributes of a node that gives an old value as a later patch will leave it."""
-_SHORTEST_RUN, _TURNS = 4, 4
+_SHORTEST_RUN, _TURNS, _MOST_LANES = 4, 4, 64
 
 
 def as_patch(node: Node) -> Node | None:
-    """Also for a SELECT that replaces whole runs of its last input, as a batch's updates do."""
+    """Also for a SELECT that replaces rows or columns of its last input, as in a batch."""
     if node.op == OPERATOR:
         return replace(node, op=SLICE_PATCH) if node.inputs[1].size else None
     if node.op != "SELECT":
@@ -33,7 +37,8 @@ def as_patch(node: Node) -> Node | None:
     patch = replace(node, op=MASKED_PATCH, inputs=(operand, update, mask))
     is_alike = operand.quantization == update.quantization == node.output.quantization
     fits = operand.shape == node.output.shape and is_alike
-    return patch if fits and _masked_run(patch) >= _SHORTEST_RUN else None
+    is_column = update.shape[-1:] == (1,) and mask.size * _SHORTEST_RUN <= operand.size
+    return patch if fits and (is_column or _masked_run(patch) >= _SHORTEST_RUN) else None
 
 
 def _masked_run(node: Node) -> int:
@@ -115,16 +120,26 @@ def slice_kernel(writer: KernelWriter, node: Node) -> Kernel:
 
 
 def masked_kernel(writer: KernelWriter, node: Node) -> Kernel:
-    (operand, update, mask), run = node.inputs, _masked_run(node)
-    width = widest(run)
-    lanes = power_of_two_at_most(run // width // _TURNS)
+    """The lanes of each element of the mask divide the elements that it chooses."""
+    (operand, update, mask), width = node.inputs, widest(_masked_run(node))
+    varying = (1,) * (len(operand.shape) - len(mask.shape)) + mask.shape
+    shared = tuple(whole // own for whole, own in zip(operand.shape, varying, strict=True))
+    count = math.prod(shared)
+    lanes = power_of_two_at_most(min(count // width // _TURNS, _MOST_LANES))
+
+    def place(index: str, shape: Shape) -> str:
+        extents, strides = merged_axes(shape, strides_of(operand.shape))
+        return weighted_sum(coordinates(index, extents), strides)
+
     return writer.finish_items(
         "masked_patch",
-        operand.size // run * lanes,
+        mask.size * lanes,
         width=width,
-        run=run,
+        count=count,
         lanes=lanes,
+        first=place("choice", varying),
+        offset=place("own", shared),
         fault=writer.pointer(FAULT),
-        mask=broadcast(writer, mask, operand, 1),
+        mask=writer.read(mask, 1, "choice"),
         update=broadcast(writer, update, operand, width),
     )
