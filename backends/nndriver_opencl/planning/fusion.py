@@ -28,6 +28,8 @@ _SHARING_THREADS = 8
 """About how many read each element of a patch's update or mask."""
 _LAUNCH_WORTH = 4_000_000
 """Evaluations that may be repeated to save one launch."""
+_MERGE_WORTH = 6_000_000
+"""The same for the merge of attention's parts, whose loads do not wait for each other."""
 
 
 @dataclass
@@ -143,7 +145,8 @@ class _Fuser:
             sites += its_sites * self._copies.get(reader, 1)
         _, own_sites = _reads_for_each_output(node, node.inputs[0])
         is_partly_read = any(r in self._partly_read or not _reads_every_element(r) for r in readers)
-        is_cheap = (reads - tensor.size) * own_sites <= _LAUNCH_WORTH or node.op == "RESHAPE"
+        worth = _MERGE_WORTH if node.op == attention.MERGE else _LAUNCH_WORTH
+        is_cheap = (reads - tensor.size) * own_sites <= worth or node.op == "RESHAPE"
         if not self._is_folded(node) and not (
             not (is_partly_read and _may_fault(node))
             and (is_cheap or is_free)

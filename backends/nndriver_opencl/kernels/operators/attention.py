@@ -26,6 +26,8 @@ from nndriver_opencl.targets.hardware import Hardware
 
 OPERATOR, MERGE = "ATTENTION", "MERGE_ATTENTION"
 _DEEPEST, _TYPICAL_TILE = 256, 32
+_MOST_MERGED_IN_LOADS = 8
+"""Parts that the next product can merge as it loads them, within its registers."""
 
 
 def refusal(node: Node) -> str | None:
@@ -46,11 +48,23 @@ def shape_of(node: Node) -> AttentionShape:
 
 
 def expanded(node: Node, hardware: Hardware, half: bool) -> list[Node]:
-    parts, (*rows, depth) = key_parts(shape_of(node), hardware, half), node.output.shape
+    parts, (*rows, depth) = _parts(shape_of(node), hardware, half), node.output.shape
     if parts == 1:
         return [node]
     partial = replace(node.output, shape=(*rows, parts, depth + 4))
     return [replace(node, outputs=(partial,)), replace(node, op=MERGE, inputs=(partial,))]
+
+
+def _parts(shape: AttentionShape, hardware: Hardware, half: bool) -> int:
+    """Fewer than would fill the device, where one more chunk of keys saves the merge its step."""
+    parts = key_parts(shape, hardware, half)
+    if not shape.has_few_queries or parts <= _MOST_MERGED_IN_LOADS:
+        return parts
+    own, fewer = (
+        divide_keys(replace(shape, parts=count), hardware.within_persistent_kernel()).chunks
+        for count in (parts, _MOST_MERGED_IN_LOADS)
+    )
+    return _MOST_MERGED_IN_LOADS if fewer <= own + 1 else parts
 
 
 def reads_of(node: Node, tensor: Tensor) -> int:

@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from nndriver.model.narrow import Encoding
 from nndriver_opencl.kernels.registry import write_kernel
 from nndriver_opencl.planning import launches, reuse
 from nndriver_opencl.planning.plan import plan_of
 from nndriver_opencl.planning.schedule import schedule
 from nndriver_opencl.targets.hardware import Hardware
-from tests.backends.opencl.transformers import decoder
+from tests.backends.opencl.stateful_graphs import floats
+from tests.backends.opencl.transformers import Matrix, attention, decoder, graph_of
 
 GPU = Hardware(True, 132, 1024, 48 * 1024, True, True, 132, parameter_bytes=4352)
 
@@ -39,6 +41,17 @@ def test_a_layer_is_five_dependent_steps_of_one_launch_and_adds_no_code(monkeypa
     assert longest_chain(long) - longest_chain(short) == 5 * 10
     assert len(written) == 2 * count
     assert long.source.count("void OWN(stage)") == short.source.count("void OWN(stage)")
+
+
+@pytest.mark.parametrize(("heads", "depth", "width"), [(9, 64, 576), (16, 128, 1024)])
+def test_the_output_product_merges_the_parts_of_a_long_cache(heads, depth, width):
+    def build(n, q, k, v):
+        attended = n.reshape(attention(n, q, k, v), (1, heads * depth))
+        return [Matrix(Encoding.INT8, width, heads * depth).times(n, attended)]
+
+    caches = (floats(1, 1280, 1, depth) for _ in range(2))
+    attending, _ = schedule(graph_of(build, floats(1, 1, heads, depth), *caches), GPU).kernels
+    assert attending.groups == 8 * heads
 
 
 @pytest.mark.parametrize("length", [1, 18])
