@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import nndriver
-from tests.support.models import noise
+from tests.support.models import noise, refused
 from tests.support.nets import BOOL, FLOAT, INT32, INT64, built
 
 PLAIN_INT8, HALF = (np.int8, 0, 0), (np.float16, 0, 0)
@@ -58,6 +58,12 @@ CASES = {
     "offset past the end": (sliced(3, 4, 1, offset=True), [3, 4]),
     "offset before the start": (sliced(0, -1, 1, offset=True), []),
     "shrunk backwards": (sliced(3, 0, -1, shrinkAxisMask=1), 3),
+    "selection of one element": (
+        lambda n: n.op(
+            "SELECT", n.input((), BOOL, True), *(n.input((1,), INT32, x) for x in (3, 4)), to=INT32
+        ),
+        [3],
+    ),
     "unequal scales": (quantized("MAXIMUM", (10, 1.0), (20, 0.25), 1.0), [10]),
     "int16 comparison": (
         lambda n: n.binary(
@@ -107,3 +113,15 @@ def test_the_answer(compute, name):
     model = nndriver.Model.from_tflite(content)
     assert model.whole_file is None
     assert nndriver.open(compute).prepare(model).execute(inputs)[0].tolist() == wanted
+
+
+@pytest.mark.parametrize(("entries", "new_axes"), [(1, 0), (2, 1)])
+def test_an_opaque_slice_that_would_read_past_its_ends_is_refused(entries, new_axes):
+    def build(n):
+        data = n.tensor((2, 3), (np.object_, 0, 0))
+        n.inputs.append(data)
+        options = {"table": "StridedSlice", "offset": True, "newAxisMask": new_axes}
+        return n.op("STRIDED_SLICE", data, *[[1] * entries] * 3, **options)
+
+    with refused("an end for every axis"):
+        nndriver.Model.from_tflite(built(build)[0])

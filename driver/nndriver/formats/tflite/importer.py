@@ -11,7 +11,7 @@ from nndriver.formats.tflite.builder import SubgraphBuilder
 from nndriver.formats.tflite.composites import Composites
 from nndriver.formats.tflite.converters import CONVERTERS
 from nndriver.formats.tflite.dataflow import overwrites_carried_value
-from nndriver.formats.tflite.misread import litert_misreads
+from nndriver.formats.tflite.misread import check_opaque, litert_misreads
 from nndriver.formats.tflite.narrow import is_narrow
 from nndriver.formats.tflite.opaque import emit_file, emit_opaque
 from nndriver.formats.tflite.reader import NotModelled, TfliteFile, integers, text
@@ -209,6 +209,7 @@ class _Importer:
                     return convert(source)
             except NotModelled as error:
                 reason = str(error)
+        check_opaque(source)
         emit_opaque(source, reason)
 
     def _name_variable(self, source: SourceOperator) -> None:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from nndriver.errors import require
 from nndriver.formats.tflite.reader import integers, type_name
 from nndriver.formats.tflite.scope import SourceOperator
 from nndriver.operators.elementwise import COMPARISONS
@@ -19,6 +20,21 @@ def litert_misreads(source: SourceOperator) -> bool:
     indexes = (*source.input_tensors, *source.output_tensors)
     tensors = [source.scope.tensor(index) for index in indexes if index != -1]
     return len(tensors) > 2 and test(source, tensors)
+
+
+def check_opaque(source: SourceOperator) -> None:
+    """Refuses what only LiteRT could run, if it would take the result's shape from stray memory."""
+    given = source.input_tensors
+    if source.name != "STRIDED_SLICE" or len(given) != 4 or -1 in given:
+        return
+    options = source.options("StridedSlice")
+    data, _, end, _ = (integers(source.scope.tensor(index).shape) for index in given)
+    entries = math.prod(end)
+    added = options.newAxisMask & ~options.ellipsisMask & (1 << min(max(entries, 0), 32)) - 1
+    require(
+        not options.offset or entries >= len(data) + added.bit_count(),
+        "only LiteRT slices this type, and with an offset it needs an end for every axis",
+    )
 
 
 def _quantization(tensor: Any) -> tuple[float, int]:
@@ -46,6 +62,14 @@ def _has_unequal_scales(source: SourceOperator, tensors: list[Any]) -> bool:
     scale, zero_point = _quantization(tensors[-1])
     others = (_quantization(each) for each in tensors if each.type == tensors[-1].type)
     return not all(math.isclose(s, scale, rel_tol=1e-5) and z == zero_point for s, z in others)
+
+
+def _selects_oddly(source: SourceOperator, tensors: list[Any]) -> bool:
+    """For one element, LiteRT keeps whatever shape the file states."""
+    *given, stated = shapes = [integers(each.shape) for each in tensors]
+    rank = len(given[1]) if source.name == "SELECT" else max(map(len, given))
+    is_stale = all(math.prod(shape) == 1 for shape in shapes) and len(stated) != rank
+    return is_stale or _has_unequal_scales(source, tensors)
 
 
 def _has_no_scale(source: SourceOperator, tensors: list[Any]) -> bool:
@@ -106,7 +130,7 @@ def _slices_oddly(source: SourceOperator, tensors: list[Any]) -> bool:
 _TESTS: dict[str, Callable[[SourceOperator, list[Any]], bool]] = {
     **dict.fromkeys(("RESHAPE", "SPACE_TO_BATCH_ND", "BATCH_TO_SPACE_ND"), _has_wide_parameters),
     **dict.fromkeys(("MAXIMUM", "MINIMUM", "CONCATENATION"), _has_unequal_scales),
-    **dict.fromkeys(("SELECT", "SELECT_V2"), _has_unequal_scales),
+    **dict.fromkeys(("SELECT", "SELECT_V2"), _selects_oddly),
     **dict.fromkeys(COMPARISONS, _compares_stored_values),
     **dict.fromkeys(("CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV"), _has_asymmetric_weights),
     **dict.fromkeys(("REDUCE_MAX", "REDUCE_MIN"), _reads_nothing),
