@@ -94,7 +94,7 @@ def persistent_source(
         writes_variables=any(kernel.output in kernel.bindings for kernel in steps),
         places_offset=places_offset,
         local_starts=_local_starts,
-        scratch_length=max(1, *(sum(_local_lengths(kernel)) for kernel in steps)),
+        scratch_length=max(len(numbers) // 4 + 1, *(sum(_local_lengths(each)) for each in steps)),
         alignment=ALIGNMENT,
         counter_stride=COUNTER_BYTES // 4,
         stalled_offset=offsets[FAULT] + 4,

@@ -13,7 +13,7 @@ from nndriver_opencl.kernels.syntax import ceil_div, float_literal
 from nndriver_opencl.kernels.writer import Kernel, KernelWriter
 from nndriver_opencl.targets.hardware import Hardware
 
-_MOST_ROWS, _MOST_ROWS_PER_THREAD = 16, 4
+_MOST_ROWS, _MOST_ROWS_OF_A_BLOCK = 16, 4
 _LOCAL_BYTES = 36 * 1024
 _SMALL_SHARE = 2**15
 """Multiplications that take a group less time than one wait for memory."""
@@ -38,23 +38,21 @@ def can_fold(norm: Node, product: Node) -> bool:
 
 @dataclass(frozen=True)
 class Division:
-    """How a group's threads divide its channels, the rows and the sum. A unit is the terms of one
-    word, or of two where one holds fewer than four.
+    """How a group's threads divide its channels and the sum. A unit is the terms of one word, or
+    of two where one holds fewer than four.
     """
 
     channel_threads: int
-    row_threads: int
-    rows_per_thread: int
+    row_blocks: int
+    """Each has groups of its own, since a group would spend longer reading all the rows."""
+    rows: int
+    """Of a block."""
     unit_terms: int
     slices: int
     turns: int
     """Units for each thread."""
     ahead: int
     """Of those, how many it loads before their use."""
-
-    @property
-    def rows(self) -> int:
-        return self.row_threads * self.rows_per_thread
 
     @property
     def outputs(self) -> int:
@@ -68,25 +66,25 @@ class Division:
 
 def _divide(matrix: NarrowMatrix, rows: int, hardware: Hardware) -> Division:
     size, quads = hardware.reducing_group_size, ceil_div(matrix.rows, 4)
-    row_threads = min(ceil_div(rows, _MOST_ROWS_PER_THREAD), size)
-    rows_per_thread = ceil_div(rows, row_threads)
+    row_blocks = ceil_div(rows, _MOST_ROWS_OF_A_BLOCK)
+    block_rows = ceil_div(rows, row_blocks)
     groups = hardware.resident_groups if hardware.persistent else 4 * hardware.compute_units
     if hardware.persistent and 2 * rows * matrix.rows * matrix.depth <= groups * _SMALL_SHARE:
         # The other half meanwhile fetches the next step's weights, or runs a parallel step.
         groups = ceil_div(groups, 2)
-    across = max(ceil_div(quads, groups), min(quads, 2))
+    across = max(ceil_div(quads, max(groups // row_blocks, 1)), min(quads, 2))
     if across > PANEL_QUADS:
         across = PANEL_QUADS * ceil_div(across, PANEL_QUADS)
-    room = min(hardware.local_bytes, _LOCAL_BYTES) // (16 * row_threads * rows_per_thread)
-    across = max(min(across, size // row_threads, 128, room - 1), 1)
+    room = min(hardware.local_bytes, _LOCAL_BYTES) // (16 * block_rows)
+    across = max(min(across, size, 128, room - 1), 1)
     unit_terms = max(matrix.word_terms, 4)
     units = ceil_div(matrix.depth, unit_terms)
-    turns = ceil_div(units, max(min(size // (across * row_threads), room // (across + 1)), 1))
-    most_ahead = min(max(32 // unit_terms // rows_per_thread, 1), 4) if hardware.is_gpu else 1
+    turns = ceil_div(units, max(min(size // across, room // (across + 1)), 1))
+    most_ahead = min(max(32 // unit_terms // block_rows, 1), 4) if hardware.is_gpu else 1
     ahead = ceil_div(turns, ceil_div(turns, most_ahead))
     turns = ahead * ceil_div(turns, ahead)
     return Division(
-        across, row_threads, rows_per_thread, unit_terms, ceil_div(units, turns), turns, ahead
+        across, row_blocks, block_rows, unit_terms, ceil_div(units, turns), turns, ahead
     )
 
 
@@ -99,7 +97,7 @@ def matrix_vector_kernel(writer: KernelWriter, node: Node) -> Kernel:
     parts = min(size // division.columns, math.isqrt(division.slices))
     return writer.finish(
         "matrix_vector",
-        ceil_div(matrix.rows, 4 * division.channel_threads),
+        division.row_blocks * ceil_div(matrix.rows, 4 * division.channel_threads),
         size,
         {"partial_sums": ("float4", division.slices * division.columns // 4)},
         matrix=matrix,

@@ -7,6 +7,7 @@
 {% set lanes, teams, heads, keys = division.lanes, division.teams, division.heads, division.keys_per_team %}
 {% set quads, value_quads = shape.depth // 4, shape.value_depth // 4 %}
 {% set turns, value_turns = ceil_div(quads, lanes), ceil_div(value_quads, lanes) %}
+{% set shuffles = writer.hardware.has_ptx and group_size % 32 == 0 %}
 {% macro for_each_head() %}
 {{ writer.unroll(heads) }}
 for (uint head = 0; head < {{ heads }}; ++head)
@@ -15,7 +16,11 @@ const uint part = group % {{ shape.parts }}, row = group / {{ shape.parts }} % {
 const uint first_head = group / {{ shape.parts * shape.queries }} * {{ heads }};
 const uint lane = thread % {{ lanes }}, team = thread / {{ lanes }};
 const uint first_key = part * {{ shape.part_keys }}, end = min(first_key + {{ shape.part_keys }}, {{ shape.keys }}u);
+{% if shuffles %}
+float products[{{ heads }}][{{ keys }}];
+{% else %}
 __local float* products = (__local float*)partial_sums;
+{% endif %}
 
 float4 q[{{ heads }}][{{ turns }}], sums[{{ heads }}][{{ value_turns }}] = {0};
 float largest[{{ heads }}], totals[{{ heads }}] = {0};
@@ -49,19 +54,30 @@ for (uint chunk = 0; chunk < {{ division.chunks }}; ++chunk) {
 {% for turn in range(turns) %}
             if (lane + {{ turn * lanes }} < {{ quads }}) product += dot(q[head][{{ turn }}], k[each][{{ turn }}]);
 {% endfor %}
+{% if shuffles %}
+{% for level in range(lanes.bit_length() - 1) %}
+            product += from_lane_xor(product, {{ 2**level }});
+{% endfor %}
+            products[head][each] = product;
+{% else %}
             products[(head * {{ keys }} + each) * {{ group_size }} + thread] = product;
+{% endif %}
         }
     }
-    barrier(CLK_LOCAL_MEM_FENCE);
+    {{ "barrier(CLK_LOCAL_MEM_FENCE);" if not shuffles }}
 
     {{ for_each_head() | indent(4) }} {
         const float earlier = largest[head];
         #pragma unroll
         for (uint each = 0; each < {{ keys }}; ++each) {
+{% if shuffles %}
+            const float product = products[head][each];
+{% else %}
             const __local float* parts = products + (head * {{ keys }} + each) * {{ group_size }} + team * {{ lanes }};
             float product = 0;
             {{ writer.unroll(lanes) }}
             for (uint other = 0; other < {{ lanes }}; ++other) product += parts[other];
+{% endif %}
             scores[head][each] = own + each * {{ teams }} < end ? scores[head][each] + {{ score }}(TENSORS, product) : -INFINITY;
             largest[head] = fmax(largest[head], scores[head][each]);
         }
@@ -81,7 +97,7 @@ for (uint chunk = 0; chunk < {{ division.chunks }}; ++chunk) {
 {% endfor %}
         }
     }
-{% if division.chunks > 1 %}
+{% if division.chunks > 1 and not shuffles %}
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 }

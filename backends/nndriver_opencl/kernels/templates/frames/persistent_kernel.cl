@@ -36,18 +36,23 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
     // `bound` is the first block. So is `block0`, unless no other is in use: taking the address of
     // `bound` itself would stop the compiler from treating it as read-only.
     __local long distances[{{ binding_count }}];
+    __local long* block_distances = (__local long*)scratch;
+    if (block0) {
+        // The blocks in use come first, and the others are null.
+        if (get_local_id(0) == 0) do {
+{% for block in range(binding_count) %}
+{% if block % 8 == 7 %}
+            if (!block{{ block }}) break;
+{% endif %}
+            block_distances[{{ block }}] = (long)block{{ block }} - (long)block0;
+{% endfor %}
+        } while (false);
+        barrier(CLK_LOCAL_MEM_FENCE);
+    }
     #pragma unroll 1
     for (uint each = get_local_id(0); each < {{ binding_count }}; each += {{ hardware.group_size }}) {
         const uint2 place = ((const __global uint2*)(constants + {{ places_offset }}UL))[each];
-        long distance = 0;
-        if (block0) {
-            switch (place.x) {
-{% for block in range(1, binding_count) %}
-            case {{ block }}: distance = (long)block{{ block }} - (long)block0; break;
-{% endfor %}
-            }
-        }
-        distances[each] = distance + (long)place.y * {{ alignment }};
+        distances[each] = (block0 ? block_distances[place.x] : 0) + (long)place.y * {{ alignment }};
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}

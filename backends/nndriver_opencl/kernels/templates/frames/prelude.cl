@@ -75,6 +75,16 @@ FUNCTION int sort_key(float x)
     return x != x ? INT_MAX : x < 0 ? -bits : bits;
 }
 
+{% if hardware.has_ptx %}
+// The value of the lane whose number differs in those bits. The whole warp must call it.
+FUNCTION float from_lane_xor(float value, uint bits)
+{
+    float other;
+    asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=f"(other) : "f"(value), "r"(bits));
+    return other;
+}
+
+{% endif %}
 {% if hardware.subgroup_extension %}
 // The sum of a value over all threads of a group, with one barrier. It assumes nothing of how
 // they are dealt to subgroups. `parts` needs an element for each thread.

@@ -23,9 +23,9 @@
 }
 {%- endmacro %}
 const uint channel_thread = thread % {{ d.channel_threads }};
-const uint first_row = thread / {{ d.channel_threads }} % {{ d.row_threads }} * {{ d.rows_per_thread }};
-const uint slice = thread / {{ d.channel_threads * d.row_threads }};
-const uint quad = min(group * {{ d.channel_threads }} + channel_thread, {{ (matrix.rows - 1) // 4 }}u);
+const uint block = group / {{ d.row_blocks }}, first_row = group % {{ d.row_blocks }} * {{ d.rows }};
+const uint slice = thread / {{ d.channel_threads }};
+const uint quad = min(block * {{ d.channel_threads }} + channel_thread, {{ (matrix.rows - 1) // 4 }}u);
 __local float* columns = (__local float*)partial_sums;
 
 uint4 cells[{{ d.ahead }}][{{ cells }}] = {0};
@@ -40,21 +40,24 @@ if (slice < {{ d.slices }}) {
 WAIT_FOR_INPUTS;
 
 if (slice < {{ d.slices }}) {
-    float4 sums[{{ d.rows_per_thread }}] = {0};
-    float squares[{{ d.rows_per_thread }}] = {0};
+    float4 sums[{{ d.rows }}] = {0};
+    float squares[{{ d.rows }}] = {0};
     #pragma unroll 1
     for (uint first_turn = 0; first_turn < {{ d.turns }}; first_turn += {{ d.ahead }}) {
         #pragma unroll
         for (uint held = 0; held < {{ d.ahead }}; ++held) {
             const uint first_term = ((first_turn + held) * {{ d.slices }} + slice) * {{ d.unit_terms }};
+{% if is_blockwise %}
+            float4 unscaled[{{ d.rows }}] = {0};
+{% endif %}
 {% for part in range(quads) %}
             {
                 const uint term = first_term + {{ 4 * part }};
 {% for term in range(4 * part, 4 * part + 4) %}
-                const float4 w{{ loop.index0 }} = {{ matrix.widened("cells[held][%d]" % (term // matrix.word_terms), term % matrix.word_terms, "zeros[held]", "scales[held]" if is_blockwise else none) }};
+                const float4 w{{ loop.index0 }} = {{ matrix.widened("cells[held][%d]" % (term // matrix.word_terms), term % matrix.word_terms, "zeros[held]", none) }};
 {% endfor %}
-                {{ writer.unroll(d.rows_per_thread) }}
-                for (uint each = 0; each < {{ d.rows_per_thread }}; ++each) {
+                {{ writer.unroll(d.rows) }}
+                for (uint each = 0; each < {{ d.rows }}; ++each) {
                     const uint row = min(first_row + each, {{ rows - 1 }}u);
                     float4 x = {{ writer.read(source, 4, "row * %d + %s" % (matrix.depth, within("term"))) }};
 {% if overhangs %}
@@ -67,10 +70,13 @@ if (slice < {{ d.slices }}) {
                     x *= gains[held][{{ part }}];
 {% endif %}
 {% for term in range(4) %}
-                    sums[each] += x.s{{ term }} * w{{ term }};
+                    {{ "unscaled" if is_blockwise else "sums" }}[each] += x.s{{ term }} * w{{ term }};
 {% endfor %}
                 }
             }
+{% endfor %}
+{% for each in range(d.rows) if is_blockwise %}
+            sums[{{ each }}] += unscaled[{{ each }}] * scales[held];
 {% endfor %}
 {% if d.turns > d.ahead %}
             if (first_turn + {{ d.ahead }} < {{ d.turns }}) {{ fetch("first_turn + held + %d" % d.ahead) | indent(12) }}
@@ -78,11 +84,11 @@ if (slice < {{ d.slices }}) {
         }
     }
     #pragma unroll
-    for (uint each = 0; each < {{ d.rows_per_thread }}; ++each) {
-        partial_sums[slice * {{ d.columns // 4 }} + (first_row + each) * {{ d.channel_threads }} + channel_thread] =
+    for (uint each = 0; each < {{ d.rows }}; ++each) {
+        partial_sums[slice * {{ d.columns // 4 }} + each * {{ d.channel_threads }} + channel_thread] =
             sums[each]{{ " * scales[0]" if matrix.scales and not is_blockwise }};
 {% if epsilon %}
-        if (channel_thread == 0) columns[slice * {{ d.columns }} + {{ d.outputs }} + first_row + each] = squares[each];
+        if (channel_thread == 0) columns[slice * {{ d.columns }} + {{ d.outputs }} + each] = squares[each];
 {% endif %}
     }
 }
@@ -102,9 +108,9 @@ barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 
 #pragma unroll 1
-for (uint slot = thread; slot < {{ 4 * d.channel_threads * rows }}; slot += {{ group_size }}) {
+for (uint slot = thread; slot < {{ d.outputs }}; slot += {{ group_size }}) {
     const uint row = slot / {{ 4 * d.channel_threads }};
-    const uint channel = group * {{ 4 * d.channel_threads }} + slot % {{ 4 * d.channel_threads }};
+    const uint channel = block * {{ 4 * d.channel_threads }} + slot % {{ 4 * d.channel_threads }};
     float total = 0, squares = 0;
     {{ writer.unroll(16) }}
     for (uint part = 0; part < {{ parts }}; ++part) {
@@ -116,8 +122,8 @@ for (uint slot = thread; slot < {{ 4 * d.channel_threads * rows }}; slot += {{ g
 {% if epsilon %}
     total *= rsqrt(squares * (1.0f / {{ matrix.depth }}) + {{ epsilon }});
 {% endif %}
-    if (channel < {{ matrix.rows }}) {
-        const uint i = row * {{ matrix.rows }} + channel;
+    if (channel < {{ matrix.rows }}{{ " && first_row + row < %d" % rows if rows % d.rows }}) {
+        const uint i = (first_row + row) * {{ matrix.rows }} + channel;
         const float result = {{ finish }}(TENSORS, total, channel);
         {{ writer.store(1, "i") }}
     }
