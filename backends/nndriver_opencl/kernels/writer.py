@@ -55,6 +55,8 @@ class Target:
     """The tensors that lie in a variable's own buffer."""
     patched: frozenset[Tensor] = frozenset()
     """New values of variables whose buffers hold the old ones, so that only a slice is written."""
+    siblings: int = 1
+    """As in `Product`."""
 
     def as_stored(self, tensor: Tensor) -> Tensor:
         return self.halves.get(tensor, tensor)

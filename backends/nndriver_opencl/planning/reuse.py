@@ -10,7 +10,7 @@ from nndriver_opencl.kernels.writer import Binding, Group, Kernel, Target, opera
 
 
 class KernelLibrary:
-    """For one graph, whose targets differ only in their hardware."""
+    """For one graph, whose targets differ only in their hardware and siblings."""
 
     def __init__(self) -> None:
         self._written: dict[Hashable, tuple[Kernel, list[Tensor]]] = {}
@@ -54,6 +54,7 @@ def _kind(group: Group, tensors: list[Tensor], target: Target) -> Hashable:
     indexes = (t.data for t in tensors if gathers and t.data is not None and not t.is_float)
     return (
         target.hardware,
+        target.siblings,
         numbers[group.output],
         nodes,
         tuple(map(content_digest, indexes)),

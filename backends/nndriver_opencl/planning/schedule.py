@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
-from itertools import groupby
 
 import numpy as np
 
@@ -24,8 +23,9 @@ from nndriver_opencl.kernels.writer import (
 from nndriver_opencl.planning.arena import Block, aligned, plan_arena
 from nndriver_opencl.planning.fusion import fuse
 from nndriver_opencl.planning.reuse import KernelLibrary
+from nndriver_opencl.planning.steps import with_targets
 from nndriver_opencl.planning.variables import patches_in_place, updates_in_place
-from nndriver_opencl.planning.work import is_short, outside_tensors
+from nndriver_opencl.planning.work import outside_tensors
 from nndriver_opencl.targets.hardware import Hardware
 
 _WEIGHTED = (*PRODUCTS, "DEPTHWISE_CONV_2D")
@@ -90,15 +90,8 @@ def schedule(
 
 
 def _write_all(groups: list[Group], launched: Target) -> list[Kernel]:
-    hardware, library, kernels = launched.hardware, KernelLibrary(), []
-    persistent = replace(launched, hardware=hardware.within_persistent_kernel())
-    for short, run in groupby(groups, lambda group: is_short(group, launched)):
-        members = list(run)
-        share_a_launch = short and len(members) > 1 and hardware.resident_groups
-        kernels += [
-            library.kernel_for(g, persistent if share_a_launch else launched) for g in members
-        ]
-    return kernels
+    library = KernelLibrary()
+    return [library.kernel_for(group, target) for group, target in with_targets(groups, launched)]
 
 
 def _variable_buffers(

@@ -1,39 +1,48 @@
-"""Copies large arrays in several threads, since one core is far slower than a GPU's bus."""
+"""Copies large arrays in pieces and in several threads, since a core is slower than a GPU's bus."""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from itertools import pairwise
-from typing import TypeVar
 
 import numpy as np
 
 from nndriver.model.types import Array
 
-_Result = TypeVar("_Result")
-
-_MOST_THREADS = min(len(os.sched_getaffinity(0)), 6)  # More only wait for Python's lock.
-_BYTES_PER_THREAD = 2**20
+_MOST_THREADS = min(len(os.sched_getaffinity(0)), 4)  # More only wait for Python's lock.
+_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 192 * 2**10, 1600 * 2**10
 _COPIERS = ThreadPoolExecutor(_MOST_THREADS, "nndriver-copy")
 
-LEAST_SHARED_BYTES = 2 * _BYTES_PER_THREAD
+LEAST_SPLIT_BYTES = 2 * _LEAST_PIECE_BYTES
 
 
-def in_parts(array: Array, work: Callable[[int, int], _Result]) -> list[_Result]:
-    """Calls `work` on ranges of the array's elements, in several threads if it is large."""
-    count = max(min(array.nbytes // _BYTES_PER_THREAD, _MOST_THREADS), 1)
-    first, *rest = pairwise(array.size * each // count for each in range(count + 1))
-    others = [_COPIERS.submit(work, *each) for each in rest]
+def in_pieces(array: Array, work: Callable[[int, int], None]) -> None:
+    """Calls `work` on ranges of the array's elements.
+
+    Each thread takes the next piece when it is free, since some take long to wake.
+    """
+    size, nbytes = array.size, array.nbytes
+    count = max(min(nbytes // _LEAST_PIECE_BYTES, 4), -(-nbytes // _MOST_PIECE_BYTES))
+    numbers = iter(range(count))
+
+    def take_pieces() -> None:
+        for each in numbers:
+            work(size * each // count, size * (each + 1) // count)
+
+    if (threads := min(nbytes // _MOST_PIECE_BYTES, _MOST_THREADS)) < 2:
+        return take_pieces()
+    others = [_COPIERS.submit(take_pieces) for _ in range(threads - 1)]
     try:
-        return [work(*first), *(each.result() for each in others)]
+        take_pieces()
     finally:
-        wait(others)
+        wait(others := [each for each in others if not each.cancel()])
+    for each in others:
+        each.result()
 
 
 def copy_of(view: Array) -> Array:
-    if view.nbytes < LEAST_SHARED_BYTES:
+    if view.nbytes < 2 * _MOST_PIECE_BYTES:
         return view.copy()
     array = np.empty_like(view)
     target, source = array.reshape(-1), view.reshape(-1)
-    in_parts(array, lambda start, end: np.copyto(target[start:end], source[start:end]))
+    in_pieces(array, lambda start, end: np.copyto(target[start:end], source[start:end]))
     return array

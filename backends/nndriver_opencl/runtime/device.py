@@ -16,6 +16,7 @@ from nndriver_opencl.building.cache import Cache
 from nndriver_opencl.building.compiler import Compiler
 from nndriver_opencl.runtime import forking
 from nndriver_opencl.runtime.memory import upload
+from nndriver_opencl.runtime.pinned_pools import PinnedPools
 from nndriver_opencl.runtime.probes import probe
 from nndriver_opencl.runtime.zero_copy import find_zero_copy
 from nndriver_opencl.targets.hardware import ALIGNMENT
@@ -64,6 +65,7 @@ class OpenCLDevice:
         """Two persistent kernels at once could each hold half of it, and wait for the rest."""
         self.hardware = probe(self.queue, self.compiler, is_gpu=self.type is not DeviceType.CPU)
         self.zero_copy = find_zero_copy(self.queue, self.compiler)
+        self.pinned_pools = PinnedPools(self.context) if self.zero_copy else None
 
     def check_buffer(self, size: int, subject: str) -> None:
         if size > self.hardware.buffer_bytes:

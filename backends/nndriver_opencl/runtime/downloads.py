@@ -56,15 +56,16 @@ class Downloader:
         self._lendable: list[_Mirror] = []
         is_each_apart = len({slot.offset for slot in slots}) == len(slots)
         self._lends = is_each_apart and LEAST_LENT_BYTES <= self._size <= _MOST_LENT_BYTES
-        self._filled = self._own
+        self._filled, self._has_run = self._own, False
         self.views = self._own.views
         """Of the last run's outputs."""
 
     def receive(self, targets: Sequence[OpenCLTensor | None] = ()) -> None:
         """Waits for the queue, and fills the view of each tensor that has no target."""
         if not targets:
-            self._filled = self._free_mirror() if self._lends else self._own
-            self.views = self._filled.views
+            # The first run is a warm-up, for which no more memory is worth taking.
+            self._filled = self._free_mirror() if self._lends and self._has_run else self._own
+            self.views, self._has_run = self._filled.views, True
             self._filled.fill()
             return
         self._filled, self.views = self._own, self._own.views

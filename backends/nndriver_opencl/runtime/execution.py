@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -13,17 +14,22 @@ from nndriver.backend.contract import KernelTime
 from nndriver.budget import Charge
 from nndriver.model.types import Array
 from nndriver_opencl.kernels.frames import COUNTER_BYTES
-from nndriver_opencl.planning.plan import Plan
+from nndriver_opencl.planning.plan import Launch, Plan
 from nndriver_opencl.runtime.device import OpenCLDevice
 from nndriver_opencl.runtime.downloads import Downloader
 from nndriver_opencl.runtime.memory import zeroed_buffer
 from nndriver_opencl.runtime.replay import Interval, Weights, bind
 from nndriver_opencl.runtime.tensors import OpenCLTensor
-from nndriver_opencl.runtime.uploads import Uploader
+from nndriver_opencl.runtime.uploads import Input, Uploader
 from nndriver_opencl.runtime.variables import StreamVariables, VariableBuffers, copied_at_commit
 from nndriver_opencl.runtime.zero_copy import runs_in_host_memory
 
 _log = logging.getLogger(__name__)
+
+
+class BuiltLaunches(NamedTuple):
+    launches: list[Launch]
+    programs: Mapping[str, cl.Program]
 
 
 @dataclass
@@ -31,7 +37,8 @@ class LoadedPlan:
     """A plan, with what all its runs share on the device."""
 
     plan: Plan
-    programs: Mapping[str, cl.Program]
+    built: BuiltLaunches
+    """It is replaced whole when the joined ones have been built."""
     constants: cl.Buffer
     weights: Weights
     stepwise: bool = False
@@ -53,13 +60,18 @@ class ExecutionContext:
         if zero_copy and runs_in_host_memory(plan):
             on_host = zero_copy.allocate(self.queue, plan.arena_size)
         self.arena, memory = on_host or (zeroed_buffer(self.queue, plan.arena_size), None)
-        self.inputs = Uploader(self.queue, self.arena, memory, plan.inputs)
+        self.inputs = Uploader(self.queue, self.arena, memory, plan.inputs, device.pinned_pools)
         self.outputs = Downloader(self.queue, self.arena, memory, plan.outputs, zero_copy)
         self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
+        self.bind_launches()
+
+    def bind_launches(self) -> None:
+        """Those that the plan has now."""
+        loaded, self.built = self._loaded, self._loaded.built
         self._last_stream: object = None
-        self._launches = list(
-            bind(plan.launches, loaded.programs, self.arena, loaded.constants, loaded.weights)
-        )
+        self._launches = [
+            *bind(*self.built, self.queue, self.arena, loaded.constants, loaded.weights)
+        ]
 
     def run(
         self,
@@ -125,18 +137,18 @@ class ExecutionContext:
 
     def _replay(
         self,
-        inputs: Sequence[Array | OpenCLTensor],
+        inputs: Sequence[Input],
         targets: Sequence[OpenCLTensor | None],
         times: list[KernelTime] | None,
         stepwise: bool,
     ) -> tuple[int, int]:
         """The code of a fault or 0, and whether a persistent kernel stalled."""
-        _uploads = self.inputs.send(inputs)
+        self.inputs.send(inputs)
         with self._exclusive:
             try:
                 if times is None:
                     for launch in self._launches:
-                        launch.enqueue(self.queue, stepwise)
+                        launch.enqueue(stepwise)
                 else:
                     self.queue.finish()
                     times[:] = self._measure(stepwise)

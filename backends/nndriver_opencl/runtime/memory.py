@@ -50,7 +50,7 @@ def mapped_bytes(queue: cl.CommandQueue, buffer: cl.Buffer, subject: str) -> Arr
 
 def is_pinned(array: Array) -> bool:
     owner = getattr(array.base, "base", array.base)
-    return isinstance(owner, cl.MemoryMap) and array.flags.c_contiguous
+    return isinstance(owner, cl.MemoryMap)
 
 
 def span_of(slots: Sequence[Slot]) -> tuple[int, int]:

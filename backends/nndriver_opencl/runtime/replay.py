@@ -1,7 +1,8 @@
 """A plan's launches, with their arguments set for one arena and its weights."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import pyopencl as cl
@@ -9,7 +10,8 @@ import pyopencl as cl
 from nndriver.backend.weights import Block, StoredWeight
 from nndriver.model.types import Array
 from nndriver_opencl.kernels.frames import COUNTER_BYTES
-from nndriver_opencl.planning.plan import Launch
+from nndriver_opencl.planning.plan import Launch, Plan
+from nndriver_opencl.runtime.enqueue import launcher
 from nndriver_opencl.targets.hardware import ALIGNMENT
 
 Interval = tuple[int, int]
@@ -42,10 +44,10 @@ def _sources(places: list[tuple[_Source, int]]) -> list[_Source]:
     return list(dict.fromkeys(source for source, _ in places))
 
 
-def with_places(constants: Array, launches: list[Launch], weights: Weights) -> Array:
+def with_places(plan: Plan, weights: Weights) -> Array:
     """A plan's constants, with the tables that tell its persistent kernels where bindings lie."""
-    filled = constants.copy()
-    for launch in launches:
+    filled = plan.constants.copy()
+    for launch in (*plan.launches, *plan.joined):
         if launch.awaited and (places := _places(launch, weights)):
             sources = _sources(places)
             table = np.ndarray((len(places), 2), np.uint32, filled, launch.places_offset)
@@ -56,8 +58,11 @@ def with_places(constants: Array, launches: list[Launch], weights: Weights) -> A
 class LoneLaunch:
     """A kernel that is launched by itself."""
 
-    def __init__(self, launch: Launch, kernel: cl.Kernel, weights: Weights) -> None:
+    def __init__(
+        self, launch: Launch, kernel: cl.Kernel, weights: Weights, queue: cl.CommandQueue
+    ) -> None:
         self._kernel = kernel
+        self._start = launcher(queue, kernel, launch.groups, launch.group_size)
         self._sizes = (launch.groups * launch.group_size,), (launch.group_size,)
         self._variable_arguments: dict[int, int] = {}
         self._bind(launch, _places(launch, weights))
@@ -84,11 +89,17 @@ class LoneLaunch:
         for position, number in self._variable_arguments.items():
             self._kernel.set_arg(position, buffers[number])
 
-    def enqueue(self, queue: cl.CommandQueue, stepwise: bool) -> list[cl.Event]:
-        return [cl.enqueue_nd_range_kernel(queue, self._kernel, *self._sizes)]
+    def enqueue(self, stepwise: bool) -> None:
+        self._enqueue_by(self._start, stepwise)
+
+    def _enqueue_by(self, start: Callable[[], object], stepwise: bool) -> None:
+        start()
 
     def measure(self, queue: cl.CommandQueue, stepwise: bool) -> list[Interval]:
-        events = self.enqueue(queue, stepwise)
+        """On a queue that profiles."""
+        events: list[cl.Event] = []
+        start = partial(cl.enqueue_nd_range_kernel, queue, self._kernel, *self._sizes)
+        self._enqueue_by(lambda: events.append(start()), stepwise)
         queue.finish()
         return [(event.profile.start, event.profile.end) for event in events]
 
@@ -110,18 +121,17 @@ class PersistentLaunch(LoneLaunch):
             for position in range(_BOUND, _BOUND + 1 + len(places)):
                 self._bind_buffer(position, next(given, None))
 
-    def enqueue(self, queue: cl.CommandQueue, stepwise: bool) -> list[cl.Event]:
+    def _enqueue_by(self, start: Callable[[], object], stepwise: bool) -> None:
         """`stepwise` launches each step alone, so that no group waits for another."""
         self._run = (self._run + 1) % 2**32
         self._bind_number(_RUN, self._run)
         if not stepwise:
-            return super().enqueue(queue, stepwise)
-        events = []
+            start()
+            return
         for step in range(len(self._launch.awaited)):
             self._select(step, step + 1)
-            events += super().enqueue(queue, stepwise)
+            start()
         self._select(0, len(self._launch.awaited))
-        return events
 
     def measure(self, queue: cl.CommandQueue, stepwise: bool) -> list[Interval]:
         """By the device's own clock, which each group reads at its start and after each step."""
@@ -149,6 +159,7 @@ class PersistentLaunch(LoneLaunch):
 def bind(
     launches: list[Launch],
     programs: Mapping[str, cl.Program],
+    queue: cl.CommandQueue,
     arena: cl.Buffer,
     constants: cl.Buffer,
     weights: Weights,
@@ -158,4 +169,4 @@ def bind(
         kernel.set_arg(0, arena)
         kernel.set_arg(1, constants)
         kind = PersistentLaunch if launch.awaited else LoneLaunch
-        yield kind(launch, kernel, weights)
+        yield kind(launch, kernel, weights, queue)

@@ -1,26 +1,28 @@
 """Moves a run's inputs to its arena, through pinned memory, which a GPU reads many times faster."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from contextlib import suppress
 
 import numpy as np
 import pyopencl as cl
 
-# What `cl.enqueue_copy` ends in, after microseconds of looking at its arguments.
-from pyopencl._cl import _enqueue_write_buffer
-
+from nndriver.backend.contract import Rows
 from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
-from nndriver_opencl.runtime.copying import LEAST_SHARED_BYTES, in_parts
+from nndriver_opencl.runtime import enqueue
+from nndriver_opencl.runtime.copying import LEAST_SPLIT_BYTES, in_pieces
 from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes, span_of, views_of
+from nndriver_opencl.runtime.pinned_pools import PinnedPools
 from nndriver_opencl.runtime.tensors import OpenCLTensor
+
+Input = Array | Rows | OpenCLTensor
+
+_LEAST_ALONE_BYTES = 2**16
+"""A smaller array is copied in the time that it takes to enqueue a transfer."""
 
 
 class Uploader:
-    """Pinned memory that mirrors the inputs, which are neighbours in the arena.
-
-    Hold the events that it gives until the run ends: pyopencl waits for a transfer that loses its.
-    """
+    """Pinned memory that mirrors the inputs, which are neighbours in the arena."""
 
     def __init__(
         self,
@@ -28,47 +30,84 @@ class Uploader:
         arena: cl.Buffer,
         arena_memory: Array | None,
         slots: Sequence[Slot],
+        pools: PinnedPools | None,
     ) -> None:
         """An arena that lies on the host has `arena_memory`, and is its own mirror."""
         self._queue, self._arena, self._is_arena = queue, arena, arena_memory is not None
-        self._offsets = [slot.offset for slot in slots]
-        self._start, size = span_of(slots)
+        self._offsets, self._pools = [slot.offset for slot in slots], pools
+        start, size = span_of(slots)
         if arena_memory is None:
-            self._bytes = pinned_bytes(queue, size, "the inputs of a run")
+            self._mirror = pinned_bytes(queue, size, "the inputs of a run")
         else:
-            self._bytes = arena_memory[self._start : self._start + size]
-        self.views = views_of(slots, self._bytes, self._start)
+            self._mirror = arena_memory[start : start + size]
+        self.views = views_of(slots, self._mirror, start)
+        self._end, self._origin = start + size, self._mirror.ctypes.data - start
+        self._write = enqueue.writer(queue, arena)
 
-    def send(self, inputs: Sequence[Array | OpenCLTensor]) -> object:
-        if self._bytes.size < LEAST_SHARED_BYTES and inputs:
-            for view, array in zip(self.views, inputs, strict=True):
-                if not isinstance(array, np.ndarray) or is_pinned(array):
-                    break
-                view[...] = array
-            else:
-                return self._is_arena or self._write(self._bytes, self._start)
-        return [*map(self._send_one, inputs, self.views, self._offsets)]
+    def send(self, inputs: Sequence[Input]) -> None:
+        """The inputs must live until the queue is empty."""
+        first = None  # Of the neighbours that lie in the mirror, and will go in one transfer.
+        try:
+            for given, view, offset in zip(inputs, self.views, self._offsets, strict=True):
+                if not self._send_alone(given, view, offset):
+                    _fill(view, given)
+                    first = offset if first is None else first
+                elif first is not None:
+                    self._send_mirror(first, offset)
+                    first = None
+            if first is not None:
+                self._send_mirror(first, self._end)
+        except BaseException:
+            with suppress(cl.Error):
+                self._queue.finish()
+            raise
 
-    def _send_one(self, given: Array | OpenCLTensor, view: Array, offset: int) -> object:
+    def _send_alone(self, given: Input, view: Array, offset: int) -> bool:
+        """False if it is best copied to the mirror."""
         if isinstance(given, OpenCLTensor):
-            return cl.enqueue_copy(
+            cl.enqueue_copy(
                 self._queue, self._arena, given.buffer, dst_offset=offset, byte_count=given.nbytes
             )
-        if is_pinned(given):
-            return self._write(given, offset)
-        if view.nbytes < LEAST_SHARED_BYTES or not given.flags.c_contiguous:
-            view[...] = given
-            return self._is_arena or self._write(view, offset)
-        target, source = view.reshape(-1), given.reshape(-1)
+        elif isinstance(given, tuple):
+            if (size := given[0].nbytes) < _LEAST_ALONE_BYTES:
+                return False
+            for number, row in enumerate(given):
+                if not self._send_in_place(row, start := offset + number * size):
+                    view[number] = row[0]
+                    self._send_mirror(start, start + size)
+        elif view.nbytes < _LEAST_ALONE_BYTES:
+            return False
+        elif not self._send_in_place(given, offset):
+            if view.nbytes < LEAST_SPLIT_BYTES or not given.flags.c_contiguous:
+                return False
+            self._send_in_pieces(given.reshape(-1), view.reshape(-1), offset)
+        return True
 
-        def send_part(start: int, end: int) -> list[cl.Event]:
-            events = []  # In halves, so that the bus moves one while the thread copies the other.
-            for low, high in pairwise((start, (start + end) // 2, end)):
-                np.copyto(target[low:high], source[low:high])
-                events.append(self._write(target[low:high], offset + low * view.itemsize))
-            return events
+    def _send_in_place(self, array: Array, offset: int) -> bool:
+        """False unless it lies in pinned memory."""
+        if not array.flags.c_contiguous:
+            return False
+        address = self._pools and self._pools.address_of(array)
+        if address := address or (is_pinned(array) and array.ctypes.data):
+            self._write(offset, array.nbytes, address)
+        return bool(address)
 
-        return in_parts(view, send_part)
+    def _send_in_pieces(self, source: Array, staging: Array, offset: int) -> None:
+        """The bus moves one piece while the next is copied."""
 
-    def _write(self, array: Array, offset: int) -> cl.Event:
-        return _enqueue_write_buffer(self._queue, self._arena, array, offset, None, False)
+        def send(start: int, end: int) -> None:
+            staging[start:end] = source[start:end]
+            self._send_mirror(offset + start * staging.itemsize, offset + end * staging.itemsize)
+
+        in_pieces(staging, send)
+
+    def _send_mirror(self, start: int, end: int) -> None:
+        if start < end and not self._is_arena:
+            self._write(start, end - start, self._origin + start)
+
+
+def _fill(view: Array, given: Input) -> None:
+    if isinstance(given, tuple):
+        np.concatenate(given, out=view)
+    else:
+        view[...] = given

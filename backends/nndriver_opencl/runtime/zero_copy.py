@@ -14,6 +14,7 @@ import pyopencl as cl
 from nndriver.model.types import Array
 from nndriver_opencl.building.compiler import Compiler
 from nndriver_opencl.planning.plan import Plan
+from nndriver_opencl.runtime.enqueue import launcher
 from nndriver_opencl.runtime.memory import mapped_bytes
 
 MOST_COPIED_BYTES = 2**19
@@ -71,10 +72,10 @@ class ZeroCopy:
         kernel, count = cl.Kernel(self._program, "to_host"), -(-size // _VECTOR_BYTES)
         vectors = np.array([start // _VECTOR_BYTES, first // _VECTOR_BYTES, count], np.uint64)
         kernel.set_args(source, target, *vectors)
-        sizes = (-(-count // _GROUP_SIZE) * _GROUP_SIZE,), (_GROUP_SIZE,)
+        launch = launcher(queue, kernel, -(-count // _GROUP_SIZE), _GROUP_SIZE)
 
         def copy() -> None:
-            cl.enqueue_nd_range_kernel(queue, kernel, *sizes)
+            launch()
             queue.finish()
 
         return copy

@@ -40,6 +40,7 @@ class Hardware:
     dot_extension: str = ""
     """That gives dot products of bytes, other than NVIDIA's."""
     subgroup_extension: str = ""
+    persistent_group_size: int = 512
 
     def within_persistent_kernel(self) -> "Hardware":
         return replace(self, persistent=True)
@@ -60,7 +61,8 @@ class Hardware:
     @property
     def group_size(self) -> int:
         """For kernels with no reason to choose another: a power of two."""
-        return min(512 if self.persistent else 128 if self.is_gpu else 64, self._largest_group)
+        lone = 128 if self.is_gpu else 64
+        return min(self.persistent_group_size if self.persistent else lone, self._largest_group)
 
     @property
     def reducing_group_size(self) -> int:

@@ -17,7 +17,8 @@ from nndriver_opencl.kernels.tiling.cost import default_tiling, estimated_time
 from nndriver_opencl.kernels.tiling.layouts import Operands, Product, Tiling, legal_layouts
 from nndriver_opencl.targets.hardware import Hardware
 
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks only the shapes' `siblings`."""
 _FURTHEST_NEIGHBOUR = 1.0
 """Doublings of a product's sizes, all together."""
 _MOST_BORROWED_LOSS = 1.15
@@ -44,8 +45,8 @@ class TuningFile:
     def read(self) -> dict[Product, Winner]:
         try:
             document = json.loads(self.path.read_bytes())
-            if document["version"] != VERSION:
-                raise ValueError(f"its version is {document['version']!r}, and not {VERSION}")
+            if document["version"] not in (1, VERSION):
+                raise ValueError(f"its version is {document['version']!r}, and not 1 or {VERSION}")
             if document["device"] != self._device_name:
                 raise ValueError(f"it is for {document['device']!r}")
             return dict(map(_parsed, document["products"]))

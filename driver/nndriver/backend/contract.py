@@ -84,6 +84,9 @@ class DeviceTensor(ABC):
 
 BoundRun = Callable[[Sequence[Array]], list[Array]]
 
+Rows = tuple[Array, ...]
+"""An input of a batch, as the arrays that would be joined along their first axis."""
+
 
 class Workload(ABC):
     """A compiled graph. It keeps no request's tensors, and is freed when nothing refers to it."""
@@ -93,6 +96,8 @@ class Workload(ABC):
 
     A run that fails with INVALID_ARGUMENT, or is over a limit, must then leave it as it was.
     """
+    takes_rows: ClassVar[bool] = False
+    """Whether `run_within` may be given `Rows` in place of arrays, which spares joining them."""
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:

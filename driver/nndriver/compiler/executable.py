@@ -100,6 +100,14 @@ class Executable:
         results = self.runner.run(inputs, context, room)
         return results[: len(self.outputs)] if self.is_stateful else results
 
+    def run_rows(self, rows: Sequence[Sequence[Array]], context: RunContext) -> list[Any]:
+        """For a batched model. Each of `rows` has the usual inputs of the model at batch 1."""
+        replay, inputs = self.runner.replay, list[Any](zip(*rows, strict=True))
+        workload = replay and replay.sole_plan and replay.sole_plan.workload
+        if replay and workload and workload.takes_rows and not self.is_stateful:
+            return replay.run(inputs, context)
+        return self.run([*map(np.concatenate, inputs)], context)
+
     def at_batch(self, size: int, client: Hashable, of_streams: bool = False) -> "Executable":
         """On the backends that this one uses, so that no row is computed anywhere else.
 

@@ -4,9 +4,8 @@ import logging
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 import numpy as np
 
@@ -27,8 +26,6 @@ compiling = new_lock()  # One at a time, since each takes the interpreter from r
 
 _log = logging.getLogger(__name__)
 
-HostArray = Callable[[Sequence[int], np.dtype[Any]], Array]
-
 
 def sizes_worth_trying(executable: Executable, largest: int | None) -> list[int]:
     """In rising order. Whether the rows are independent is proved when one is compiled."""
@@ -43,14 +40,14 @@ def sizes_worth_trying(executable: Executable, largest: int | None) -> list[int]
 
 
 def run_rows(
-    executable: Executable, rows: list[Array], monitor: Monitor | None
+    executable: Executable, rows: Sequence[Sequence[Array]], monitor: Monitor | None
 ) -> list[Array] | None:
     """The outputs of one batch, or None if it failed."""
     context, error = RunContext(), None
     if monitor:
         monitor.begin(context)
     try:
-        return executable.run(rows, context)
+        return executable.run_rows(rows, context)
     except Exception as cause:
         error = detached(cause)
         return None
@@ -60,9 +57,7 @@ def run_rows(
 
 
 class BatchSizes:
-    def __init__(
-        self, single: Executable, sizes: list[int], host_array: HostArray, monitor: Monitor | None
-    ) -> None:
+    def __init__(self, single: Executable, sizes: list[int], monitor: Monitor | None) -> None:
         self.executables = {1: single}
         """By size. It is replaced whole, so it is read without a lock."""
         self.largest = 1
@@ -71,8 +66,7 @@ class BatchSizes:
         """How many requests the latest run had."""
         self.filling, self.running = threading.Lock(), threading.Lock()
         """One batch collects its rows while the one before it runs."""
-        self._host_array, self._monitor = host_array, monitor
-        self._spare_rows: list[list[Array]] = []
+        self._monitor = monitor
         self._demands = 0
 
     def note_demand(self, requests: int) -> None:
@@ -90,16 +84,6 @@ class BatchSizes:
         below = max(size for size in sizes if size <= requests)
         above = min((size for size in sizes if size >= requests), default=below)
         return above if requests >= _LEAST_FILL * above or below == 1 else below
-
-    def take_rows(self, count: int) -> list[Array]:
-        """For each input, room for at least so many rows. The caller holds `filling`."""
-        if self._spare_rows and len((spare := self._spare_rows.pop())[0]) >= count:
-            return spare
-        inputs = self.executables[1].usual_inputs or []
-        return [self._host_array((count, *shape[1:]), dtype) for dtype, shape in inputs]
-
-    def return_rows(self, rows: list[Array]) -> None:
-        self._spare_rows.append(rows)
 
     def compile_next(self, requests: float = math.inf, warms: bool = False) -> bool:
         """The largest size that so many requests would fill. False if there is none to try.
@@ -128,14 +112,9 @@ class BatchSizes:
         return True
 
     def _warm(self, executable: Executable, size: int) -> None:
-        """Leaves two sets of rows: one is filled while the other runs."""
-        with self.filling:
-            both = [self.take_rows(max(size, self.largest)) for _ in range(2)]
-        rows = [each[:size] for each in both[0]]
-        for each in rows:
-            each.fill(0)
-        run_rows(executable, rows, self._monitor)  # It may fail: a good model can refuse zeros.
-        self._spare_rows += both
+        usual = self.executables[1].usual_inputs or []
+        zeros = [np.zeros(shape, dtype) for dtype, shape in usual]
+        run_rows(executable, [zeros] * size, self._monitor)  # A good model may refuse zeros.
 
 
 def _grow(sizes: weakref.ref[BatchSizes], requests: int) -> None:

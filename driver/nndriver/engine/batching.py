@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from nndriver.engine.batch_sizes import BatchSizes
 from nndriver.engine.execution import run_alone, run_batch
 from nndriver.engine.request import Request
 from nndriver.engine.step_batches import StepBatches
-from nndriver.errors import DriverError
 
 _POLL_SECONDS = 50e-6
 
@@ -28,21 +27,17 @@ class Waiting(Protocol):
 
 def run_as_batch(requests: list[Request], batches: BatchSizes, waiting: Waiting) -> list[Request]:
     """Gives those that are done. The others are back in the queue."""
-    try:
-        with batches.filling:
-            rows = _fill(requests, batches, waiting)
-    except DriverError:  # There is no memory for the rows.
-        return _run_again_alone(requests, waiting)
+    with batches.filling:
+        _fill(requests, batches, waiting)
     try:
         size = batches.size_for(len(requests))
         requests, surplus = requests[:size], requests[size:]
         if surplus:
             waiting.put_back(surplus)
         batches.last_size = len(requests)
-        has_run = run_batch(requests, batches.executables[size], [x[:size] for x in rows])
+        has_run = run_batch(requests, batches.executables[size], size)
     finally:
         batches.running.release()
-    batches.return_rows(rows)
     return requests if has_run else _run_again_alone(requests, waiting)
 
 
@@ -62,24 +57,17 @@ def gather_steps(first: Request, steps: StepBatches, waiting: Waiting) -> list[R
     return requests
 
 
-def _fill(requests: list[Request], batches: BatchSizes, waiting: Waiting) -> list[Any]:
-    """Adds requests, and copies in their rows, until it holds `batches.running`.
+def _fill(requests: list[Request], batches: BatchSizes, waiting: Waiting) -> None:
+    """Adds requests until it holds `batches.running`.
 
     So a batch grows only while the device is busy, and never waits for a request to arrive.
     """
-    most, copied = batches.largest, 0
-    rows, has_turn = batches.take_rows(most), False
+    most, has_turn = batches.largest, batches.running.acquire(blocking=False)
     while True:
-        has_turn = has_turn or batches.running.acquire(blocking=False)
         requests += waiting.take_rows(requests[0], most - len(requests))
-        for row in range(copied, len(requests)):
-            for array, given in zip(rows, requests[row].inputs, strict=True):
-                array[row] = given[0]
         if has_turn:
-            return rows
-        if copied == len(requests):
-            has_turn = batches.running.acquire(timeout=_POLL_SECONDS)
-        copied = len(requests)
+            return
+        has_turn = batches.running.acquire(timeout=_POLL_SECONDS if len(requests) < most else -1)
 
 
 def _run_again_alone(requests: list[Request], waiting: Waiting) -> list[Request]:

@@ -52,16 +52,16 @@ def run_alone(request: Request) -> None:
             monitor.end(request, request.error)
 
 
-def run_batch(requests: list[Request], executable: Executable, rows: list[Array]) -> bool:
-    """`rows` are the inputs of the whole batch. False if it failed, and no request has a result."""
+def run_batch(requests: list[Request], executable: Executable, size: int) -> bool:
+    """`size` is the executable's batch. False if it failed, and no request has a result."""
     start = time.perf_counter_ns()
     for request in requests:
         request.start_ns = start
         if request.is_cancelled or request.deadline < math.inf:
             request.error = _error_of(request.check)
+    rows = [each.inputs for each in requests] + [requests[-1].inputs] * (size - len(requests))
     if (outputs := run_rows(executable, rows, requests[0].model.monitor)) is None:
         return False
-    size = len(rows[0])
     by_row = [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
     for row, request in enumerate(requests):  # Further rows are padding, and go to nobody.
         request.outputs = [each[row] for each in by_row]

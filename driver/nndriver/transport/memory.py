@@ -88,6 +88,14 @@ class Pool(mmap.mmap):
         return np.frombuffer(self, np.uint8)
 
 
+def pool_of(array: Array) -> Pool | None:
+    """The one that the array is a view of."""
+    owner: object = array.base
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner if isinstance(owner, Pool) else None
+
+
 def map_pool(descriptor: int) -> Pool:
     """The caller keeps the descriptor."""
     try:

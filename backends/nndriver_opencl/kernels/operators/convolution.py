@@ -95,6 +95,7 @@ def product_of(writer: KernelWriter, node: Node) -> Product:
         batches,
         writer.hardware.persistent,
         longest_run,
+        writer.target.siblings,
     )
 
 

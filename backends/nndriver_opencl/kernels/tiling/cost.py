@@ -59,7 +59,7 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         tiling.pixels / tiling.channel_threads,
         1,
     ]
-    groups = ceil_div(layout.groups, hardware.compute_units)
+    groups = ceil_div(layout.groups * shape.siblings, hardware.compute_units)
     together = 1
     if not shape.persistent:
         by_registers = REGISTER_FILE // (layout.registers * warps * simd)

@@ -49,6 +49,8 @@ class Product:
     persistent: bool = False
     longest_run: int = 0
     """Of pixels that a fused depthwise layer can compute together. 0 if there is none."""
+    siblings: int = 1
+    """So many like products, itself among them, run side by side in a persistent kernel."""
 
     @property
     def bytewise(self) -> bool:
@@ -195,7 +197,7 @@ def _tilings(shape: Product, hardware: Hardware) -> Iterator[Tiling]:
     for pixels, quads, width, on_cores in _thread_shapes(shape, hardware):
         steps = ceil_div(shape.depth_quads, _step_quads(shape, on_cores))
         granule = 4 if on_cores else 1
-        blocks = shape.batches * ceil_div(shape.channel_quads, quads * width)
+        blocks = shape.siblings * shape.batches * ceil_div(shape.channel_quads, quads * width)
         granules = ceil_div(shape.pixels, pixels * granule)
         all_slices = {ceil_div(steps, ceil_div(steps, 1 << power)) for power in range(8)}
         for size, slices in product(sorted(sizes), sorted(all_slices)):

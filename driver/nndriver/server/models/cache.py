@@ -174,7 +174,7 @@ class ModelCache:
         if self._dumps:
             model.dumps = Dumps(self._dumps, number)
         elif sizes := sizes_worth_trying(executable, self._max_batch):
-            model.batches = BatchSizes(executable, sizes, self._device.host_array, monitor)
+            model.batches = BatchSizes(executable, sizes, monitor)
             model.steps = StepBatches.if_worthwhile(executable, self._max_batch, monitor)
         if {*executable.placement} - {executable.first_choice} and not executable.warnings:
             metrics.FALLBACKS.labels("refused").inc()

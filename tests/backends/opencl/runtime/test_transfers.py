@@ -5,9 +5,11 @@ import mmap
 import os
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 from nndriver.backend.discovery import start_backends
+from nndriver_opencl.runtime import enqueue
 from nndriver_opencl.runtime.lending import lease
 from tests.support.models import NONE, Builder, noise
 
@@ -96,3 +98,10 @@ def test_a_forked_child_has_its_own_copy_of_a_lease():
     assert (result == 2).all()
     for each in (to_child, from_parent):
         os.close(each)
+
+
+def test_a_transfer_that_the_driver_refuses_is_an_error(opencl_backend):
+    device, array = opencl_backend.opencl, np.zeros(16, np.uint8)
+    write = enqueue.writer(device.queue, cl.Buffer(device.context, 0, 8))
+    with pytest.raises(cl.Error, match="clEnqueueWriteBuffer failed: INVALID_VALUE"):
+        write(0, array.size, array.ctypes.data)

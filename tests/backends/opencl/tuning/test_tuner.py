@@ -101,7 +101,7 @@ def test_a_winner_that_is_wrong_is_not_kept(file, tried, monkeypatch, caplog):
     ("content", "cause"),
     [
         (VERSION_1[:99], "line 2"),
-        ('{"version": 2}', "its version is 2"),
+        ('{"version": 3}', "its version is 3"),
         (VERSION_1, "it is for 'a GPU'"),
         ("[]", "list indices"),
     ],

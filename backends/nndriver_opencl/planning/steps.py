@@ -1,0 +1,53 @@
+"""Which kernels become steps of a persistent one, and how those divide the device."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from nndriver_opencl.kernels.operators import narrow
+from nndriver_opencl.kernels.operators.convolution import PRODUCTS
+from nndriver_opencl.kernels.writer import Group, Target
+from nndriver_opencl.planning.work import is_short, outside_tensors
+
+_FLOAT32_GROUP_SIZE = 256
+"""Products without tensor cores gain more from registers for each thread than from threads."""
+
+
+def with_targets(groups: Sequence[Group], launched: Target) -> Iterator[tuple[Group, Target]]:
+    """Each group, with what its kernel is to be written for."""
+    for short, run in groupby(groups, lambda group: is_short(group, launched)):
+        steps = list(run)
+        if not (short and len(steps) > 1 and launched.hardware.resident_groups):
+            yield from ((group, launched) for group in steps)
+            continue
+        hardware = launched.hardware.within_persistent_kernel()
+        if not launched.half and all(map(_is_plain_float32, steps)):
+            hardware = replace(hardware, persistent_group_size=_FLOAT32_GROUP_SIZE)
+        for siblings in _siblings(steps):
+            target = replace(launched, hardware=hardware, siblings=len(siblings))
+            yield from ((group, target) for group in siblings)
+
+
+def _is_plain_float32(group: Group) -> bool:
+    products = (node for node in group.nodes if node.op in PRODUCTS)
+    return all(x.op != narrow.PRODUCT and x.output.dtype == np.float32 for x in products)
+
+
+def _siblings(steps: Sequence[Group]) -> Iterator[list[Group]]:
+    """Runs of like products that need nothing of each other, as queries, keys and values are."""
+    run: list[Group] = []
+    for group in steps:
+        is_alike = bool(run) and _shapes(group) == _shapes(run[0])
+        if run and not (is_alike and {x.output for x in run}.isdisjoint(outside_tensors(group))):
+            yield run
+            run = []
+        run.append(group)
+    yield run
+
+
+def _shapes(group: Group) -> Hashable:
+    """Products of one input, with outputs of one shape, have the same."""
+    anchor = group.anchor
+    return (anchor.inputs[0], anchor.output.shape) if anchor and anchor.op in PRODUCTS else group

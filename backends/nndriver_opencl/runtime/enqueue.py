@@ -1,0 +1,46 @@
+"""The commands of every run, sent to OpenCL directly.
+
+pyopencl asks for an event with each, which costs the driver time, and gives up the GIL for a write,
+whose handover to another thread costs more than the call.
+"""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import pyopencl as cl
+
+_POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
+
+
+def _check(status: int, function: Any, arguments: object) -> None:
+    if status:
+        record = cl._cl._ErrorRecord(function.__name__, status, "")
+        raise cl.RuntimeError(record)
+
+
+def _function(name: str, *arguments: Any) -> Any:
+    """As the dynamic linker finds it for pyopencl: a preloaded one, such as Oclgrind's, first."""
+    found = getattr(ctypes.PyDLL(None), name, None) or getattr(ctypes.PyDLL(cl._cl.__file__), name)
+    found.argtypes, found.errcheck = [*arguments, _UINT, _POINTER, _POINTER], _check
+    return found
+
+
+_write = _function("clEnqueueWriteBuffer", _POINTER, _POINTER, _UINT, _SIZE, _SIZE, _POINTER)
+_launch = _function("clEnqueueNDRangeKernel", _POINTER, _POINTER, _UINT, *[_POINTER] * 3)
+
+Writer = Callable[[int, int, int], None]
+"""Takes an offset in a buffer, a size, and the address of memory that must outlast the transfer."""
+
+
+def writer(queue: cl.CommandQueue, buffer: cl.Buffer) -> Writer:
+    return lambda offset, size, address: _write(
+        queue.int_ptr, buffer.int_ptr, False, offset, size, address, 0, None, None
+    )
+
+
+def launcher(
+    queue: cl.CommandQueue, kernel: cl.Kernel, groups: int, group_size: int
+) -> Callable[[], object]:
+    whole, group = (ctypes.byref(_SIZE(each)) for each in (groups * group_size, group_size))
+    return lambda: _launch(queue.int_ptr, kernel.int_ptr, 1, None, whole, group, 0, None, None)
