@@ -75,8 +75,8 @@ def through_interpreter(path, signatures):
     }
 
 
-def through_device(path, signatures, feedback=False):
-    device, calls, stream = nndriver.open(_COMPUTE), {}, None
+def through_device(path, signatures, feedback=False, compute=_COMPUTE):
+    device, calls, stream = nndriver.open(compute), {}, None
     for key, (inputs, outputs, _) in signatures.items():
         model = nndriver.Model.load(path, signature=key)
         fed = {*inputs} & {*outputs} if feedback else set()
