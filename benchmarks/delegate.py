@@ -14,7 +14,6 @@ from pathlib import Path
 import typer
 from ai_edge_litert.interpreter import Interpreter, load_delegate
 from measuring import error_of, median_milliseconds
-from steady import RUNS_BEFORE_JOINING, reach_steady_state
 from suite import SPEED_MODELS, random_inputs, read_manifest
 
 import nndriver
@@ -53,9 +52,6 @@ def compare(path, inputs, device, delegate):
 
     runs = {"in_process_us": prepared.execute, "delegate_us": through_delegate}
     runs["invoke_us"] = lambda _: interpreter.invoke()
-    for _ in range(RUNS_BEFORE_JOINING):  # The service builds its own meanwhile.
-        through_delegate(inputs)
-    reach_steady_state([prepared.execute], inputs)
     row = {name: 1e3 * ms for name, ms in median_milliseconds(runs, inputs).items()}
     return row | {
         "allowed_us": _ALLOWED_RATIO * row["in_process_us"] + _ALLOWED_US,

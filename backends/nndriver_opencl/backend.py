@@ -89,12 +89,9 @@ class OpenCLBackend(Backend):
             return adapt(self._load(graph, self.opencl.hardware))
 
     def tune(self, graph: Graph, level: TuningLevel, progress: Progress) -> str:
-        planned, device = adapted(graph)[0], self.opencl
         with driver_errors():
-            tune(device, self._tuning_file, planned, level, progress)
-            # So that the next start is a warm one, and at full speed.
-            device.compiler.programs(x.source for x in self._plan(planned, device.hardware).joined)
-        self.compile(graph)
+            tune(self.opencl, self._tuning_file, adapted(graph)[0], level, progress)
+        self.compile(graph)  # So that the next start is a warm one.
         return str(self._tuning_file.path)
 
     def is_lost(self) -> bool:
@@ -134,4 +131,5 @@ class OpenCLBackend(Backend):
         self.opencl.compiler.workers.expect(min(layers // 8, 3), layers * _SOURCE_PER_LAYER)
         ordered = schedule(graph, hardware, partial(tuned_tiling, winners))
         shapes = {kernel.layout.shape for kernel in ordered.kernels if kernel.layout}
-        return plan_of(ordered), list(shapes)
+        is_tuned = bool(shapes) and shapes <= winners.keys()
+        return plan_of(ordered, fewest_launches=is_tuned), list(shapes)

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import product
 
 from measuring import error_of, median_milliseconds
-from steady import reach_steady_state
 from worker import Worker
 
 import nndriver
@@ -49,7 +48,6 @@ def _compare(settings, name, batch, precision):
         "torch": peer.from_array,
     }
     errors = {who: checked_error(who, run) for who, run in runs.items()}
-    reach_steady_state([ours], inputs)
     ms = median_milliseconds(runs, inputs)
     checked_error("ours", ours)  # A race may show only after many runs.
     return {

@@ -4,7 +4,6 @@ from functools import partial
 
 from litert_peer import litert_gpu, quickest_on_cpu
 from measuring import median_milliseconds
-from steady import reach_steady_state
 from worker import Worker
 
 from sections.common import Case
@@ -23,7 +22,6 @@ def _compare(settings, path):
     }
     for prepared in ours.values():
         case.check(prepared.execute(case.inputs))
-    reach_steady_state([each.execute for each in ours.values()], case.inputs)
     cpu, gpu = quickest_on_cpu(path, case.inputs), litert_gpu(path, case.expected)
     peers = cpu | ({"gpu": gpu} if gpu else {})
     ms = median_milliseconds({key: each.execute for key, each in ours.items()} | peers, case.inputs)

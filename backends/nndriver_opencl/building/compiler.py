@@ -2,8 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable
 from contextlib import suppress
 
 import cachetools
@@ -14,8 +13,6 @@ from nndriver_opencl.building.workers import Workers
 
 _PROGRAMS_IN_MEMORY = 1024
 _NEED_A_LATER_LANGUAGE = {"cl_khr_subgroups", "cl_khr_integer_dot_product"}
-_LOADER = ThreadPoolExecutor(1, "nndriver-load")
-"""Python waits for it at exit, where a thread that is inside the driver could crash."""
 
 
 def _binary_of(program: cl.Program) -> bytes:
@@ -60,44 +57,17 @@ class Compiler:
         self._built = cachetools.LRUCache[str, cl.Program](_PROGRAMS_IN_MEMORY)
         self._lock = threading.Lock()
         self.workers = Workers(device, self._options)
-        self._background = Workers(device, self._options)
-        """Apart, so that no build which somebody waits for is behind one of these."""
 
     def programs(self, sources: Iterable[str]) -> dict[str, cl.Program]:
-        wanted = dict.fromkeys(sources)
-        programs = self.already_built(wanted)
-        if missing := [source for source in wanted if source not in programs]:
-            programs |= self._keep(self._build_all(missing))
-        return programs
-
-    def already_built(self, sources: Iterable[str]) -> dict[str, cl.Program]:
         with self._lock:
             known = {source: self._built.get(source) for source in sources}
-        return self._keep(
-            {
-                source: program
-                for source, held in known.items()
-                if (program := held or self._load(self._cache.get(self._key(source))))
-            }
-        )
-
-    def build_later(self, source: str, done: Callable[[cl.Program], None]) -> None:
-        """In one other process. If that cannot be had, or the build fails, nothing comes of it."""
-
-        def load(binary: bytes) -> None:
-            self._cache.put(self._key(source), binary)
-            if program := self._load(binary):
-                done(self._keep({source: program})[source])
-
-        def on_built(offer: Future[bytes | None]) -> None:
-            if binary := offer.result():
-                with suppress(RuntimeError):  # Python is exiting.
-                    _LOADER.submit(load, binary)
-
-        self._background.start(1)
-        self._background.offer(source).add_done_callback(on_built)
-
-    def _keep(self, programs: dict[str, cl.Program]) -> dict[str, cl.Program]:
+        programs = {
+            source: program
+            for source, held in known.items()
+            if (program := held or self._load(self._cache.get(self._key(source))))
+        }
+        if missing := [source for source in known if source not in programs]:
+            programs |= self._build_all(missing)
         with self._lock:
             self._built.update(programs)
         return programs

@@ -36,15 +36,12 @@ class Workers:
 
     def expect(self, programs: int, characters: int) -> None:
         """Starts as many as that much source is worth. They end when they have nothing to do."""
-        self.start(min(programs - 1, math.isqrt(characters // _SOURCE_PER_START)))
-
-    def start(self, count: int) -> None:
-        """Until there are so many, if the machine has room."""
+        wanted = min(self.most, programs - 1, math.isqrt(characters // _SOURCE_PER_START))
         with self._lock:
             self._threads = [each for each in self._threads if each.is_alive()]
             if not self._threads:  # Whatever is still on offer, its owner will build.
                 self._offers = SimpleQueue()
-            while len(self._threads) < min(count, self.most):
+            while len(self._threads) < wanted:
                 self._threads.append(threading.Thread(target=self._run_one, daemon=True))
                 self._threads[-1].start()
 

@@ -18,24 +18,21 @@ _REPEATS_WORTH_ONE_PROGRAM = 4
 """Steps for each stage. Parts of such a run would each have to build the same stages."""
 
 _Range = tuple[int, int]
-SharedLaunch = tuple[list[Kernel], list[list[int]]]
-"""Its kernels, and if it is persistent the steps that each of those awaits."""
 
 
 def share_launches(
-    kernels: Sequence[Kernel], offsets: Mapping[Tensor, int]
-) -> tuple[list[SharedLaunch], list[SharedLaunch]]:
-    """Launches that are quick to build, and the fewest possible ones if those are fewer."""
-    quick, fewest = ([*_launch_members(kernels, each)] for each in (False, True))
-    ways = quick, fewest if len(fewest) < len(quick) else []
-    first, second = ([x for steps in way for x in _with_tables(steps, offsets)] for way in ways)
-    return first, second
+    kernels: Sequence[Kernel], offsets: Mapping[Tensor, int], fewest: bool
+) -> Iterator[tuple[list[Kernel], list[list[int]]]]:
+    """Each launch's kernels, and if it is persistent what each of those awaits.
 
-
-def _launch_members(kernels: Sequence[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
-    for persistent, alike in groupby(kernels, lambda kernel: kernel.target.hardware.persistent):
-        run = list(alike)
-        yield from _split(run, fewest) if persistent else ([kernel] for kernel in run)
+    `fewest` takes no account of the time to build.
+    """
+    for persistent, run in groupby(kernels, lambda kernel: kernel.target.hardware.persistent):
+        if persistent:
+            for steps in _split(list(run), fewest):
+                yield from _with_tables_that_fit(steps, offsets)
+        else:
+            yield from (([kernel], []) for kernel in run)
 
 
 def _split(run: list[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
@@ -63,9 +60,10 @@ def _split(run: list[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
     yield steps
 
 
-def _with_tables(steps: list[Kernel], offsets: Mapping[Tensor, int]) -> Iterator[SharedLaunch]:
-    """In halves, where one table of steps would not fit."""
-    awaited = _awaited_steps(steps, offsets) if steps[0].target.hardware.persistent else []
+def _with_tables_that_fit(
+    steps: list[Kernel], offsets: Mapping[Tensor, int]
+) -> Iterator[tuple[list[Kernel], list[list[int]]]]:
+    awaited = _awaited_steps(steps, offsets)
     # Each awaited step needs a thread to watch it.
     if len(steps) == 1 or (
         most_table_words(steps, awaited) <= _MOST_TABLE_WORDS
@@ -73,8 +71,8 @@ def _with_tables(steps: list[Kernel], offsets: Mapping[Tensor, int]) -> Iterator
     ):
         yield steps, awaited
     else:
-        yield from _with_tables(steps[: len(steps) // 2], offsets)
-        yield from _with_tables(steps[len(steps) // 2 :], offsets)
+        yield from _with_tables_that_fit(steps[: len(steps) // 2], offsets)
+        yield from _with_tables_that_fit(steps[len(steps) // 2 :], offsets)
 
 
 def _ranges(kernel: Kernel, offsets: Mapping[Tensor, int]) -> dict[Tensor, _Range]:

@@ -74,8 +74,6 @@ class Plan:
     """A graph as launches, with the place of every tensor and how to pack each weight."""
 
     launches: list[Launch]
-    joined: list[Launch]
-    """The same kernels in fewer launches, which take longer to build. Often there are none."""
     kernels: list[KernelTime]
     """In the order of their launches and steps, with no times yet."""
     inputs: list[Slot]
@@ -104,8 +102,7 @@ class Plan:
     def from_bytes(cls, content: memoryview) -> "Plan":
         end = 8 + int.from_bytes(content[:8])
         fields = json.loads(bytes(content[8:end]))
-        for name in ("launches", "joined"):
-            fields[name] = [Launch(*each) for each in fields[name]]
+        fields["launches"] = [Launch(*each) for each in fields["launches"]]
         fields["kernels"] = [
             KernelTime(n, tuple(ops), *rest) for n, ops, *rest in fields["kernels"]
         ]
@@ -119,21 +116,19 @@ class Plan:
         return cls(**fields)
 
 
-def plan_of(schedule: Schedule) -> Plan:
+def plan_of(schedule: Schedule, fewest_launches: bool = False) -> Plan:
     kernels, offsets = schedule.kernels, schedule.offsets
     weights = [each for each in bindings_of(kernels) if isinstance(each, Weight)]
     buffers = starmap(VariableBuffer, product(range(len(schedule.variables)), (False, True)))
     bindings: list[Binding] = [*weights, *buffers]
     positions = {binding: position for position, binding in enumerate(bindings)}
-    launches, joined, constants_size = list[Launch](), list[Launch](), schedule.constants_size
-    for listed, shared in zip((launches, joined), share_launches(kernels, offsets), strict=True):
-        for steps, awaited in shared:
-            if awaited:
-                launch = _persistent_launch(steps, awaited, schedule, positions, constants_size)
-                constants_size += PLACE_BYTES * len(launch.bindings)
-            else:
-                launch = _lone_launch(steps[0], schedule, positions)
-            listed.append(launch)
+    launches, constants_size = [], schedule.constants_size
+    for steps, awaited in share_launches(kernels, offsets, fewest_launches):
+        if awaited:
+            launches.append(_persistent_launch(steps, awaited, schedule, positions, constants_size))
+            constants_size += PLACE_BYTES * len(launches[-1].bindings)
+        else:
+            launches.append(_lone_launch(steps[0], schedule, positions))
     constants = np.zeros(max(constants_size, 1), np.uint8)
     for tensor, offset in offsets.items():
         if tensor.data is not None:
@@ -145,7 +140,6 @@ def plan_of(schedule: Schedule) -> Plan:
 
     return Plan(
         launches,
-        joined,
         [
             KernelTime(
                 kernel.name,

@@ -9,10 +9,10 @@ import numpy as np
 from nndriver.model.types import Array
 
 _MOST_THREADS = min(len(os.sched_getaffinity(0)), 4)  # More only wait for Python's lock.
-_LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 192 * 2**10, 1600 * 2**10
+_PIECE_BYTES = 1600 * 2**10
 _COPIERS = ThreadPoolExecutor(_MOST_THREADS, "nndriver-copy")
 
-LEAST_SPLIT_BYTES = 2 * _LEAST_PIECE_BYTES
+LEAST_SPLIT_BYTES = 2 * _PIECE_BYTES
 
 
 def in_pieces(array: Array, work: Callable[[int, int], None]) -> None:
@@ -21,15 +21,14 @@ def in_pieces(array: Array, work: Callable[[int, int], None]) -> None:
     Each thread takes the next piece when it is free, since some take long to wake.
     """
     size, nbytes = array.size, array.nbytes
-    count = max(min(nbytes // _LEAST_PIECE_BYTES, 4), -(-nbytes // _MOST_PIECE_BYTES))
+    count = -(-nbytes // _PIECE_BYTES)
     numbers = iter(range(count))
 
     def take_pieces() -> None:
         for each in numbers:
             work(size * each // count, size * (each + 1) // count)
 
-    if (threads := min(nbytes // _MOST_PIECE_BYTES, _MOST_THREADS)) < 2:
-        return take_pieces()
+    threads = min(nbytes // _PIECE_BYTES, _MOST_THREADS)
     others = [_COPIERS.submit(take_pieces) for _ in range(threads - 1)]
     try:
         take_pieces()
@@ -40,7 +39,7 @@ def in_pieces(array: Array, work: Callable[[int, int], None]) -> None:
 
 
 def copy_of(view: Array) -> Array:
-    if view.nbytes < 2 * _MOST_PIECE_BYTES:
+    if view.nbytes < LEAST_SPLIT_BYTES:
         return view.copy()
     array = np.empty_like(view)
     target, source = array.reshape(-1), view.reshape(-1)

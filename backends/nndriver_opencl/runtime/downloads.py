@@ -102,7 +102,7 @@ class Downloader:
             if mirror.holder() is None:
                 return mirror
         if len(self._lendable) < _MOST_LENT:
-            with suppress(OverLimit, cl.MemoryError):
+            with suppress(OverLimit, cl.Error):
                 self._lendable.append(self._new_mirror())
                 return self._lendable[-1]
             self._lends = False

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
@@ -14,7 +13,7 @@ from nndriver.backend.contract import KernelTime
 from nndriver.budget import Charge
 from nndriver.model.types import Array
 from nndriver_opencl.kernels.frames import COUNTER_BYTES
-from nndriver_opencl.planning.plan import Launch, Plan
+from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime.device import OpenCLDevice
 from nndriver_opencl.runtime.downloads import Downloader
 from nndriver_opencl.runtime.memory import zeroed_buffer
@@ -27,18 +26,12 @@ from nndriver_opencl.runtime.zero_copy import runs_in_host_memory
 _log = logging.getLogger(__name__)
 
 
-class BuiltLaunches(NamedTuple):
-    launches: list[Launch]
-    programs: Mapping[str, cl.Program]
-
-
 @dataclass
 class LoadedPlan:
     """A plan, with what all its runs share on the device."""
 
     plan: Plan
-    built: BuiltLaunches
-    """It is replaced whole when the joined ones have been built."""
+    programs: Mapping[str, cl.Program]
     constants: cl.Buffer
     weights: Weights
     stepwise: bool = False
@@ -63,15 +56,9 @@ class ExecutionContext:
         self.inputs = Uploader(self.queue, self.arena, memory, plan.inputs, device.pinned_pools)
         self.outputs = Downloader(self.queue, self.arena, memory, plan.outputs, zero_copy)
         self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
-        self.bind_launches()
-
-    def bind_launches(self) -> None:
-        """Those that the plan has now."""
-        loaded, self.built = self._loaded, self._loaded.built
         self._last_stream: object = None
-        self._launches = [
-            *bind(*self.built, self.queue, self.arena, loaded.constants, loaded.weights)
-        ]
+        buffers = self.arena, loaded.constants, loaded.weights
+        self._launches = [*bind(plan.launches, loaded.programs, self.queue, *buffers)]
 
     def run(
         self,
@@ -143,21 +130,33 @@ class ExecutionContext:
         stepwise: bool,
     ) -> tuple[int, int]:
         """The code of a fault or 0, and whether a persistent kernel stalled."""
-        self.inputs.send(inputs)
-        with self._exclusive:
-            try:
-                if times is None:
-                    for launch in self._launches:
-                        launch.enqueue(stepwise)
-                else:
-                    self.queue.finish()
-                    times[:] = self._measure(stepwise)
-                self.outputs.receive(targets)
-            except BaseException:  # Its kernels must be over before another run has the device.
-                with suppress(cl.Error):
-                    self.queue.finish()
-                raise
+        try:
+            self.inputs.send(inputs)
+            with self._exclusive:
+                self._compute(targets, times, stepwise)
+        except BaseException:  # No transfer may outlast its input.
+            self._drain()
+            raise
         return self._take_faults() if self._plan.reports_faults else (0, 0)
+
+    def _compute(
+        self, targets: Sequence[OpenCLTensor | None], times: list[KernelTime] | None, stepwise: bool
+    ) -> None:
+        try:
+            if times is None:
+                for launch in self._launches:
+                    launch.enqueue(stepwise)
+            else:
+                self.queue.finish()
+                times[:] = self._measure(stepwise)
+            self.outputs.receive(targets)
+        except BaseException:  # Its kernels must be over before another run has the device.
+            self._drain()
+            raise
+
+    def _drain(self) -> None:
+        with suppress(cl.Error):
+            self.queue.finish()
 
     def _take_faults(self) -> tuple[int, int]:
         code, stalled = self.outputs.views[-1].tolist()

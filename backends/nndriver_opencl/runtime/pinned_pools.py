@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 import pyopencl as cl
 
+from nndriver import limits
 from nndriver.budget import Account, Charge
 from nndriver.errors import OverLimit
 from nndriver.model.types import Array
@@ -23,6 +24,7 @@ from nndriver_opencl.runtime import forking
 
 USES_BEFORE_PINNING = 8
 _MOST_BYTES, _MOST_RANGES_OF_A_POOL = 2**28, 16
+_SHARE_OF_MEMORY = 16  # Pinning only saves time, so it must not crowd out models.
 
 _POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
 _MREMAP_MAYMOVE, _MAP_FAILED = 1, _POINTER(-1).value
@@ -63,7 +65,8 @@ class PinnedPools:
         return known.pinned_address
 
     def _try_pinning(self, known: _Range, array: Array) -> None:
-        if self._account.size + array.nbytes <= _MOST_BYTES:
+        room = min(_MOST_BYTES, limits.active.memory_bytes // _SHARE_OF_MEMORY)
+        if self._account.size + array.nbytes <= room:
             try:
                 self._pin(known, array)
             except (OSError, OverLimit, cl.Error) as error:

@@ -10,7 +10,7 @@ import pyopencl as cl
 from nndriver.backend.weights import Block, StoredWeight
 from nndriver.model.types import Array
 from nndriver_opencl.kernels.frames import COUNTER_BYTES
-from nndriver_opencl.planning.plan import Launch, Plan
+from nndriver_opencl.planning.plan import Launch
 from nndriver_opencl.runtime.enqueue import launcher
 from nndriver_opencl.targets.hardware import ALIGNMENT
 
@@ -44,10 +44,10 @@ def _sources(places: list[tuple[_Source, int]]) -> list[_Source]:
     return list(dict.fromkeys(source for source, _ in places))
 
 
-def with_places(plan: Plan, weights: Weights) -> Array:
+def with_places(constants: Array, launches: list[Launch], weights: Weights) -> Array:
     """A plan's constants, with the tables that tell its persistent kernels where bindings lie."""
-    filled = plan.constants.copy()
-    for launch in (*plan.launches, *plan.joined):
+    filled = constants.copy()
+    for launch in launches:
         if launch.awaited and (places := _places(launch, weights)):
             sources = _sources(places)
             table = np.ndarray((len(places), 2), np.uint32, filled, launch.places_offset)

@@ -1,7 +1,6 @@
 """Moves a run's inputs to its arena, through pinned memory, which a GPU reads many times faster."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import numpy as np
 import pyopencl as cl
@@ -47,20 +46,15 @@ class Uploader:
     def send(self, inputs: Sequence[Input]) -> None:
         """The inputs must live until the queue is empty."""
         first = None  # Of the neighbours that lie in the mirror, and will go in one transfer.
-        try:
-            for given, view, offset in zip(inputs, self.views, self._offsets, strict=True):
-                if not self._send_alone(given, view, offset):
-                    _fill(view, given)
-                    first = offset if first is None else first
-                elif first is not None:
-                    self._send_mirror(first, offset)
-                    first = None
-            if first is not None:
-                self._send_mirror(first, self._end)
-        except BaseException:
-            with suppress(cl.Error):
-                self._queue.finish()
-            raise
+        for given, view, offset in zip(inputs, self.views, self._offsets, strict=True):
+            if not self._send_alone(given, view, offset):
+                _fill(view, given)
+                first = offset if first is None else first
+            elif first is not None:
+                self._send_mirror(first, offset)
+                first = None
+        if first is not None:
+            self._send_mirror(first, self._end)
 
     def _send_alone(self, given: Input, view: Array, offset: int) -> bool:
         """False if it is best copied to the mirror."""

@@ -1,9 +1,7 @@
 """A plan on a device, ready to run for many threads."""
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pyopencl as cl
@@ -18,7 +16,7 @@ from nndriver.model.types import Array, Shape
 from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime import forking
 from nndriver_opencl.runtime.device import OpenCLDevice, as_driver_error
-from nndriver_opencl.runtime.execution import BuiltLaunches, ExecutionContext, LoadedPlan
+from nndriver_opencl.runtime.execution import ExecutionContext, LoadedPlan
 from nndriver_opencl.runtime.memory import upload
 from nndriver_opencl.runtime.probes import largest_group
 from nndriver_opencl.runtime.replay import with_places
@@ -27,7 +25,6 @@ from nndriver_opencl.runtime.variables import StreamVariables
 
 # A second context lets one request's copies overlap another's kernels.
 _MOST_CONTEXTS = 2
-RUNS_BEFORE_JOINING = 16
 
 _Result = tuple[list[Array], int]
 _Job = Callable[[ExecutionContext], _Result]
@@ -50,33 +47,11 @@ class GroupTooLarge(DriverError):
         self.allowed = allowed
 
 
-def _built_launches(device: OpenCLDevice, plan: Plan) -> BuiltLaunches:
-    """The joined ones, if an earlier use has had them built."""
-    quick, joined = ({each.source for each in way} for way in (plan.launches, plan.joined))
-    is_joined = joined and device.compiler.already_built(joined - quick).keys() == joined - quick
-    launches = plan.joined if is_joined else plan.launches
-    return BuiltLaunches(launches, device.compiler.programs(each.source for each in launches))
-
-
-def _join_launches(device: OpenCLDevice, loaded: LoadedPlan) -> None:
-    """Has the joined launches built in the background. The plan uses them once all are ready."""
-    joined, programs, if_alive = loaded.plan.joined, {**loaded.built.programs}, weakref.ref(loaded)
-    sources = {each.source for each in joined}
-
-    def add(source: str, program: cl.Program) -> None:
-        programs[source] = program
-        if sources <= programs.keys() and (alive := if_alive()):
-            alive.built = BuiltLaunches(joined, programs)
-
-    for source in sources - programs.keys():
-        device.compiler.build_later(source, partial(add, source))
-
-
-def _check_groups(device: OpenCLDevice, built: BuiltLaunches) -> None:
+def _check_groups(device: OpenCLDevice, plan: Plan, programs: Mapping[str, cl.Program]) -> None:
     if device.hardware.has_ptx:  # NVIDIA's compiler fits the registers to the required group.
         return
-    for launch in {each.source: each for each in built.launches}.values():
-        kernel = cl.Kernel(built.programs[launch.source], launch.name)
+    for launch in {each.source: each for each in plan.launches}.values():
+        kernel = cl.Kernel(programs[launch.source], launch.name)
         if (allowed := largest_group(kernel, device.queue.device)) < launch.group_size:
             raise GroupTooLarge(launch.name, allowed)
 
@@ -94,16 +69,14 @@ class OpenCLWorkload(Workload):
         self._charge = Charge(plan.constants.nbytes, "the biases and tables")
         device.check_buffer(plan.arena_size, "the tensors of a run")
         device.check_buffer(max((x.packing.nbytes for x in plan.weights), default=0), "a weight")
-        built = _built_launches(device, plan)
-        _check_groups(device, built)
+        programs = device.compiler.programs(launch.source for launch in plan.launches)
+        _check_groups(device, plan, programs)
         data = [each.data for each in stored if each.data is not None]
         weights = device.weights.load([(data[number], packing) for number, packing in plan.weights])
         constants = cl.Buffer(device.context, cl.mem_flags.READ_ONLY, plan.constants.nbytes)
-        upload(device.queue, constants, 0, with_places(plan, weights))
+        upload(device.queue, constants, 0, with_places(plan.constants, plan.launches, weights))
         self._plan = replace(plan, constants=plan.constants[:0].copy())
-        self.loaded = LoadedPlan(self._plan, built, constants, weights)
-        is_final = not plan.joined or built.launches is plan.joined
-        self._runs_until_joining = 0 if is_final else RUNS_BEFORE_JOINING
+        self.loaded = LoadedPlan(self._plan, programs, constants, weights)
         self.contexts = Pool[ExecutionContext](_MOST_CONTEXTS)
         sizes = zip(weights, (each.packing.nbytes for each in plan.weights), strict=True)
         weight_bytes = sum(dict(sizes).values())  # A tied embedding is one weight in the store.
@@ -172,12 +145,6 @@ class OpenCLWorkload(Workload):
     def _run_in(self, slot: Slot[ExecutionContext], job: _Job) -> _Result:
         context = slot.resource or ExecutionContext(self._device, self.loaded)
         slot.resource = None  # A failure may leave work in its queue, and wrong counters.
-        if context.built is not self.loaded.built:
-            context.bind_launches()
-        if self._runs_until_joining > 0:
-            self._runs_until_joining -= 1
-            if not self._runs_until_joining:
-                _join_launches(self._device, self.loaded)
         result = job(context)
         slot.resource = context
         return result

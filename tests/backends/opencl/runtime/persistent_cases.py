@@ -1,25 +1,21 @@
 """Many kernels in one launch: results, the order between steps, and what follows a stall."""
 
 import gc
-import time
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count, pairwise
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.ir import Graph, Variable
-from nndriver.model.narrow import Encoding
 from nndriver.operators.attributes import Transpose
 from nndriver_opencl import backend
 from nndriver_opencl.kernels import frames
 from nndriver_opencl.planning import launches
-from nndriver_opencl.planning.schedule import schedule
-from nndriver_opencl.targets.hardware import Hardware
 from tests.backends.opencl.layers import KINDS, conv, depthwise
 from tests.backends.opencl.stateful_graphs import STEPS, assert_streams_agree, floats
-from tests.backends.opencl.transformers import Matrix, assert_decodes, decoder
+from tests.backends.opencl.transformers import assert_decodes, decoder
 from tests.support.models import (
     I32,
     NONE,
@@ -183,36 +179,3 @@ def test_layers_that_differ_only_in_their_scales_share_a_stage(persistent, refer
         x = b.op("ADD", conv(b, depthwise(b, x, 8), 8, 8), x, NONE, to=(QU8, scale, zero))
     assert assert_matches_reference(persistent, reference, b.model(x)) == 3
     assert plans[0].launches[0].source.count("case ") == 1
-
-
-def test_a_model_in_steady_use_gets_fewer_launches(
-    persistent, reference, opencl_backend, workloads, monkeypatch
-):
-    monkeypatch.setattr(launches, "_FEWEST_STAGES", 2)
-    monkeypatch.setattr("nndriver_opencl.runtime.workload.RUNS_BEFORE_JOINING", 2)
-    compiler = opencl_backend.opencl.compiler
-    if not compiler.workers.most:  # A simulator has no build processes.
-        monkeypatch.setattr(
-            compiler, "build_later", lambda x, done: done(compiler.programs([x])[x])
-        )
-    model = branching(KINDS["int8"])
-    prepared, judge = persistent.prepare(model), reference.prepare(model)
-    (loaded,), end = (each.loaded for each in workloads), time.monotonic() + 120
-    assert len(loaded.built.launches) == 2
-    for seed in count():
-        was_joined, inputs = len(loaded.built.launches) == 1, noise_for(prepared, seed)
-        assert_agree(prepared.execute(inputs), judge.execute(inputs))
-        if was_joined:
-            break
-        assert time.monotonic() < end
-    assert_matches_reference(persistent, reference, model)
-    assert len(workloads[1].loaded.built.launches) == 1
-
-
-def test_like_products_of_one_input_run_side_by_side():
-    n, x = NodeBuilder(0), floats(128, 384)
-    q, k, v = (Matrix(Encoding.INT8, 384, 384).times(n, x) for _ in range(3))
-    last = Matrix(Encoding.INT8, 384, 384).times(n, v)
-    gpu = Hardware(True, 132, 1024, 48 * 1024, True, True, resident_groups=132)
-    *three, fourth = schedule(Graph((x,), tuple(n.nodes), (q, k, v, last)), gpu).kernels
-    assert sum(each.groups for each in three) <= 132 < 3 * fourth.groups
