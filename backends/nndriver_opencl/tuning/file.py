@@ -60,7 +60,7 @@ class TuningFile:
             make_folder(self.path.parent)
             with locked(self.path.with_name(self.path.name + ".lock")):  # Others may be adding too.
                 products = [
-                    {"shape": asdict(shape), "tiling": asdict(won.tiling), "level": won.level.name}
+                    {"shape": _stored(shape), "tiling": asdict(won.tiling), "level": won.level.name}
                     for shape, won in {**self.read(), **winners}.items()
                 ]
                 document = {"version": VERSION, "device": self._device_name, "products": products}
@@ -69,6 +69,11 @@ class TuningFile:
         except OSError as error:
             message = f"cannot write the tuning file {self.path}: {error.strerror}"
             raise DriverError(ErrorStatus.GENERAL_FAILURE, message) from error
+
+
+def _stored(shape: Product) -> dict[str, object]:
+    """A product that runs alone is written as version 1 has it."""
+    return {name: x for name, x in asdict(shape).items() if (name, x) != ("siblings", 1)}
 
 
 def _parsed(entry: dict[str, dict[str, object]]) -> tuple[Product, Winner]:

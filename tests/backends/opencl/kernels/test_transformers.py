@@ -39,7 +39,9 @@ MATRICES = {
 }
 
 
-@pytest.mark.parametrize(("name", "rows"), [*zip(MATRICES, (1, 3, 6, 1, 2, 16, 1), strict=True)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [*zip(MATRICES, (1, 3, 6, 1, 2, 16, 1), strict=True), ("int4", 7)]
+)
 def test_every_kernel_reads_one_copy_of_the_weights(opencl_backend, name, rows):
     matrix = Matrix(*MATRICES[name])
     depth, bias = matrix.attributes.depth, vector(matrix.rows)
