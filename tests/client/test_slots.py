@@ -144,8 +144,12 @@ def test_more_threads_than_slots(near):
 
 
 def test_an_interrupted_run_leaves_no_answer_for_the_next(near, monkeypatch):
+    wait, caller = slots.Slot._wait, threading.current_thread()
+
     def interrupted(self):
-        raise KeyboardInterrupt
+        if threading.current_thread() is caller:  # The cleanup thread waits on slots too.
+            raise KeyboardInterrupt
+        wait(self)
 
     prepared = warm(near.prepare(negation()))
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
