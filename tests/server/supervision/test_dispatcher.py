@@ -66,6 +66,12 @@ def kill(worker):
     assert eventually(lambda: has_ended(worker))
 
 
+def suspend(worker):
+    """Until the signal has taken effect, it could still accept a connection and then hold it."""
+    worker.suspend()
+    assert eventually(lambda: worker.status() == psutil.STATUS_STOPPED)
+
+
 @contextmanager
 def device_gone(service):
     """No new worker can start meanwhile."""
@@ -163,7 +169,7 @@ def test_living_workers_take_new_connections(start, where):
 def test_a_hung_worker_is_passed_over(start):
     service = start("--workers", 2)
     for worker in service.workers():
-        worker.suspend()
+        suspend(worker)
         assert all(ask_anew(service) for _ in range(3))
         worker.resume()
     assert service.restarts() == 0
