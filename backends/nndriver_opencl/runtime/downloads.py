@@ -20,7 +20,7 @@ from nndriver_opencl.runtime.memory import pinned_bytes, span_of, views_of
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.zero_copy import MOST_COPIED_BYTES, ZeroCopy
 
-LEAST_LENT_BYTES, _MOST_LENT_BYTES = 2**15, 2**26
+_LEAST_LENT_BYTES, _MOST_LENT_BYTES = 2**15, 2**26
 _MOST_LENT = 2
 """A loop holds its last result until it has the next. Who keeps more of them gets copies."""
 
@@ -55,20 +55,23 @@ class Downloader:
             self._own = _Mirror(arena_memory, views_of(slots, arena_memory, 0), queue.finish)
         self._lendable: list[_Mirror] = []
         is_each_apart = len({slot.offset for slot in slots}) == len(slots)
-        self._lends = is_each_apart and LEAST_LENT_BYTES <= self._size <= _MOST_LENT_BYTES
+        self._lends = is_each_apart and _LEAST_LENT_BYTES <= self._size <= _MOST_LENT_BYTES
         self._filled, self._has_run = self._own, False
-        self.views = self._own.views
+
+    @property
+    def views(self) -> list[Array]:
         """Of the last run's outputs."""
+        return self._filled.views
 
     def receive(self, targets: Sequence[OpenCLTensor | None] = ()) -> None:
         """Waits for the queue, and fills the view of each tensor that has no target."""
         if not targets:
             # The first run is a warm-up, for which no more memory is worth taking.
             self._filled = self._free_mirror() if self._lends and self._has_run else self._own
-            self.views, self._has_run = self._filled.views, True
+            self._has_run = True
             self._filled.fill()
             return
-        self._filled, self.views = self._own, self._own.views
+        self._filled = self._own
         if self._zero_copy:
             self._own.fill()
             return
@@ -93,7 +96,7 @@ class Downloader:
         """Those outputs of the last run, as arrays that the caller may keep and change."""
         mirror = self._filled
         if mirror is self._own:
-            return [copy_of(self.views[each]) for each in numbers]
+            return [copy_of(mirror.views[each]) for each in numbers]
         mirror.holder = weakref.ref(memory := lease(mirror.pages))
         return views_of(map(self._slots.__getitem__, numbers), memory, self._start)
 

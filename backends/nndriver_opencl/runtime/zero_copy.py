@@ -15,6 +15,7 @@ from nndriver.model.types import Array
 from nndriver_opencl.building.compiler import Compiler
 from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime.enqueue import launcher
+from nndriver_opencl.runtime.lending import whole_pages
 from nndriver_opencl.runtime.memory import mapped_bytes
 
 MOST_COPIED_BYTES = 2**19
@@ -23,7 +24,7 @@ _MOST_BUS_BYTES = 2**15
 
 _EXTENSION = "cl_nv_create_buffer"
 _ON_HOST_AND_PINNED = 0b11  # CL_MEM_LOCATION_HOST_NV | CL_MEM_PINNED_NV
-_VECTOR_BYTES, _GROUP_SIZE, _PAGE_BYTES = 16, 256, 4096
+_VECTOR_BYTES, _GROUP_SIZE = 16, 256
 _SOURCE = """
 __kernel void to_host(
     const __global uint4* source, __global uint4* target, ulong start, ulong first, ulong count)
@@ -52,7 +53,7 @@ class ZeroCopy:
 
     def allocate(self, queue: cl.CommandQueue, size: int) -> HostBuffer | None:
         """Zeros. None if the driver has no more such memory."""
-        flags, whole = cl.mem_flags.READ_WRITE, max(-(-size // _PAGE_BYTES), 1) * _PAGE_BYTES
+        flags, whole = cl.mem_flags.READ_WRITE, whole_pages(max(size, 1))
         created = self._create(queue.context.int_ptr, flags, _ON_HOST_AND_PINNED, whole, None, None)
         if not created:
             return None
