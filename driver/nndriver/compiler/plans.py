@@ -16,6 +16,7 @@ from nndriver.compiler.partition import Part
 from nndriver.compiler.support import first_refusal, offered_to
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, OverMemoryLimit, as_driver_error
 from nndriver.forking import new_lock
+from nndriver.garbage import rare_collections
 from nndriver.graph.footprint import constant_bytes, total_bytes
 from nndriver.graph.ir import Graph, Tensor, Variable
 from nndriver.graph.lowering import Lowering
@@ -144,6 +145,7 @@ class PlanCache:
         self._plans = {}
         return self._compile(shapes, parameters)
 
+    @rare_collections()
     def _compile(self, shapes: Mapping[int, Shape | None], parameters: Values) -> Plan:
         operations = self._valid.subgraph.operations
         facts = self._constants.about(

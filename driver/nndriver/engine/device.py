@@ -19,6 +19,7 @@ from nndriver.engine.scheduler import Scheduler
 from nndriver.engine.step_batches import StepBatches
 from nndriver.errors import DriverError, ErrorStatus, only_driver_errors, require
 from nndriver.formats.model import Model
+from nndriver.garbage import rare_collections
 from nndriver.graph.rewiring import rewired
 from nndriver.graph.validation import validate
 from nndriver.interface import (
@@ -74,6 +75,7 @@ class LocalDevice(Device):
     def get_capabilities(self) -> Capabilities:
         return describe_driver(self._open_backends(), self._fp16_enabled)
 
+    @rare_collections()
     def explain_support(self, model: Model, client: Hashable = None) -> list[OperationSupport]:
         with only_driver_errors(), _charging(model, client):
             choice = self._choose(model, half=False)
@@ -86,6 +88,7 @@ class LocalDevice(Device):
                 ]
             return answers
 
+    @rare_collections()
     def prepare(
         self,
         model: Model,
@@ -104,6 +107,7 @@ class LocalDevice(Device):
         self._prepared.add(prepared)
         return prepared
 
+    @rare_collections()
     def compile(self, model: Model, half: bool = False, client: Hashable = None) -> Executable:
         """`client` is charged for its memory."""
         with only_driver_errors(), _charging(model, client):
@@ -135,6 +139,7 @@ class LocalDevice(Device):
         return self._backends
 
 
+@rare_collections()
 def open_device(
     compute: str | Sequence[str] | None = None,
     *,

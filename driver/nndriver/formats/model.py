@@ -11,6 +11,7 @@ from nndriver.errors import invalid, located, require
 from nndriver.formats import operation_list
 from nndriver.formats.files import read_model_file
 from nndriver.formats.tflite.reader import Tables, TfliteFile, has_identifier, reporting_damage
+from nndriver.garbage import rare_collections
 from nndriver.model.content import Content, charge_once, content_of
 from nndriver.model.subgraph import Subgraph, Variables
 from nndriver.model.types import Shape
@@ -68,6 +69,7 @@ class Model:
     """What `wiring` was applied to."""
 
     @classmethod
+    @rare_collections()
     def load(cls, path: str | os.PathLike[str], *, signature: str | None = None) -> Self:
         """Reads a .tflite file or a JSON operation list, whatever the file is called."""
         with located(os.fspath(path)):
@@ -84,12 +86,14 @@ class Model:
             return cls.from_dict(document)
 
     @classmethod
+    @rare_collections()
     def from_dict(cls, document: Mapping[str, Any]) -> Self:
         """Reads the JSON form of an operation list. Unknown keys are ignored."""
         message = operation_list.parse_json_form(document)
         return cls.from_operation_list(operation_list.without_sample_data(message))
 
     @classmethod
+    @rare_collections()
     def from_tflite(
         cls,
         content: Content | bytearray | memoryview,
@@ -129,6 +133,7 @@ class Model:
         )
 
     @classmethod
+    @rare_collections()
     def from_operation_list(cls, message: model_pb2.OperationList) -> Self:
         main, *referenced = operation_list.read_subgraphs(message, charge := Charge())
         return cls(

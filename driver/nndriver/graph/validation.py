@@ -12,6 +12,7 @@ import numpy as np
 from nndriver.errors import DriverError, located, require
 from nndriver.formats.model import Model
 from nndriver.formats.tflite.builder import ImportedSubgraph
+from nndriver.garbage import rare_collections
 from nndriver.model.operation_types import HAL_OPERATION_CODES
 from nndriver.model.structure import check_structure
 from nndriver.model.subgraph import Operand, Operation, Subgraph
@@ -187,6 +188,7 @@ def _variable_operands(model: Model) -> VariableOperands:
     return tuple((old.get(name), new.get(name)) for name in old | new)
 
 
+@rare_collections()
 def validate_subgraphs(
     main: Subgraph, referenced: Sequence[Subgraph], extended: bool, variables: VariableOperands = ()
 ) -> ValidSubgraph:
