@@ -3,11 +3,13 @@
 import logging
 import math
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyopencl as cl
 
 from nndriver.backend.contract import (
     Backend,
@@ -28,8 +30,9 @@ from nndriver_opencl.planning.plan import Plan, plan_of
 from nndriver_opencl.planning.schedule import schedule
 from nndriver_opencl.runtime.adapters import adapted
 from nndriver_opencl.runtime.device import driver_errors
-from nndriver_opencl.runtime.discovery import count_peers, find_device
+from nndriver_opencl.runtime.discovery import candidates, count_peers, find_device
 from nndriver_opencl.runtime.memory import pinned_bytes
+from nndriver_opencl.runtime.preloading import preload
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.workload import GroupTooLarge, OpenCLWorkload
 from nndriver_opencl.targets.hardware import Hardware
@@ -43,8 +46,8 @@ _SOURCE_PER_LAYER = 6000
 _log = logging.getLogger(__name__)
 
 
-def _level_from_environment() -> TuningLevel | None:
-    name = os.environ.get("NNDRIVER_TUNE", "").upper()
+def _level_from(environment: Mapping[str, str]) -> TuningLevel | None:
+    name = environment.get("NNDRIVER_TUNE", "").upper()
     known = ("", *TuningLevel.__members__)
     require(name in known, f"NNDRIVER_TUNE must be rapid, normal or exhaustive, not {name!r}")
     return TuningLevel[name] if name else None
@@ -57,16 +60,27 @@ class OpenCLBackend(Backend):
     exact_integers = True
     uncharged_weight_copies = 0
 
-    def __init__(self) -> None:
-        cache = Cache.from_environment()
-        self.opencl = find_device(cache)
+    def __init__(
+        self, environment: Mapping[str, str] = os.environ, preloaded: cl.Context | None = None
+    ) -> None:
+        cache = Cache.from_environment(environment)
+        self.opencl = find_device(cache, environment, preloaded)
         self._plans = PlanCache(cache)
         self._tuning_file = TuningFile(self.opencl.name)
-        self._tunes_at = _level_from_environment()
+        self._tunes_at = _level_from(environment)
         self.device = self.opencl.name
         self.device_type = self.opencl.type
         self.automatic = self.device_type is not DeviceType.CPU
-        self.peers = count_peers(self.opencl)
+        self.peers = count_peers(self.opencl, environment)
+
+    @classmethod
+    def begin_opening(cls) -> Callable[[], Backend]:
+        """Returns what gives the backend. The drivers load in the background until then."""
+        if cls.__init__ is not OpenCLBackend.__init__:  # A subclass's may take no arguments.
+            return cls
+        environment = dict(os.environ)  # The program may change it, to open a second device.
+        context = preload(partial(candidates, environment))
+        return lambda: cls(environment, context.result())
 
     def refusal(self, node: Node) -> str | None:
         if reason := missing_kernel(node):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -35,8 +36,8 @@ class Cache:
         self._most_bytes = most_bytes
 
     @classmethod
-    def from_environment(cls) -> "Cache":
-        folder = os.environ.get("NNDRIVER_CACHE_DIR", platformdirs.user_cache_dir("nndriver"))
+    def from_environment(cls, environment: Mapping[str, str]) -> "Cache":
+        folder = environment.get("NNDRIVER_CACHE_DIR", platformdirs.user_cache_dir("nndriver"))
         return cls(Path(folder) / "opencl" if folder else None)
 
     def get(self, key: bytes) -> memoryview | None:

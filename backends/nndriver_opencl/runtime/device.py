@@ -48,11 +48,11 @@ def driver_errors() -> Iterator[None]:
 class OpenCLDevice:
     """A context on one device, with its compiler and its weight store."""
 
-    def __init__(self, device: cl.Device, cache: Cache) -> None:
+    def __init__(self, device: cl.Device, cache: Cache, context: cl.Context | None = None) -> None:
         forking.keep_in_children(self)
         self.name = device.name.strip()
         self.type = type_of(device)
-        self.context = cl.Context([device])
+        self.context = context or cl.Context([device])
         self.queue = cl.CommandQueue(self.context)
         """For short jobs outside any run."""
         self.compiler = Compiler(self.context, cache)

@@ -1,6 +1,7 @@
 """Chooses among the machine's OpenCL devices, and says what to do if there is none."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 import platformdirs
@@ -91,22 +92,31 @@ def _advice() -> str:
     return _HOW_TO_INSTALL
 
 
-def count_peers(found: OpenCLDevice) -> int:
+def count_peers(found: OpenCLDevice, environment: Mapping[str, str]) -> int:
     """1 where the user has chosen a device, or the best one does not work."""
     devices = _ranked_devices()
-    if os.environ.get(DEVICE_VARIABLE) or found.context.devices != devices[:1]:
+    if environment.get(DEVICE_VARIABLE) or found.context.devices != devices[:1]:
         return 1
     return len(_like(devices[0], devices))
 
 
-def find_device(cache: Cache = NO_CACHE) -> OpenCLDevice:
-    """The best device that passes the probes, unless the user has chosen one."""
-    faults, devices = [], _ranked_devices()
-    if devices and (choice := os.environ.get(DEVICE_VARIABLE)):
-        devices = [_chosen(choice, devices)]
-    for device in devices:
+def candidates(environment: Mapping[str, str]) -> list[cl.Device]:
+    """All devices from the best on, unless the user has chosen one."""
+    devices, choice = _ranked_devices(), environment.get(DEVICE_VARIABLE)
+    return [_chosen(choice, devices)] if devices and choice else devices
+
+
+def find_device(
+    cache: Cache = NO_CACHE,
+    environment: Mapping[str, str] = os.environ,
+    preloaded: cl.Context | None = None,
+) -> OpenCLDevice:
+    """The first candidate that passes the probes."""
+    faults = []
+    for device in candidates(environment):
         try:
-            return OpenCLDevice(device, cache)
+            context = preloaded if preloaded and preloaded.devices == [device] else None
+            return OpenCLDevice(device, cache, context)
         except (cl.Error, DriverError) as error:
             faults.append(f"{device.name.strip()}: {error}")
     problem = f"works ({'; '.join(faults)})" if faults else "was found"

@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 import pyopencl as cl
 import pytest
 
-from nndriver_opencl.runtime import discovery, probes
+import nndriver
+from nndriver_opencl import OpenCLBackend
+from nndriver_opencl.runtime import discovery, preloading, probes
 from tests.support.models import refused
 
 
@@ -43,7 +45,7 @@ def choose(monkeypatch):
     Device(nvidia, "second card", 24, 12)
     Device(nvidia, "first card", 28, 8)
     monkeypatch.setattr(discovery, "_platforms", lambda: platforms)
-    monkeypatch.setattr(discovery, "OpenCLDevice", lambda device, _: device.name)
+    monkeypatch.setattr(discovery, "OpenCLDevice", lambda device, *_: device.name)
 
     def choose(choice):
         monkeypatch.setenv("NNDRIVER_DEVICE", choice)
@@ -106,3 +108,31 @@ def test_an_unwritable_home_folder_gets_the_right_advice(opencl_backend, tmp_pat
     shown = subprocess.run(command, env=names, capture_output=True, text=True, check=True)
     assert "XDG_CACHE_HOME" in shown.stdout + shown.stderr
     assert "install pocl" not in shown.stdout + shown.stderr
+
+
+def test_the_context_that_was_made_in_the_background_is_the_one_used(opencl_backend, monkeypatch):
+    made, make = [], preloading._first_context
+    monkeypatch.setattr(preloading, "_first_context", lambda x: made.append(make(x)) or made[0])
+    assert OpenCLBackend.begin_opening()().opencl.context is made[0] is not None
+
+
+def test_the_environment_at_the_start_of_opening_counts(opencl_backend, monkeypatch, tmp_path):
+    monkeypatch.setenv("NNDRIVER_CACHE_DIR", str(tmp_path))
+    finish = OpenCLBackend.begin_opening()
+    monkeypatch.setenv("NNDRIVER_CACHE_DIR", "")
+    monkeypatch.setenv("NNDRIVER_DEVICE", "no such device")
+    assert finish().device == opencl_backend.device
+    assert any(tmp_path.rglob("*.entry"))
+    with refused("no such device", "DEVICE_UNAVAILABLE"):
+        nndriver.open("opencl")
+
+
+def test_a_child_that_is_forked_while_the_device_opens_runs_on_the_cpu(opencl_backend):
+    program = """
+import os, sys, nndriver
+device = nndriver.open()
+if not (child := os.fork()):
+    sys.exit([each.name for each in device.get_capabilities().backends] != ["litert", "reference"])
+sys.exit(os.waitpid(child, 0)[1] != 0)
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
