@@ -10,6 +10,7 @@ from nndriver import budget
 from nndriver.backend import weights
 from nndriver.backend.weights import Verbatim, WeightStore, content_digest
 from nndriver.model.content import LEAST_SEALED_BYTES, content_of
+from nndriver.model.subgraph import bytes_of
 from tests.support.models import noise
 
 
@@ -71,10 +72,20 @@ def test_views_of_one_array_have_their_own_digests(monkeypatch):
         assert content_digest(view) == hashlib.sha256(view.tobytes()).digest()
 
 
+def test_digests_that_threads_work_out_stay_in_order(monkeypatch):
+    monkeypatch.setattr(weights, "_HASHED_BYTES_PER_THREAD", 1)
+    arrays = [np.arange(size) for size in (10, 2**14, 2**16, 3, 2**15)]
+    arrays.append(arrays[1][:])
+    assert weights.content_digests(arrays) == [hashlib.sha256(each).digest() for each in arrays]
+
+
 def test_a_models_constant_is_hashed_once_and_forgotten_with_it(monkeypatch):
     content, known = content_of(bytearray(LEAST_SEALED_BYTES)), len(weights._digests)
     first = content_digest(np.frombuffer(content, np.float32, 100))
     monkeypatch.delattr(weights, "hashlib")
     assert content_digest(np.frombuffer(memoryview(content)[:400], np.float32)) == first
+    operand = bytes_of(np.frombuffer(content, np.float32, 100))  # As a narrow layer's weights are.
+    assert content_digest(np.frombuffer(operand, np.float32)) == first
+    del operand
     del content
     assert len(weights._digests) <= known

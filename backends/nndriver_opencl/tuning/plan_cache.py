@@ -67,11 +67,13 @@ def _code_digest() -> bytes:
 
 def _description(graph: Graph, hardware: Hardware) -> bytes:
     """With digests in place of arrays. It is pickled only to be hashed, and is never loaded."""
+    arrays: list[Array] = []
+
+    def set_aside(array: Array) -> tuple[Any, ...]:
+        arrays.append(array)
+        return str, (f"{array.dtype.str} {array.shape}",)
+
     pickler = pickle.Pickler(file := io.BytesIO())
-    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: _as_digest}
+    pickler.dispatch_table = {**copyreg.dispatch_table, np.ndarray: set_aside}
     pickler.dump((graph, hardware))
-    return file.getvalue()
-
-
-def _as_digest(array: Array) -> tuple[Any, ...]:
-    return str, (f"{array.dtype.str} {array.shape} {weights.content_digest(array).hex()}",)
+    return b"".join([file.getvalue(), *weights.content_digests(arrays)])

@@ -4,22 +4,25 @@ A backend gives the store its way to allocate and write device memory, and its p
 """
 
 import hashlib
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
 from nndriver.budget import Charge, check_room
-from nndriver.model.content import SealedBytes
+from nndriver.model.content import SealedBytes, memory_behind
 from nndriver.model.types import Array
 
 PIECE_BYTES = 2**22
 """Weights are packed and uploaded in pieces of about this size, so the host never holds a model."""
 _BLOCK_BYTES = 2**23
 """Smaller weights share allocations of at most this size, since drivers are slow to make them."""
+_LEAST_THREADED_BYTES, _HASHED_BYTES_PER_THREAD, _MOST_HASHING_THREADS = 2**16, 2**22, 8
 _SUBJECT = "the weights"
 
 _Buffer = TypeVar("_Buffer")
@@ -79,7 +82,8 @@ class WeightStore(Generic[_Buffer]):
 
     def load(self, weights: Sequence[tuple[Array, Packing]]) -> list[StoredWeight[_Buffer]]:
         """Finds each weight, and packs and uploads only those that the store lacks."""
-        keys = [(content_digest(data), data.dtype.str, packing) for data, packing in weights]
+        digests = zip(content_digests([data for data, _ in weights]), weights, strict=True)
+        keys = [(digest, data.dtype.str, packing) for digest, (data, packing) in digests]
         wanted: dict[Hashable, tuple[Array, Packing]] = dict(zip(keys, weights, strict=True))
         found = self._find(list(wanted))
         missing = {key: self._size(each[1]) for key, each in wanted.items() if key not in found}
@@ -147,12 +151,7 @@ _digests: dict[int, dict[Hashable, bytes]] = {}
 
 def content_digest(constant: Array) -> bytes:
     """The SHA-256 of its elements. Constants never change, so each is read only once."""
-    owner = _owner(constant)
-    known = _digests.get(id(owner))
-    if known is None:
-        weakref.finalize(owner, _digests.pop, id(owner), None).atexit = False
-        known = _digests[id(owner)] = {}
-    view = constant.ctypes.data, constant.shape, constant.strides, constant.itemsize
+    known, view = _place_of_digest(constant)
     if view not in known:
         total = hashlib.sha256()
         for piece in contiguous_pieces(constant):
@@ -161,9 +160,35 @@ def content_digest(constant: Array) -> bytes:
     return known[view]
 
 
+def content_digests(constants: Sequence[Array]) -> list[bytes]:
+    """Each one's `content_digest`. The large ones are read on several cores."""
+    unknown = {}
+    for each in constants:
+        if each.nbytes >= _LEAST_THREADED_BYTES:
+            known, view = _place_of_digest(each)
+            if view not in known:
+                unknown[view] = each
+    large = sorted(unknown.values(), key=lambda each: -each.nbytes)
+    worth = sum(each.nbytes for each in large) // _HASHED_BYTES_PER_THREAD
+    if (threads := min(worth, len(os.sched_getaffinity(0)), _MOST_HASHING_THREADS)) > 1:
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(content_digest, large))
+    return [*map(content_digest, constants)]
+
+
+def _place_of_digest(constant: Array) -> tuple[dict[Hashable, bytes], Hashable]:
+    owner = _owner(constant)
+    known = _digests.get(id(owner))
+    if known is None:
+        weakref.finalize(owner, _digests.pop, id(owner), None).atexit = False
+        known = _digests[id(owner)] = {}
+    return known, (constant.ctypes.data, constant.shape, constant.strides, constant.itemsize)
+
+
 def _owner(array: Array) -> object:
     """What keeps the array's memory alive and unchanged: a model's mapping, or another array."""
+    if isinstance(content := memory_behind(array), SealedBytes):
+        return content
     while isinstance(array.base, np.ndarray):
         array = array.base
-    base = array.base.obj if isinstance(array.base, memoryview) else array.base
-    return base if isinstance(base, SealedBytes) else array
+    return array

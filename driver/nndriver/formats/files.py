@@ -42,8 +42,10 @@ def read_model_file(path: str | os.PathLike[str]) -> Content:
 
 def _unless_equal(chunks: Iterator[bytes], known: SealedBytes) -> Iterator[bytes] | None:
     """None if the chunks are the known content. Otherwise all of them again, from the start."""
-    for count, (chunk, other) in enumerate(zip_longest(chunks, chunks_of(known), fillvalue=b"")):
-        if chunk != other:
+    starts, view = range(0, len(known), CHUNK_BYTES), memoryview(known)
+    others = (view[start : start + CHUNK_BYTES] for start in starts)
+    for count, (chunk, other) in enumerate(zip_longest(chunks, others, fillvalue=b"")):
+        if len(chunk) != len(other) or not chunk.startswith(other):  # `==` goes byte by byte.
             return chain(islice(chunks_of(known), count), [chunk], chunks)
     return None
 

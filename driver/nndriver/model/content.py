@@ -79,11 +79,17 @@ def content_of(given: Content | bytearray | memoryview) -> Content:
     return bytes(given) if size < LEAST_SEALED_BYTES else join_content([memoryview(given)], size)
 
 
-def content_behind(array: Array) -> Content:
-    """The content that the array is a view of, if it spans all of it. Otherwise a copy."""
+def memory_behind(array: Array) -> object:
+    """What the array is a view of, through any number of views. None if that is an array."""
     owner: object = array
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner
+
+
+def content_behind(array: Array) -> Content:
+    """The content that the array is a view of, if it spans all of it. Otherwise a copy."""
+    owner = memory_behind(array)
     if isinstance(owner, Content) and len(owner) == array.nbytes and array.flags.c_contiguous:
         return owner
     return array.tobytes()
