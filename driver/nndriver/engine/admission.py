@@ -35,11 +35,11 @@ def admit(request: Request, queue: RequestQueue) -> None:
         check_output_sizes(executable.output_operands, request.output_sizes)
     if client is None:  # A program's own requests are its own affair.
         return
-    if not request.is_usual or model.usual_bytes > limits.active.request_bytes:
+    active = limits.active
+    if not request.is_usual or model.usual_bytes > active.request_bytes:
         size = sum(each.nbytes for each in inputs if isinstance(each, np.ndarray))
         limits.check("request_bytes", size, "the inputs")
-    if queue.clients:
-        waiting = queue.length_of(client) + request.rows
+    if queue.clients and (waiting := queue.length_of(client) + request.rows) > active.queue_length:
         limits.check("queue_length", waiting, "this client's waiting calls", transient=True)
     if request.message_bytes:
         account = budget.Account(client=client)

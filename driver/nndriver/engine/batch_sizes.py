@@ -56,6 +56,12 @@ def run_rows(
             monitor.end(context, error)
 
 
+def by_row(outputs: Sequence[Array], size: int) -> list[list[Array]]:
+    """The outputs of each row of a batch, as views."""
+    rows = [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
+    return [*map(list, zip(*rows, strict=True))] or [[] for _ in range(size)]
+
+
 class BatchSizes:
     def __init__(self, single: Executable, sizes: list[int], monitor: Monitor | None) -> None:
         self.executables = {1: single}

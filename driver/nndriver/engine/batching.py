@@ -38,6 +38,8 @@ def run_as_batch(requests: list[Request], batches: BatchSizes, waiting: Waiting)
         has_run = run_batch(requests, batches.executables[size], size)
     finally:
         batches.running.release()
+    with batches.filling:  # Lets the next batch start, or the device would idle during the answers.
+        pass
     return requests if has_run else _run_again_alone(requests, waiting)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from nndriver.compiler.executable import Executable
-from nndriver.engine.batch_sizes import run_rows
+from nndriver.engine.batch_sizes import by_row, run_rows
 from nndriver.engine.model import QUICK_RUN_NS
 from nndriver.engine.outputs import check_room
 from nndriver.engine.request import Request
@@ -62,9 +62,9 @@ def run_batch(requests: list[Request], executable: Executable, size: int) -> boo
     rows = [each.inputs for each in requests] + [requests[-1].inputs] * (size - len(requests))
     if (outputs := run_rows(executable, rows, requests[0].model.monitor)) is None:
         return False
-    by_row = [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
-    for row, request in enumerate(requests):  # Further rows are padding, and go to nobody.
-        request.outputs = [each[row] for each in by_row]
+    # Further rows are padding, and go to nobody.
+    for request, its_outputs in zip(requests, by_row(outputs, size), strict=False):
+        request.outputs = its_outputs
     requests[0].batch_size, requests[0].end_ns = len(requests), time.perf_counter_ns()
     return True
 

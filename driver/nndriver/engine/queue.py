@@ -1,8 +1,9 @@
 """The requests that wait for one device, and the order in which they go."""
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from itertools import islice
+from operator import attrgetter
 
 from nndriver.engine.request import Request
 
@@ -10,9 +11,12 @@ _Groups = dict[Hashable, deque[Request]]
 """One client's requests, oldest first, under what they have in common."""
 
 
-def _group_of(request: Request) -> Hashable:
-    """If the first of a group cannot start, none can. So a search skips whole groups."""
-    return request.model, request.priority, request.is_batchable, request.sequence
+_group_of = attrgetter("model", "priority", "is_batchable", "sequence")
+"""If the first of a group cannot start, none can. So a search skips whole groups."""
+
+
+def are_alike(requests: Iterable[Request]) -> bool:
+    return len({*map(_group_of, requests)}) == 1
 
 
 def _urgency(request: Request) -> tuple[int, int]:
@@ -34,7 +38,8 @@ class RequestQueue:
         return [request for group in groups for request in group]
 
     def length_of(self, client: Hashable) -> int:
-        return sum(map(len, self.clients.get(client, {}).values()))
+        groups = self.clients.get(client)
+        return sum(map(len, groups.values())) if groups else 0
 
     def count_like(self, request: Request) -> int:
         """How many could share a batch with this one."""
@@ -64,9 +69,9 @@ class RequestQueue:
     def remove(self, request: Request) -> bool:
         """False if it was not waiting."""
         groups, key = self.clients.get(request.client, {}), _group_of(request)
-        group = groups.get(key, deque())
-        if was_waiting := request in group:
-            group.remove(request)
+        group = groups.get(key)
+        if was_waiting := group is not None and request in group:
+            groups[key].remove(request)
         if not group:
             groups.pop(key, None)
         if not groups:

@@ -17,7 +17,7 @@ from nndriver.backend.context import cancelled
 from nndriver.engine.admission import admit
 from nndriver.engine.batching import gather_steps, run_as_batch
 from nndriver.engine.execution import run_alone, run_steps
-from nndriver.engine.queue import RequestQueue
+from nndriver.engine.queue import RequestQueue, are_alike
 from nndriver.engine.request import Request
 from nndriver.engine.rows import join_when_done
 from nndriver.engine.step_batches import LEAST_STREAMS, StepBatches
@@ -156,18 +156,21 @@ class Scheduler:
     # A batch that is being gathered sees the queue through the next three methods.
 
     def take_rows(self, like: Request, most: int) -> Sequence[Request]:
-        self._enqueue_arrivals()
+        arrivals = self._arrivals()
         with self._lock:
-            if not self._queue.clients:
-                return ()
+            if self._skip_queue([like, *arrivals], most + 1):
+                return arrivals
+            for request in arrivals:
+                self._enqueue(request)
             taken = self._queue.take(like, most)
             self._wake_worker()
         return taken
 
     def take_steps(self, like: Request) -> Sequence[Request]:
-        self._enqueue_arrivals()
-        taken = []
+        arrivals, taken = self._arrivals(), []
         with self._lock:
+            for request in arrivals:
+                self._enqueue(request)
             for request in self._queue.steps_of(like.model):
                 if request.sequence not in self._sequences and request.is_batchable_step:
                     self._queue.remove(request)
@@ -181,12 +184,9 @@ class Scheduler:
             self._queue.put_back(requests)
             self._wake_worker()
 
-    def _enqueue_arrivals(self) -> None:
+    def _arrivals(self) -> list[Request]:
         """The caller wakes a worker for those that it leaves."""
-        if self.source and (arrivals := [*filter(self._admit, self.source.poll())]):
-            with self._lock:
-                for request in arrivals:
-                    self._enqueue(request)
+        return [*filter(self._admit, self.source.poll())] if self.source else []
 
     def _admit(self, request: Request) -> bool:
         """False if it is not to be queued: it was refused, or its rows were queued instead."""
@@ -217,7 +217,13 @@ class Scheduler:
         except Exception:  # Or the rest of its batch would get no answer, and keep its turn.
             _log.exception("a request's callback failed")
 
-    # The caller holds the lock in the next four methods.
+    # The caller holds the lock in the next five methods.
+
+    def _skip_queue(self, requests: list[Request], most: int) -> bool:
+        """Whether the queue would only give them all back at once."""
+        if self._queue.clients or len(requests) > most:
+            return False
+        return len(requests) == 1 or are_alike(requests)
 
     def _enqueue(self, request: Request) -> None:
         self._queue.add(request)
@@ -300,8 +306,8 @@ class Scheduler:
         """False if nothing came."""
         source = self.source
         self._searching.add(worker)
-        while not (requests := self._take(worker, source.poll() if source else ())):
-            if not source or not source.wait(self._running, self._news):
+        while not (requests := self._take(worker)):
+            if not source or self._is_needless() or not source.wait(self._running, self._news):
                 return False
         first = requests[0]
         batches = first.model.batches
@@ -318,23 +324,29 @@ class Scheduler:
         self._end(first, False)  # This thread looks at the queue next.
         return True
 
-    def _take(self, worker: _Worker, arrivals: Sequence[Request]) -> list[Request]:
+    def _is_needless(self) -> bool:
+        """A batch's thread polls for itself, and another would only take the GIL from it."""
+        return bool(self._queue.clients) and any(x.model.is_batched for x in [*self._running])
+
+    def _take(self, worker: _Worker) -> list[Request]:
         """The most urgent request that can start, with those that can be rows of its batch."""
-        queue, arrivals = self._queue, [*filter(self._admit, arrivals)]
+        queue, requests = self._queue, self._arrivals()
         with self._lock:
             self._news.clear()
-            if len(arrivals) == 1 and not queue.clients and self._try_start(arrivals[0]):
-                requests = arrivals
-            else:
-                for request in arrivals:
+            if not (
+                requests
+                and self._skip_queue(requests, _most_rows(requests[0]))
+                and self._try_start(requests[0])
+            ):
+                for request in requests:
                     self._enqueue(request)
                 if not queue.clients or not (first := queue.peek(self._can_start)):
                     return []
-                batches = first.model.batches if first.is_batchable else None
-                if batches and batches.untried:
-                    batches.note_demand(queue.count_like(first) + batches.last_size)
-                requests = queue.take(first, batches.largest if batches else 1)
+                requests = queue.take(first, _most_rows(first))
                 self._try_start(requests[0])
+            first = requests[0]
+            if first.is_batchable and (batches := first.model.batches) and batches.untried:
+                batches.note_demand(len(requests) + queue.count_like(first) + batches.last_size)
             self._searching.discard(worker)
             if queue.clients:
                 self._wake_worker()
@@ -386,6 +398,11 @@ class Scheduler:
             if request is not first:
                 self._end(request, False)
         return []
+
+
+def _most_rows(request: Request) -> int:
+    batches = request.model.batches
+    return batches.largest if batches and request.is_batchable else 1
 
 
 def _is_quick_on_gpu(request: Request) -> bool:

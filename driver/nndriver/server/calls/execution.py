@@ -20,6 +20,8 @@ from nndriver.transport import wire
 from nndriver.transport.memory import Pool, aligned
 from nndriver.v1 import driver_pb2 as pb
 
+_MOST_BYTES_WITH_GIL = 2**15
+
 
 @dataclass(frozen=True)
 class ClientModel:
@@ -70,6 +72,14 @@ class Execution(ABC):
             response.placement.extend(executable.placement)
             response.warnings.extend(executable.warnings)
         return response
+
+
+def _copy(source: Array, target: Array) -> None:
+    """NumPy gives up the GIL for a copy, whose handover costs more than a small one takes."""
+    if 0 < target.nbytes <= _MOST_BYTES_WITH_GIL:
+        target.data.cast("B")[:] = source.tobytes()
+    else:
+        target[...] = source
 
 
 def timeout_of(message: pb.ExecuteRequest | pb.PrepareRequest) -> float | None:
@@ -129,7 +139,7 @@ class TensorExecution(Execution):
         outputs = request.result()
         if self._repeatable is not None and self._shapes == [each.shape for each in outputs]:
             for position, view in enumerate(self._views):
-                view[...] = outputs[position]
+                _copy(outputs[position], view)
             return self._repeatable
         return self._annotated(self._deliver(outputs), request)
 
