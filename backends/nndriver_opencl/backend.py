@@ -85,11 +85,11 @@ class OpenCLBackend(Backend):
     def refusal(self, node: Node) -> str | None:
         if reason := missing_kernel(node):
             return f"{reason}; add reference to compute to run it"
-        if any(tensor.size > _MAX_ELEMENTS for tensor in node.inputs + node.outputs):
-            return f"a tensor has more than {_MAX_ELEMENTS} elements"
-        most = self.opencl.hardware.buffer_bytes
-        if any(tensor.nbytes > most for tensor in node.inputs + node.outputs):
-            return f"a tensor is over {most} bytes, the largest buffer that the device allows"
+        for tensor in node.inputs + node.outputs:
+            if (size := tensor.size) > _MAX_ELEMENTS:
+                return f"a tensor has more than {_MAX_ELEMENTS} elements"
+            if size * tensor.dtype.itemsize > (most := self.opencl.hardware.buffer_bytes):
+                return f"a tensor is over {most} bytes, the largest buffer that the device allows"
         return None
 
     def compile(self, graph: Graph) -> Workload:

@@ -6,7 +6,7 @@ import pytest
 
 import nndriver
 from nndriver.backend.contract import DeviceType, TuningLevel
-from nndriver.compiler import choice, cost
+from nndriver.compiler import choice, cost, support
 from nndriver.engine.device import LocalDevice
 from nndriver.graph.validation import validate
 from nndriver.tools.tuning import tune_model
@@ -138,3 +138,19 @@ def test_a_model_that_stays_off_the_gpu_is_not_tuned(cpu_times):
     arguments = negation(), {"gpu": Gpu(), "cpu": Picky()}, False, TuningLevel.RAPID, print
     assert tune_model(*arguments, by_cost=True) == []
     assert tune_model(*arguments) == ["tuned"]
+
+
+def test_a_backend_is_asked_once_for_the_estimate_the_query_and_the_placement():
+    class Counting(Gpu):
+        asked = 0
+
+        def refusal(self, node):
+            self.asked += 1
+            return super().refusal(node)
+
+    (device, _), model = devices(gpu := Counting()), convolutions(128, 64, 4)
+    cost.estimate(validate(model), gpu)
+    assert support.place(validate(model), {"gpu": gpu}, {}) == ["gpu"] * 4
+    assert gpu.asked == 4
+    assert device.prepare(model).placement == ["gpu"] * 4
+    assert LocalDevice({"gpu": Gpu({"CONV_2D"})}).get_supported_operations(model) == [False] * 4

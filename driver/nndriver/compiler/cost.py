@@ -63,6 +63,12 @@ def estimate(valid: ValidSubgraph, gpu: Backend, cpu: Backend | None = None) -> 
         )
     ]
     places = ["gpu" if _takes(gpu, each) else "cpu" for each in nodes]
+    valid.accepted_by(gpu).update(
+        position
+        for position, binding in enumerate(valid.bindings)
+        # A support query asks about one that runs alone at other shapes.
+        if places[position] == "gpu" and binding and not binding.operator.runs_alone
+    )
     inner = [estimate(callee, gpu) for pair in valid.callees.values() for callee in pair]
     gpu_us = sum(each.gpu_us for each in inner)
     floors = {

@@ -29,16 +29,17 @@ def partition(
     """The operations at `positions` as parts, in execution order. `known` operands are constant."""
     groups = _group(valid, placement, positions)
     subgraph = valid.subgraph
-    readers, results = subgraph.readers, subgraph.output_positions
+    results = subgraph.output_positions
     parts = []
     for group in groups:
-        members = set(group)
+        members, is_all = set(group), len(group) == len(subgraph.operations)
         bindings = [binding for position in group if (binding := valid.bindings[position])]
         written = [index for position in group for index in subgraph.operations[position].outputs]
         read = (index for position in group for index in subgraph.operations[position].inputs)
         inside = {*written, *(index for index in read if index in known)}
         data = (index for each in bindings for _, index in each.data if index not in inside)
         parameters = (i for each in bindings for _, i in each.parameters if i not in inside)
+        readers = {} if is_all else subgraph.readers
         outputs = (i for i in written if i in results or not members.issuperset(readers.get(i, ())))
         parts.append(
             Part(
@@ -58,6 +59,12 @@ def _group(
     """Stays on one backend for as long as it has a ready operation, so that crossings are few."""
     operations = valid.subgraph.operations
     writer = {index: position for position in positions for index in operations[position].outputs}
+    bindings = [binding for position in positions if (binding := valid.bindings[position])]
+    if len({placement[position] for position in positions}) == 1 and not any(
+        each.operator.runs_alone or any(index in writer for _, index in each.parameters)
+        for each in bindings
+    ):
+        return [sorted(positions)]
     waiting = {p: {writer[i] for i in operations[p].inputs if i in writer} for p in positions}
     followers: defaultdict[int, list[int]] = defaultdict(list)
     for position, sources in waiting.items():

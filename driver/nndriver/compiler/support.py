@@ -49,6 +49,7 @@ def ask_backends(
         if (binding := valid.bindings[position]) and binding.operator.runs_alone:
             resolutions[position] = certain
     nodes = cache(lambda position: lowering.nodes(position, resolutions[position]))
+    accepted = {name: valid.accepted_by(backend) for name, backend in backends.items()}
 
     def refusal(position: int, name: str) -> str | None:
         binding = valid.bindings[position]
@@ -59,8 +60,11 @@ def ask_backends(
             return f"it needs the litert backend: {why}"
         if failures and (position, name) in failures:
             return failures[position, name]
-        refused = first_refusal(backends[name], nodes(position))
-        return refused and refused[1]
+        if position not in accepted[name]:
+            if refused := first_refusal(backends[name], nodes(position)):
+                return refused[1]
+            accepted[name].add(position)
+        return None
 
     answers = []
     for position, operation in enumerate(valid.subgraph.operations):

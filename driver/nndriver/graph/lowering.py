@@ -17,6 +17,8 @@ from nndriver.operators.attributes import Opaque
 from nndriver.operators.binding import TO_NCHW, TO_NHWC, Binding, Resolved, permuted
 from nndriver.operators.elementwise import FUSED_ACTIVATIONS
 
+_NODES_PER_CHARGE = 32  # Charging one takes as long as making it.
+
 
 def tensor_for(operand: Operand, shape: Shape, data: Array | None = None) -> Tensor:
     quantization = None
@@ -52,7 +54,7 @@ class Lowering:
         self._valid = valid
         self._facts = facts
         self.tensors: dict[int, Tensor] = {}
-        self._charge = Charge()
+        self._charge, self._uncharged = Charge(), 0
 
     def nodes(self, position: int, resolved: Resolved | None) -> list[Node]:
         """The operation's nodes. Without `resolved` they are `late`, for a support query only."""
@@ -70,7 +72,10 @@ class Lowering:
             return [replace(node, attributes=file)]
         with located(f"operation {position} ({binding.operator.name})"):
             parts = [part for node in nodes for part in decompose(node)]
-            self._charge.add(len(parts) * OBJECT_BYTES, "its nodes")
+            self._uncharged += len(parts)
+            if self._uncharged >= _NODES_PER_CHARGE:
+                self._charge.add(self._uncharged * OBJECT_BYTES, "its nodes")
+                self._uncharged = 0
         return parts
 
     def _resolved_nodes(self, binding: Binding, position: int, resolved: Resolved) -> list[Node]:

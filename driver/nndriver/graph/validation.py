@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from operator import is_
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
@@ -71,6 +71,24 @@ class ValidSubgraph:
         default_factory=dict, init=False, compare=False
     )
     """By position: the shapes and parameters that it was last resolved for, and the result."""
+    _accepted: dict[int, tuple[ref[object], set[int]]] = field(
+        default_factory=dict, init=False, compare=False
+    )
+
+    def accepted_by(self, backend: object) -> set[int]:
+        """The operations that it is known to take at the likely shapes. Whoever asks adds to it."""
+        known = self._accepted.get(id(backend))
+        if known is None or known[0]() is not backend:
+            known = self._accepted[id(backend)] = ref(backend), set()
+        return known[1]
+
+    def reordered(self, subgraph: Subgraph, variables: VariableOperands) -> "ValidSubgraph":
+        """For a subgraph that differs only in the order of its inputs and outputs."""
+        valid = replace(self, subgraph=subgraph, variables=variables)
+        for name in ("_constants", "_declared_shapes", "certain"):
+            vars(valid)[name] = getattr(self, name)
+        valid._latest.update(self._latest)
+        return valid
 
     def constants(self) -> Facts:
         return self._constants.copy()
@@ -175,10 +193,21 @@ def validate(model: Model) -> ValidSubgraph:
     """The main subgraph, or INVALID_ARGUMENT with the first fault found."""
     require(isinstance(model, Model), f"expected a nndriver.Model, not {type(model).__name__}")
     if model not in _validated:
-        _validated[model] = validate_subgraphs(
-            model.main, model.referenced, model.extended, _variable_operands(model)
-        )
+        main, variables = model.main, _variable_operands(model)
+        if model.unwired and _unordered(model.unwired) == _unordered(model):
+            _validated[model] = validate(model.unwired).reordered(main, variables)
+        else:
+            _validated[model] = validate_subgraphs(
+                main, model.referenced, model.extended, variables
+            )
     return _validated[model]
+
+
+def _unordered(model: Model) -> object:
+    """All that validation looks at, but for the order of the inputs and of the outputs."""
+    main = model.main
+    boundary = sorted(main.inputs), sorted(main.outputs)
+    return boundary, main.operations, main.operands, model.referenced, model.extended
 
 
 def _variable_operands(model: Model) -> VariableOperands:

@@ -43,13 +43,18 @@ class NarrowMatrix:
     def for_each_row(self) -> tuple[Array, Array]:
         """The scales and the zero points, as [rows, blocks]."""
         scales, zero_points = (
-            np.broadcast_to(each, (len(self.weights), each.shape[1])) if each.size else each
+            _broadcast(each, (len(self.weights), each.shape[1])) if each.size else each
             for each in (self.scales, self.zero_points)
         )
         return scales, zero_points
 
     def widened(self) -> Array:
         return widen(self.encoding, self.depth, self.weights, *self.for_each_row())
+
+
+def _broadcast(array: Array, shape: Shape) -> Array:
+    """NumPy's is slow even where there is nothing to do."""
+    return array if array.shape == shape else np.broadcast_to(array, shape)
 
 
 def is_narrow(scope: Scope, index: int) -> bool:
@@ -97,11 +102,11 @@ def _by_channel(parameters: Any, shape: Shape) -> tuple[Array, Array]:
         raise NotModelled("its weights' scales do not fit their shape")
 
     def arranged(values: Array) -> Array:
-        values = np.broadcast_to(values, scales.shape)
+        values = _broadcast(values, scales.shape)
         if scales.size == 1 or axis == len(shape) - 1:
             return values.reshape(1, -1)
         along = values.reshape(-1, *(1,) * (len(shape) - 2 - axis))
-        return np.broadcast_to(along, shape[:-1]).reshape(-1, 1)
+        return _broadcast(along, shape[:-1]).reshape(-1, 1)
 
     return arranged(scales), arranged(zero_points) if zero_points.any() else _ABSENT
 

@@ -4,6 +4,8 @@ The weights may be the operator's own input, or reach it through a DEQUANTIZE or
 """
 
 from dataclasses import replace
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -151,6 +153,11 @@ def _emit_gather(source: SourceOperator, holder: Scope, stored: int) -> NarrowMa
     return matrix
 
 
+@cache
+def _tensor_type(dtype: np.dtype[Any]) -> OperandType:
+    return OperandType[f"TENSOR_{dtype.name.upper()}"]
+
+
 def _operands(scope: Scope, stored: int, matrix: NarrowMatrix) -> list[int]:
     """The weights, the scales and the zero points."""
     if matrix.scales.shape[1] == matrix.depth > 1:
@@ -161,7 +168,7 @@ def _operands(scope: Scope, stored: int, matrix: NarrowMatrix) -> list[int]:
             return scope.builder.omitted()
         if array is not matrix.weights:
             scope.file.charge.add(array.nbytes, "its weights' scales")
-        kind, lifetime = OperandType[f"TENSOR_{array.dtype.name.upper()}"], Lifetime.CONSTANT_COPY
+        kind, lifetime = _tensor_type(array.dtype), Lifetime.CONSTANT_COPY
         return scope.builder.add(
             Operand(kind, array.shape, lifetime, data=bytes_of(array), name=name)
         )

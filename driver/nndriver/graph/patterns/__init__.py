@@ -6,6 +6,8 @@ Unlike the passes, these change how results are rounded. Transposes that cancel 
 from collections.abc import Callable
 from dataclasses import replace
 
+import numpy as np
+
 from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.ir import Graph, Node
 from nndriver.graph.passes import simplify
@@ -39,7 +41,7 @@ def fuse_patterns(graph: Graph, accepts: Callable[[Node], bool]) -> Graph:
 def _replacement(node: Node, flow: Dataflow, accepts: Callable[[Node], bool]) -> list[Node] | None:
     for pattern in _PATTERNS.get(node.op, ()):
         build = NodeBuilder(node.origin)
-        if node.output.dtype.name == "float32" and pattern(build, node, flow):
+        if node.output.dtype == np.float32 and pattern(build, node, flow):
             nodes = [*build.nodes[:-1], replace(build.nodes[-1], outputs=node.outputs)]
             if all(map(accepts, nodes)):
                 return nodes
