@@ -13,6 +13,7 @@ from nndriver.model.content import memfd_device
 from nndriver.model.types import Array
 
 ALIGNMENT = 64
+_MOST_BYTES_WITH_GIL = 2**15
 
 
 def aligned(size: int) -> int:
@@ -27,6 +28,14 @@ def regions(memory: Array, sizes: Iterable[int], offset: int = 0) -> tuple[list[
         views.append(memory[offset : offset + size])
         offset += aligned(size)
     return views, offset
+
+
+def copy_target(region: Array) -> Array | memoryview:
+    """A view of flat uint8, to which others of its length are assigned.
+
+    NumPy gives up the GIL for a copy, and handing that over takes longer than a small one does.
+    """
+    return region.data if region.size <= _MOST_BYTES_WITH_GIL else region
 
 
 def sealed_descriptor(size: int) -> int:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from nndriver.model.types import Array
+from nndriver.server.calls.inference.outputs import Answer
 from nndriver.server.frontends.shared_memory.front_slot import REFUSALS
 from nndriver.server.fronts.fields import Part, delimited
 from nndriver.transport import wire
@@ -39,15 +40,13 @@ def infer_parts(result: RelayedResult, pool: Array, offset: int) -> tuple[list[P
     return parts, end - offset
 
 
-def infer_answer(
-    result: RelayedResult, pool: Array, offset: int
-) -> tuple[tuple[ModelInferResponse, list[Array]], int]:
+def infer_answer(result: RelayedResult, pool: Array, offset: int) -> tuple[Answer, int]:
     """As `InferenceService.infer` gives it, but the outputs may be views of the pool."""
     response = ModelInferResponse.FromString(_response_of(result))
     outputs, end = regions(pool, result.output_sizes, offset)
     outputs += [np.frombuffer(each, np.uint8) for each in response.raw_output_contents]
     response.ClearField("raw_output_contents")
-    return (response, outputs), end - offset
+    return (response.SerializeToString(), outputs), end - offset
 
 
 def _response_of(result: RelayedResult) -> bytes:

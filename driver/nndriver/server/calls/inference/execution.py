@@ -66,7 +66,7 @@ class InferenceExecution:
     def response(self, request: Request) -> Answer:
         """Delivers the outputs of a request that is done, or raises its error.
 
-        While the outputs keep their shapes the message is the same object. Nobody may change it.
+        While the outputs keep their shapes the message is the same object.
         """
         done_ns = time.perf_counter_ns()
         if self._sequence:

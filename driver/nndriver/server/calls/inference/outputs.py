@@ -17,8 +17,8 @@ from nndriver.server.models.named import NamedModel
 from nndriver.transport import wire
 from nndriver.v1 import inference_pb2 as pb
 
-Answer = tuple[pb.ModelInferResponse, list[Array]]
-"""The message, without `id` and `raw_output_contents`, and each output's bytes as flat uint8.
+Answer = tuple[bytes, list[Array]]
+"""A serialized ModelInferResponse without `id` and `raw_output_contents`, and those as flat uint8.
 
 An output that went to a region has no bytes here.
 """
@@ -56,7 +56,7 @@ class Outputs:
         self._model = model
         self._wanted = [*wanted.values()] or [*map(_Wanted, signature.outputs.values())]
         self.regions = [each.place.region for each in wanted.values() if each.place]
-        self._last: tuple[list[Shape], pb.ModelInferResponse] | None = None
+        self._last: tuple[list[Shape], bytes] | None = None
 
     def deliver(self, outputs: Sequence[Array]) -> Answer:
         """While the outputs keep their shapes the message is the same object."""
@@ -79,13 +79,13 @@ class Outputs:
             last = self._last = shapes, self._message(shapes)
         return last[1], contents
 
-    def _message(self, shapes: list[Shape]) -> pb.ModelInferResponse:
+    def _message(self, shapes: list[Shape]) -> bytes:
         model = self._model
         response = pb.ModelInferResponse(model_name=model.name, model_version=model.version)
         for (port, classes, _), shape in zip(self._wanted, shapes, strict=True):
             datatype = "BYTES" if classes else port.datatype
             response.outputs.add(name=port.name, datatype=datatype, shape=shape)
-        return response
+        return response.SerializeToString()
 
 
 def _wanted(port: Port, given: parameters.Parameters, regions: Regions, caller: Caller) -> _Wanted:

@@ -105,8 +105,8 @@ class InferenceService:
     ) -> pb.ModelInferResponse:
         """With the tensors' bytes inside both messages."""
         message, raw_outputs = await self.infer(request, request.raw_input_contents[:], caller)
-        response = pb.ModelInferResponse(id=request.id)
-        response.MergeFrom(message)
+        response = pb.ModelInferResponse.FromString(message)
+        response.id = request.id
         response.raw_output_contents.extend([each.tobytes() for each in raw_outputs])
         return response
 

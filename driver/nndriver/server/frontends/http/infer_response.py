@@ -30,10 +30,10 @@ class _Template(NamedTuple):
 
 
 def write(
-    forms: OutputForms, request_id: str, response: pb.ModelInferResponse, outputs: Sequence[Array]
+    forms: OutputForms, request_id: str, response: bytes, outputs: Sequence[Array]
 ) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary data follows."""
-    template = _template(forms, response.SerializeToString(), *map(len, outputs))
+    template = _template(forms, response, *map(len, outputs))
     pieces: list[Any] = [b'{"id":%b,' % _dumps(request_id) if request_id else b"{"]
     for piece in template.pieces:
         if isinstance(piece, _JsonOutput):

@@ -4,6 +4,7 @@ import asyncio
 import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -28,7 +29,7 @@ from nndriver.server.frontends.shared_memory.notifier import Notifier
 from nndriver.server.frontends.shared_memory.poller import SlotPoller
 from nndriver.server.frontends.shared_memory.slot import ServedSlot
 from nndriver.transport import wire
-from nndriver.transport.memory import Pool, aligned, regions
+from nndriver.transport.memory import Pool, aligned, copy_target, regions
 from nndriver.transport.slot import RELAY_SPIN_SECONDS, Kind
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1.inference_pb2 import ModelInferRequest, ModelInferResponse
@@ -158,10 +159,9 @@ class _RelayedExecute(ExecuteBinding):
 class _RelayedInference(Binding):
     def __init__(self, execution: InferenceExecution, memory: Array, offset: int) -> None:
         self._execution, self._memory, self._offset = execution, memory, offset
-        self._response: Message | None = None
-        self._result = RelayedResult()
+        self._response, self._result = b"", RelayedResult()
         self._sizes: list[int] = []
-        self._views: list[Array] = []
+        self._targets: list[Any] = []
 
     @property
     def is_current(self) -> bool:
@@ -172,15 +172,15 @@ class _RelayedInference(Binding):
 
     def response(self, request: Request) -> Message:
         response, outputs = self._execution.response(request)
-        sizes = [each.size for each in outputs]
+        sizes = [*map(len, outputs)]
         if response is not self._response or sizes != self._sizes:
             if self._offset + sum(map(aligned, sizes)) > self._memory.size:
                 whole = ModelInferResponse(raw_output_contents=[x.tobytes() for x in outputs])
-                whole.MergeFrom(response)
+                whole.MergeFromString(response)
                 return RelayedResult(response=whole.SerializeToString())
-            self._views, _ = regions(self._memory, sizes, self._offset)
+            self._targets = [*map(copy_target, regions(self._memory, sizes, self._offset)[0])]
             self._response, self._sizes = response, sizes
-            self._result = RelayedResult(response=response.SerializeToString(), output_sizes=sizes)
-        for position, view in enumerate(self._views):
-            view[:] = outputs[position]
+            self._result = RelayedResult(response=response, output_sizes=sizes)
+        for position, target in enumerate(self._targets):
+            target[:] = outputs[position]
         return self._result
