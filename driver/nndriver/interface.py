@@ -1,7 +1,7 @@
 """What users hold, whether the driver is in this process or behind a socket."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import IntEnum
@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from nndriver.backend.contract import DeviceType, KernelTime
-from nndriver.errors import invalid, only_driver_errors
+from nndriver.errors import DriverError, detached, invalid, only_driver_errors
 from nndriver.formats.model import Model
 from nndriver.model.structure import check_size
 from nndriver.model.types import Array, Shape
 from nndriver.model.wiring import Feedback
 
 Inputs = Sequence[ArrayLike | None]
+StepResult = list[Array] | DriverError
 
 
 class FallbackWarning(UserWarning):
@@ -129,6 +130,11 @@ class Stream(ABC):
         self.close()
 
 
+def check_steps(steps: Mapping[Stream, Inputs], is_own: Callable[[Stream], bool]) -> None:
+    if not (isinstance(steps, Mapping) and all(map(is_own, steps))):
+        raise invalid("steps must map streams of this prepared model to their inputs")
+
+
 class Burst(ABC):
     """Runs of one model that cost as little as a call can. They follow one another."""
 
@@ -182,6 +188,19 @@ class PreparedModel(ABC):
     @abstractmethod
     def stream(self, sharing: Stream | None = None) -> Stream:
         """With variables of its own, or those of a stream of another signature of the file."""
+
+    def execute_steps(self, steps: Mapping[Stream, Inputs]) -> dict[Stream, StepResult]:
+        """Runs one step of each of these streams of this model, as a batch where it can.
+
+        A step that fails has its error in place of its outputs, and does not affect the others.
+        """
+        results: dict[Stream, StepResult] = {}
+        for stream, inputs in steps.items():
+            try:
+                results[stream] = stream.execute(inputs)
+            except DriverError as error:
+                results[stream] = detached(error)
+        return results
 
     @abstractmethod
     def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:

@@ -64,6 +64,9 @@ class Crowd:
         inputs = self.inputs()
         assert_agree(stream.execute(inputs), self.twins[stream].execute(inputs))
 
+    def settle(self):
+        assert eventually(lambda: self.device.scheduler.is_idle)
+
     def submit(self, steps, **fields):
         scheduler, done, requests = self.device.scheduler, SimpleQueue(), []
         assert eventually(lambda: not scheduler.running)
@@ -181,6 +184,23 @@ def test_a_step_past_its_deadline_is_left_out(crowd):
     assert late.error.status.name == "MISSED_DEADLINE_TRANSIENT"
     assert_agree(good.result(), crowd.twins[streams[0]].execute(steps[streams[0]]))
     assert crowd.together(streams) == [4]
+
+
+def test_a_batch_waits_for_the_streams_that_it_has_just_answered(crowd):
+    crowd.together(streams := crowd.join(4))
+    crowd.settle()
+    sizes, crowd.batches.wait_seconds = [], 600
+    crowd.device.scheduler.observer = lambda request, _: sizes.append(request.batch_size)
+    steps = {each: crowd.inputs() for each in streams}
+    with ThreadPoolExecutor(4) as threads:
+        results = {}
+        for stream, inputs in steps.items():
+            results[stream] = threads.submit(stream.execute, inputs)
+            assert eventually(lambda: crowd.batches.running.locked() or sizes)
+    for stream, result in results.items():
+        assert_agree(result.result(), crowd.twins[stream].execute(steps[stream]))
+    crowd.settle()
+    assert sorted(sizes) == [0, 0, 0, 4]
 
 
 def test_more_streams_than_rows_make_several_batches(crowd):

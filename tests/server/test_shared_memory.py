@@ -17,15 +17,26 @@ from nndriver.engine.queue import RequestQueue
 from nndriver.server.access.tokens import Access
 from nndriver.server.calls import sessions
 from nndriver.server.calls.service import DriverService
+from nndriver.server.frontends.shared_memory import slot
 from nndriver.server.server import Server
 from nndriver.server.settings import Settings
 from nndriver.transport.address import Address
 from nndriver.transport.local_socket import ask
 from nndriver.transport.memory import SharedMemory, place_of, sealed_descriptor
-from nndriver.transport.slot import CLIENT, LAYOUT_VERSION, LENGTH, VERSION, Kind, SlotEnd
+from nndriver.transport.slot import (
+    CLIENT,
+    LAYOUT_VERSION,
+    LENGTH,
+    SERVICE,
+    SPIN,
+    VERSION,
+    Kind,
+    SlotEnd,
+)
 from nndriver.v1 import driver_pb2 as pb
 from nndriver.v1 import local_pb2
 from tests.support.models import I32, Builder, negation, noise, refused
+from tests.support.replica import counter
 from tests.support.service import eventually
 
 X = np.float32([1, 2, 3, 4])
@@ -272,3 +283,35 @@ def test_a_slot_may_be_put_to_sleep_while_another_thread_uses_it(near):
 
     end._release = release_and_be_overtaken
     assert pb.ExecuteResponse.FromString(exchange(end, b"\xff")).HasField("failure")
+
+
+def test_only_so_many_clients_are_advised_to_spin(server, monkeypatch):
+    monkeypatch.setattr(slot, "MOST_SPINNING_CLIENTS", 2)
+    monkeypatch.setattr(slot.SpinBackoff, "allows", lambda _: True)
+    monkeypatch.setattr(slot.ServedSlot, "sleep", lambda _: None)  # They stay in steady use.
+
+    def is_advised(device):
+        prepared = device.prepare(negation())
+        end, _ = open_slot(prepared)
+        kept.extend([prepared, end])
+        exchange(end, inline_request(prepared.model.binding.fields, [X]).SerializeToString())
+        return bool(end.words[SERVICE + SPIN])
+
+    kept, devices = [], [nndriver.connect(str(server.address)) for _ in range(3)]
+    assert [*map(is_advised, [*devices, devices[0]])] == [True, True, False, True]
+    devices[1].close()
+    assert eventually(lambda: len(server.service.sessions) == 2)
+    assert is_advised(devices[2])
+
+
+@pytest.mark.parametrize(("offset", "is_offered"), [(0, False), (64, True)])
+def test_a_step_is_not_written_early_over_its_own_inputs(server, near, offset, is_offered):
+    """If its batch failed, it would be run again on what had been written."""
+    prepared, memory = near.prepare(counter()), SharedMemory(4096)
+    stream, pool = prepared.stream(), pools_of(prepared).handle_of(memory.mapping)
+    message = placed(prepared, pool, shape=(2,))
+    message.stream = stream._variables._handle.name
+    message.output_place.pool, message.output_place.offset = pool, offset
+    execution = server.service.bind(message)
+    server.on_loop(server.service.run(execution, None, ()))
+    assert bool(execution.request(None, ()).output_places) == is_offered

@@ -82,10 +82,13 @@ class DeviceTensor(ABC):
         self.write(whole)
 
 
-BoundRun = Callable[[Sequence[Array]], list[Array]]
+BoundRun = Callable[..., list[Any]]
+"""Takes input arrays and gives output arrays. `Workload.writes_rows` adds a second argument."""
 
 Rows = tuple[Array, ...]
 """An input of a batch, as the arrays that would be joined along their first axis."""
+RowPlaces = tuple[Array | None, ...]
+"""For an output of a batch, a contiguous array for each row, or None where nobody wants it."""
 
 
 class Workload(ABC):
@@ -98,6 +101,11 @@ class Workload(ABC):
     """
     takes_rows: ClassVar[bool] = False
     """Whether `run_within` may be given `Rows` in place of arrays, which spares joining them."""
+    writes_rows: ClassVar[bool] = False
+    """Whether a bound run may also be given `RowPlaces`, in a mapping from outputs' positions.
+
+    Where that is quicker, it writes an output there, and gives the places instead of an array.
+    """
 
     @abstractmethod
     def run(self, inputs: Sequence[Array]) -> list[Array]:
@@ -134,7 +142,7 @@ class Workload(ABC):
         given = [at for at, each in enumerate(inputs) if each is None]
         wanted = [at for at, each in enumerate(targets) if each is None]
 
-        def run(arrays: Sequence[Array]) -> list[Array]:
+        def run(arrays: Sequence[Array], places: object = None) -> list[Array]:
             arguments: list[Any] = [*inputs]
             for position, array in zip(given, arrays, strict=True):
                 arguments[position] = array

@@ -1,8 +1,11 @@
 """A prepared model behind a socket, and its bursts. Each call only makes an `Execution`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from nndriver.backend.context import checked_loop_timeout, deadline_after
 from nndriver.client.binding import BoundModel
@@ -12,11 +15,20 @@ from nndriver.client.hal_requests import DEFAULT_OPTIONS, UNLIMITED, Options, Re
 from nndriver.client.stream import RemoteStream
 from nndriver.client.transports.rpc import GrpcBurst
 from nndriver.engine.outputs import check_byte_counts
-from nndriver.errors import DriverError, invalid
+from nndriver.errors import DriverError, detached, invalid
 from nndriver.forking import new_lock
-from nndriver.interface import Burst, Inputs, PreparedModel, Stream, Timing
+from nndriver.interface import Burst, Inputs, PreparedModel, StepResult, Stream, Timing, check_steps
 from nndriver.model.types import Array
 from nndriver.transport import wire
+
+
+@lru_cache
+def _keep_freed_memory(size: int) -> None:
+    """glibc keeps as much free memory as the largest block that it has freed, up to 32 MiB.
+
+    Many small results would otherwise go back to the kernel and be faulted in again each round.
+    """
+    np.empty(min(2 * size, 31 * 2**20), np.uint8)
 
 
 class RemotePreparedModel(PreparedModel):
@@ -60,6 +72,23 @@ class RemotePreparedModel(PreparedModel):
 
     def stream(self, sharing: Stream | None = None) -> Stream:
         return RemoteStream(self.model, self._variables, sharing)
+
+    def execute_steps(self, steps: Mapping[Stream, Inputs]) -> dict[Stream, StepResult]:
+        check_steps(steps, lambda each: isinstance(each, RemoteStream) and each.model is self.model)
+        _keep_freed_memory(len(steps) * self.model.output_bytes)
+        results: dict[Any, Any] = dict.fromkeys(steps)
+        sent = {}
+        for stream in results:
+            try:
+                sent[stream] = stream.send(steps[stream])
+            except DriverError as error:
+                results[stream] = detached(error)
+        for stream, receive in sent.items():
+            try:
+                results[stream] = receive()
+            except DriverError as error:
+                results[stream] = detached(error)
+        return results
 
     def release(self) -> None:
         self.model.release()

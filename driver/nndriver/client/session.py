@@ -63,10 +63,10 @@ class Session:
             raise lost(self.address, "the session has ended: the service has stopped", Lost)
 
     def transport(
-        self, model: str = "", otherwise: Callable[[], Transport] | None = None
+        self, model: str = "", otherwise: Callable[[], Transport] | None = None, stream: str = ""
     ) -> Transport:
         """For one call: a slot if one can be had, or else gRPC."""
-        if self.slots and (slot := self.slots.take(model)):
+        if self.slots and (slot := self.slots.take(model, stream)):
             return slot
         self.check_open()
         return otherwise() if otherwise else self.grpc

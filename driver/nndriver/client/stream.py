@@ -1,5 +1,6 @@
 """A stream behind a socket. Its variables live in one session, and end with it."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 from nndriver.client.binding import Binding, BoundModel
@@ -7,7 +8,7 @@ from nndriver.client.connection import Connection
 from nndriver.client.execution import Execution, delivered, input_arrays
 from nndriver.client.recovery import OutOfReach
 from nndriver.client.session import Handle
-from nndriver.client.transports.base import Lost, Outcome
+from nndriver.client.transports.base import Fields, Lost, Outcome, Transport
 from nndriver.errors import DriverError, ErrorStatus, invalid
 from nndriver.forking import new_lock
 from nndriver.interface import Inputs, Stream
@@ -34,31 +35,23 @@ class RemoteVariables:
             if self._handle is None:
                 self._open()
 
-    def execute(self, model: BoundModel, inputs: Inputs) -> list[Array]:
-        model.check_usable()
-        arrays, handle = input_arrays(model, inputs), self._own_handle()
-        session, binding = handle.session, model.binding
-
-        def bind(_: bool) -> Binding:
-            if not self._is_intact(handle):
-                raise self._loss()
-            return model.in_session(session)
-
-        def run() -> Outcome:
-            model.check_usable()
-            fields = {"handle": binding.name, "stream": handle.name}
-            return session.transport(binding.name).execute(fields, arrays, model.output_bytes)
+    def bind(self, model: BoundModel) -> tuple[Handle, Fields]:
+        """Their handle, and the fields of a step of this model."""
+        handle, binding = self._own_handle(), model.binding
+        session = handle.session
 
         # Later steps spare the system call that asks whether the session is open: the run tells.
         is_bound = binding.session is session and binding.handle and not session.is_inherited
         if not (is_bound and self._has_run and handle.name != self._spoiled):
-            binding, self._has_run = self.connection.persist(bind), True
-        try:
-            return delivered(model, session.at_home(run))[1]
-        except Lost:
-            self.connection.check_open()
-            self._spoiled = handle.name
-            raise self._loss() from None
+            binding = self.connection.persist(lambda _: self._in_their_session(model, handle))
+            self._has_run = True
+        return handle, {"handle": binding.name, "stream": handle.name}
+
+    def spoil(self, handle: Handle) -> DriverError:
+        """After a step that got no answer. Gives its error."""
+        self.connection.check_open()
+        self._spoiled = handle.name
+        return self._loss()
 
     def reset(self, keep_resources: bool) -> None:
         with self._lock:
@@ -75,6 +68,11 @@ class RemoteVariables:
             if keep_resources and self._has_resources and self._has_run:
                 raise self._loss("its resource variables cannot be kept")
             self._open()
+
+    def _in_their_session(self, model: BoundModel, handle: Handle) -> Binding:
+        if not self._is_intact(handle):
+            raise self._loss()
+        return model.in_session(handle.session)
 
     def _own_handle(self) -> Handle:
         """A forked child gets variables of its own, if no run has changed the initial ones."""
@@ -109,6 +107,41 @@ class RemoteVariables:
         return DriverError(ErrorStatus.DEVICE_UNAVAILABLE, message)
 
 
+class _Step:
+    """One run of a stream. It may be sent ahead of `receive`."""
+
+    _sent: Callable[[], Outcome] | None = None
+
+    def __init__(self, variables: RemoteVariables, model: BoundModel, inputs: Inputs) -> None:
+        model.check_usable()
+        self._variables, self._model, self._inputs = variables, model, input_arrays(model, inputs)
+        self._handle, self._fields = variables.bind(model)
+
+    def send(self) -> None:
+        try:
+            self._sent = self._transport().send(
+                self._fields, self._inputs, self._model.output_bytes
+            )
+        except Lost:
+            raise self._variables.spoil(self._handle) from None
+
+    def receive(self) -> list[Array]:
+        try:
+            return delivered(self._model, self._handle.session.at_home(self._attempt))[1]
+        except Lost:
+            raise self._variables.spoil(self._handle) from None
+
+    def _attempt(self) -> Outcome:
+        if sent := self._sent:
+            self._sent = None
+            return sent()
+        self._model.check_usable()
+        return self._transport().execute(self._fields, self._inputs, self._model.output_bytes)
+
+    def _transport(self) -> Transport:
+        return self._handle.session.transport(self._fields["handle"], None, self._handle.name)
+
+
 class RemoteStream(Stream):
     def __init__(
         self, model: BoundModel, names: tuple[str, ...] | None, sharing: Stream | None
@@ -121,7 +154,7 @@ class RemoteStream(Stream):
         else:
             raise invalid("streams can share variables only within one device")
         model.connection.check_open()
-        self._model, self._is_stateful = model, names is None or bool(names)
+        self.model, self._is_stateful = model, names is None or bool(names)
         if self._is_stateful:
             variables.join(names or ())
         self._variables: RemoteVariables | None = variables
@@ -129,8 +162,16 @@ class RemoteStream(Stream):
     def execute(self, inputs: Inputs) -> list[Array]:
         variables = self._held()
         if self._is_stateful:
-            return variables.execute(self._model, inputs)
-        return Execution(self._model, inputs).run()[1]
+            return _Step(variables, self.model, inputs).receive()
+        return Execution(self.model, inputs).run()[1]
+
+    def send(self, inputs: Inputs) -> Callable[[], list[Array]]:
+        """Begins a step, and gives the function that waits for its outputs."""
+        variables = self._held()
+        if not self._is_stateful:
+            return Execution(self.model, inputs).start().result
+        (step := _Step(variables, self.model, inputs)).send()
+        return step.receive
 
     def reset(self, *, keep_resources: bool = False) -> None:
         self._held().reset(keep_resources)

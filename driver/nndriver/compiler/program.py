@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nndriver.backend.contract import DeviceTensor
+from nndriver.backend.contract import DeviceTensor, RowPlaces
 from nndriver.backend.discovery import Backends
 from nndriver.backend.residency import InPlace, Resident, Room, on_host
 from nndriver.budget import Charge
@@ -23,6 +23,8 @@ from nndriver.model.types import Array, Shape, is_known
 _FACT_BYTES = 256
 
 Run = Callable[[Sequence[Array], RunContext], list[Array]]
+BoundReplay = Callable[[Sequence[Array], RunContext, Sequence[RowPlaces]], list[Any]]
+"""It also takes places for the rows of its first outputs, as in `Workload.writes_rows`."""
 
 
 class Replay(NamedTuple):
@@ -39,13 +41,13 @@ class Replay(NamedTuple):
         subgraph: Subgraph,
         inputs: Sequence[DeviceTensor | None],
         targets: Sequence[DeviceTensor | None],
-    ) -> Run | None:
+    ) -> BoundReplay | None:
         """As `Workload.bind`, in the subgraph's order. None unless the run can be in place."""
         plan = self.sole_plan
         if plan is None or plan.workload is None:
             return None
         if all(each is None for each in (*inputs, *targets)):
-            return self.run
+            return lambda arrays, context, _: self.run(arrays, context)
         if not plan.updates_in_place:
             return None
         held = dict(zip(subgraph.inputs, inputs, strict=True))
@@ -53,9 +55,16 @@ class Replay(NamedTuple):
         run = plan.workload.bind([*map(held.get, plan.inputs)], [*map(placed.get, plan.outputs)])
         sources = _positions(_without(plan.inputs, held), _without(subgraph.inputs, held))
         results = _positions(_without(subgraph.outputs, placed), _without(plan.outputs, placed))
+        writes_rows = plan.workload.writes_rows and len({*results}) == len(results)
 
-        def reordered(arrays: Sequence[Array], context: RunContext) -> list[Array]:
-            outputs = run([arrays[position] for position in sources])
+        def reordered(
+            arrays: Sequence[Array], context: RunContext, places: Sequence[RowPlaces]
+        ) -> list[Any]:
+            arrays = [arrays[position] for position in sources]
+            if places and writes_rows:
+                outputs = run(arrays, dict(zip(results, places, strict=False)))
+            else:
+                outputs = run(arrays)
             return [outputs[position] for position in results]
 
         return reordered

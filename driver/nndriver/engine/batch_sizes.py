@@ -6,9 +6,11 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import nullcontext
+from typing import Any
 
 import numpy as np
 
+from nndriver.backend.contract import RowPlaces
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable
 from nndriver.engine.monitor import Monitor
@@ -56,9 +58,12 @@ def run_rows(
             monitor.end(context, error)
 
 
-def by_row(outputs: Sequence[Array], size: int) -> list[list[Array]]:
-    """The outputs of each row of a batch, as views."""
-    rows = [each.reshape(size, len(each) // size, *each.shape[1:]) for each in outputs]
+def by_row(outputs: Sequence[Array | RowPlaces], size: int) -> list[list[Array]]:
+    """The outputs of each row of a batch, as views or as the places that they were written to."""
+    rows: list[Any] = [
+        each if isinstance(each, tuple) else each.reshape(size, len(each) // size, *each.shape[1:])
+        for each in outputs
+    ]
     return [*map(list, zip(*rows, strict=True))] or [[] for _ in range(size)]
 
 

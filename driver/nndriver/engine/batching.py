@@ -21,6 +21,9 @@ class Waiting(Protocol):
     def take_steps(self, like: Request) -> Sequence[Request]:
         """The next step of each other stream of its model. Each then has its stream's turn."""
 
+    def await_steps(self, steps: StepBatches, seconds: float) -> None:
+        """Until it is worth looking for the awaited steps again, and for no longer than this."""
+
     def put_back(self, requests: list[Request]) -> None:
         """They were taken and did not run."""
 
@@ -43,20 +46,24 @@ def run_as_batch(requests: list[Request], batches: BatchSizes, waiting: Waiting)
     return requests if has_run else _run_again_alone(requests, waiting)
 
 
-def gather_steps(first: Request, steps: StepBatches, waiting: Waiting) -> list[Request]:
-    """The waiting steps of other streams, and those that come while that is worth a wait."""
-    requests, latest, has_waited, has_paid = [first], time.perf_counter(), False, False
+def gather_steps(requests: list[Request], steps: StepBatches, waiting: Waiting) -> None:
+    """Adds the waiting steps of other streams, and those that come while that is worth a wait."""
+    awaited, has_waited, has_paid = steps.awaited, False, False
+    awaited.difference_update([id(each.state) for each in requests])
+    now = latest = time.perf_counter()
     while True:
-        if arrived := waiting.take_steps(first):
+        is_complete = not awaited  # Read first, since a step leaves it when it is queued.
+        if arrived := waiting.take_steps(requests[0]):
             requests += arrived
-            latest, has_paid = time.perf_counter(), has_waited
-        if time.perf_counter() - latest >= steps.wait_seconds(x.state for x in requests):
+            awaited.difference_update([id(each.state) for each in arrived])
+            latest, has_paid = now, has_waited
+        if is_complete or (seconds := latest + steps.wait_seconds - now) <= 0:
             break
-        time.sleep(_POLL_SECONDS)
-        has_waited = True
-    if has_waited and not has_paid:
+        if awaited:
+            waiting.await_steps(steps, seconds)
+            now, has_waited = time.perf_counter(), True
+    if awaited and not has_paid:
         steps.note_vain_wait()
-    return requests
 
 
 def _fill(requests: list[Request], batches: BatchSizes, waiting: Waiting) -> None:

@@ -78,11 +78,11 @@ def run_steps(requests: list[Request], batches: StepBatches) -> list[Request]:
             request.error = _error_of(request.check)
         if request.state and not request.error:
             by_stream[request.state] = request
-    for batch in batches.run({stream: each.inputs for stream, each in by_stream.items()}):
-        for number, (stream, outputs) in enumerate(batch.items()):
+    for batch in batches.run(by_stream):
+        for stream, outputs in batch.items():
             (request := by_stream.pop(stream)).outputs = outputs
-            if number == 0:
-                request.batch_size, request.end_ns = len(batch), time.perf_counter_ns()
+        if batch:
+            request.batch_size, request.end_ns = len(batch), time.perf_counter_ns()
     return [*by_stream.values()]
 
 

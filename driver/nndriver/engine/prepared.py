@@ -1,8 +1,9 @@
 """The public interface in this process. Each call only turns its arguments into a request."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from typing import Any
 
 from nndriver.backend.context import checked_loop_timeout, deadline_after
 from nndriver.compiler.context import Stopwatch
@@ -10,8 +11,17 @@ from nndriver.engine.model import LoadedModel
 from nndriver.engine.request import Request
 from nndriver.engine.scheduler import Scheduler
 from nndriver.engine.state import StreamState
-from nndriver.errors import DriverError, invalid
-from nndriver.interface import Burst, Inputs, PreparedModel, Priority, Stream, Timing
+from nndriver.errors import DriverError, detached, invalid
+from nndriver.interface import (
+    Burst,
+    Inputs,
+    PreparedModel,
+    Priority,
+    StepResult,
+    Stream,
+    Timing,
+    check_steps,
+)
 from nndriver.model.types import Array
 
 
@@ -66,6 +76,20 @@ class LocalPreparedModel(PreparedModel):
         state = StreamState() if sharing is None else sharing.open_state()
         return LocalStream(self, self._scheduler, state)
 
+    def execute_steps(self, steps: Mapping[Stream, Inputs]) -> dict[Stream, StepResult]:
+        check_steps(steps, lambda each: isinstance(each, LocalStream) and each.prepared is self)
+        results: dict[Any, Any] = dict.fromkeys(steps)
+        requests = {}
+        for stream in results:
+            try:
+                requests[stream] = stream.request(steps[stream])
+            except DriverError as error:
+                results[stream] = detached(error)
+        self._scheduler.run_together([*requests.values()])
+        for stream, request in requests.items():
+            results[stream] = request.error or request.outputs
+        return results
+
     def release(self) -> None:
         self._placement, model, self._model = self.placement, self._model, None
         self._scheduler.withdraw(lambda request: request.model is model, _released)
@@ -103,14 +127,17 @@ class LocalStream(Stream):
     def __init__(
         self, prepared: LocalPreparedModel, scheduler: Scheduler, state: StreamState
     ) -> None:
-        self._prepared, self._scheduler = prepared, scheduler
+        self.prepared, self._scheduler = prepared, scheduler
         self._state: StreamState | None = state
 
     def execute(self, inputs: Inputs) -> list[Array]:
-        state, request = self.open_state(), self._prepared.request(inputs)
+        return self._scheduler.run(self.request(inputs))
+
+    def request(self, inputs: Inputs) -> Request:
+        state, request = self.open_state(), self.prepared.request(inputs)
         if request.model.executable.is_stateful:
             request.state = request.sequence = state
-        return self._scheduler.run(request)
+        return request
 
     def reset(self, *, keep_resources: bool = False) -> None:
         self.open_state().reset(keep_resources)

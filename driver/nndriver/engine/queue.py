@@ -1,7 +1,7 @@
 """The requests that wait for one device, and the order in which they go."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from itertools import islice
 from operator import attrgetter
 
@@ -15,7 +15,7 @@ _group_of = attrgetter("model", "priority", "is_batchable", "sequence")
 """If the first of a group cannot start, none can. So a search skips whole groups."""
 
 
-def are_alike(requests: Iterable[Request]) -> bool:
+def are_alike(*requests: Request) -> bool:
     return len({*map(_group_of, requests)}) == 1
 
 

@@ -11,6 +11,7 @@ from nndriver.engine.model import LoadedModel
 from nndriver.engine.state import StreamState
 from nndriver.errors import DriverError
 from nndriver.interface import Priority, Timing
+from nndriver.model.types import Array
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -36,6 +37,10 @@ class Request(RunContext):
     """The caller's room for each output, in bytes."""
     output_room: Room | None = None
     """Where on the device outputs should be written."""
+    output_places: Sequence[Array] = ()
+    """Where the caller will copy the outputs. A batch may write one there and return that array."""
+    caller_spins: bool = False
+    """It polls for the answer, and so need not be woken."""
     message_bytes: int = 0
     """The memory that a front end holds for this request."""
     model_name: str | None = ""
@@ -52,7 +57,7 @@ class Request(RunContext):
     arrival_ns: int = 0
     start_ns: int = 0
     end_ns: int = 0
-    """Of its run. As `batch_size`, the end is set only on the first request of each."""
+    """Of its run. As `batch_size`, the end is set on only one request of each."""
     parts: Sequence["Request"] = ()
     """The request of each of its `rows`."""
     is_refused: bool = False
@@ -61,7 +66,7 @@ class Request(RunContext):
     """The inputs have the types and shapes that the model was compiled for."""
     is_batchable: bool = False
     batch_size: int = 0
-    """Set on the first request of each run: how many requests that run had."""
+    """Set on one request of each run: how many requests that run had."""
     charge: Charge | None = None
     outputs: Any = None
     timing: Timing | None = None
@@ -74,6 +79,11 @@ class Request(RunContext):
             return False
         is_plain = self.output_sizes is None and self.stopwatch is None
         return is_plain and state.may_join_batch(model.executable)
+
+    @property
+    def has_row(self) -> bool:
+        """It is a step whose stream is already part of a batch."""
+        return self.state is not None and self.state.rows is not None and self.is_batchable_step
 
     def result(self) -> list[Any]:
         """The outputs of a request that is done, or its error."""

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext, suppress
+from operator import attrgetter
 from queue import Empty, SimpleQueue
 from time import perf_counter_ns
 from typing import Any, Protocol
@@ -43,6 +44,9 @@ class RequestSource(Protocol):
 
     def wait(self, running: Sized, news: Sized) -> bool:
         """Until there may be something to poll, or there is `news`. False if none is expected."""
+
+    def expect(self, count: int, seconds: float) -> float:
+        """Waits briefly for one of so many. Gives how long the caller may then sleep."""
 
     def pause(self) -> None:
         """No worker will poll for a while, so it must submit its requests by itself."""
@@ -92,7 +96,7 @@ class Scheduler:
         if self._admit(request):
             with self._lock:
                 self._enqueue(request)
-                self._wake_worker()
+                self._wake_worker_for(request)
 
     def run(self, request: Request) -> list[Any]:
         """Submits and waits. If nothing else is waiting, the run is done on this thread."""
@@ -104,10 +108,10 @@ class Scheduler:
                         done: SimpleQueue[Request] = SimpleQueue()
                         request.done = done.put
                         self._enqueue(request)
-                        self._wake_worker()
+                        self._wake_worker_for(request)
                 if starts_now:
                     run_alone(request)
-                    self._end(request, True)
+                    self._end(request, wakes_worker=True)
                     if self.observer:
                         self.observer(request, request.error)
                 else:
@@ -115,9 +119,37 @@ class Scheduler:
         except BaseException:  # Ctrl-C, which can arrive between any two lines.
             self.cancel(request)
             if request.done is None:
-                self._end(request, True)
+                self._end(request, wakes_worker=True)
             raise
         return request.outputs if request.error is None else request.result()
+
+    def run_together(self, steps: Sequence[Request]) -> None:
+        """As `run` for a step of each of several streams, but it leaves errors in the requests."""
+        requests: list[Request] = []
+        try:
+            requests = [*filter(self._admit, steps)]
+            with self._lock:
+                # An interrupt on this thread ends every stream of the batch, so none is another's.
+                starts_now = _fill_their_rows(requests) and self._start_together(requests)
+                if not starts_now:
+                    done: SimpleQueue[Request] = SimpleQueue()
+                    for request in requests:
+                        request.done = done.put
+                        self._enqueue(request)
+                    self._wake_worker()
+            if starts_now and (batches := requests[0].model.steps):
+                with batches.running:
+                    alone = run_steps(requests, batches)
+                self._finish_steps(requests, alone)
+                self._end(requests[0], wakes_worker=True)
+            else:
+                for _ in requests:
+                    done.get()
+        except BaseException:
+            for request in requests:
+                self.cancel(request)
+            self._end(*(x for x in requests if x.done is None), wakes_worker=True)
+            raise
 
     def cancel(self, request: Request) -> None:
         """A waiting request leaves the queue. One that runs stops at its next loop turn."""
@@ -142,7 +174,7 @@ class Scheduler:
 
     def end_turn(self, request: Request) -> None:
         """For a `done` that may take long, so that the queue does not wait for it."""
-        self._end(request, True)
+        self._end(request, wakes_worker=True)
 
     def shut_down(self, is_interrupted: bool) -> None:
         """Before Python exits, since a thread that is still inside a backend could crash it."""
@@ -153,12 +185,12 @@ class Scheduler:
                 request.is_cancelled = True
             time.sleep(0.001)
 
-    # A batch that is being gathered sees the queue through the next three methods.
+    # A batch that is being gathered sees the queue through the next four methods.
 
     def take_rows(self, like: Request, most: int) -> Sequence[Request]:
         arrivals = self._arrivals()
         with self._lock:
-            if self._skip_queue([like, *arrivals], most + 1):
+            if not self._queue.clients and len(arrivals) <= most and are_alike(like, *arrivals):
                 return arrivals
             for request in arrivals:
                 self._enqueue(request)
@@ -167,17 +199,25 @@ class Scheduler:
         return taken
 
     def take_steps(self, like: Request) -> Sequence[Request]:
-        arrivals, taken = self._arrivals(), []
+        model, queue, arrivals, taken = like.model, self._queue, self._arrivals(), []
         with self._lock:
             for request in arrivals:
-                self._enqueue(request)
-            for request in self._queue.steps_of(like.model):
-                if request.sequence not in self._sequences and request.is_batchable_step:
-                    self._queue.remove(request)
-                    taken.append(self._sequences.setdefault(request.sequence, request))
-            if self._queue.clients:
+                if not queue.clients and request.model is model and self._try_joining(request):
+                    taken.append(request)
+                else:
+                    self._enqueue(request)
+            if queue.clients:
+                for request in filter(self._try_joining, queue.steps_of(model)):
+                    queue.remove(request)
+                    taken.append(request)
+            if queue.clients:
                 self._wake_worker()
         return taken
+
+    def await_steps(self, steps: StepBatches, seconds: float) -> None:
+        if self.source:
+            seconds = self.source.expect(len(steps.awaited), seconds)
+        steps.await_arrivals(seconds)
 
     def put_back(self, requests: list[Request]) -> None:
         with self._lock:
@@ -217,16 +257,12 @@ class Scheduler:
         except Exception:  # Or the rest of its batch would get no answer, and keep its turn.
             _log.exception("a request's callback failed")
 
-    # The caller holds the lock in the next five methods.
-
-    def _skip_queue(self, requests: list[Request], most: int) -> bool:
-        """Whether the queue would only give them all back at once."""
-        if self._queue.clients or len(requests) > most:
-            return False
-        return len(requests) == 1 or are_alike(requests)
+    # The caller holds the lock in the next seven methods.
 
     def _enqueue(self, request: Request) -> None:
         self._queue.add(request)
+        if request.state and (steps := request.model.steps):
+            steps.note_arrival(request.state)
         if request.deadline < math.inf and self._expiry is None:
             self._expiry = _start_thread("nndriver-deadlines", self._expire)
 
@@ -249,6 +285,30 @@ class Scheduler:
             self._sequences[request.sequence] = request
         return True
 
+    def _try_joining(self, step: Request) -> bool:
+        """Gives it its stream's turn, for a batch that another step has started."""
+        return step.is_batchable_step and self._sequences.setdefault(step.sequence, step) is step
+
+    def _start_together(self, requests: list[Request]) -> bool:
+        """Starts them as one run without queueing them, if they can be one and nothing waits."""
+        if not requests or self._queue.clients:
+            return False
+        first, count = requests[0], len(requests)
+        if count == 1 or (count <= _most_rows(first) and are_alike(*requests)):
+            return self._try_start(first)
+        model = first.model
+        steps = {x.sequence: x for x in requests if x.model is model and x.has_row}
+        is_free = len(steps) == count and steps.keys().isdisjoint(self._sequences)
+        if starts := is_free and self._try_start(first):
+            self._sequences |= steps
+        return starts
+
+    def _wake_worker_for(self, request: Request) -> None:
+        """None is needed for a step whose batch has a thread, which will look at the queue."""
+        steps = request.model.steps
+        if not (steps and steps.running.locked() and request.has_row):
+            self._wake_worker()
+
     def _wake_worker(self) -> None:
         if self._searching:
             self._news[:] = [None]
@@ -259,11 +319,12 @@ class Scheduler:
                 _start_thread("nndriver-run", self._work, worker := _Worker())
             self._searching.add(worker)
 
-    def _end(self, request: Request, wakes_worker: bool) -> None:
+    def _end(self, *requests: Request, wakes_worker: bool) -> None:
         with self._lock:
-            self._running.discard(request)
-            if self._sequences.get(request.sequence) is request:
-                del self._sequences[request.sequence]
+            for request in requests:
+                self._running.discard(request)
+                if self._sequences.get(request.sequence) is request:
+                    del self._sequences[request.sequence]
             if wakes_worker and self._queue.clients:
                 self._wake_worker()
 
@@ -313,15 +374,16 @@ class Scheduler:
         batches = first.model.batches
         if batches and first.is_batchable and (len(requests) > 1 or batches.running.locked()):
             requests = run_as_batch(requests, batches, self)
-        elif (steps := first.model.steps) and self._begin_steps(first, steps):
-            requests = self._run_as_steps(first, steps)
+        elif (steps := first.model.steps) and (len(requests) > 1 or self._may_batch(first, steps)):
+            self._run_as_steps(requests, steps)
+            requests = []
         else:
             if source and not (first.model.is_quick or first.model.is_batched):
                 source.pause()
             run_alone(first)
         for request in requests:
             self._finish(request)
-        self._end(first, False)  # This thread looks at the queue next.
+        self._end(first, wakes_worker=False)  # This thread looks at the queue next.
         return True
 
     def _is_needless(self) -> bool:
@@ -333,11 +395,7 @@ class Scheduler:
         queue, requests = self._queue, self._arrivals()
         with self._lock:
             self._news.clear()
-            if not (
-                requests
-                and self._skip_queue(requests, _most_rows(requests[0]))
-                and self._try_start(requests[0])
-            ):
+            if not self._start_together(requests):
                 for request in requests:
                     self._enqueue(request)
                 if not queue.clients or not (first := queue.peek(self._can_start)):
@@ -369,8 +427,8 @@ class Scheduler:
         worker.get()  # It was woken just too late. That wake-up must not cut its next sleep short.
         return True
 
-    def _begin_steps(self, first: Request, steps: StepBatches) -> bool:
-        """Whether a stream's step is to be batched with others. It then holds `steps.running`."""
+    def _may_batch(self, first: Request, steps: StepBatches) -> bool:
+        """Whether a stream's step is to be batched with others."""
         if not (first.state and first.is_batchable_step):
             return False
         if first.state.rows is None:
@@ -378,26 +436,35 @@ class Scheduler:
                 running = sum([each.model is first.model for each in self._running])
                 streams = running + len(self._queue.steps_of(first.model))
                 steps.note_demand(streams)
-            if not (steps.executables and (streams >= LEAST_STREAMS or steps.groups)):
-                return False
-        return steps.running.acquire()
+            return bool(steps.executables and (streams >= LEAST_STREAMS or steps.groups))
+        return True
 
-    def _run_as_steps(self, first: Request, steps: StepBatches) -> list[Request]:
-        """Finishes the steps that it takes along, and gives none for the caller to finish."""
-        try:
-            requests = gather_steps(first, steps, self)
+    def _run_as_steps(self, requests: list[Request], steps: StepBatches) -> None:
+        """With the other steps that it gathers. The first keeps its turn."""
+        with steps.running:
+            gather_steps(requests, steps, self)
             with self._lock:
-                steps.note_demand(len(requests) + len(self._queue.steps_of(first.model)))
+                steps.note_demand(len(requests) + len(self._queue.steps_of(requests[0].model)))
             alone = run_steps(requests, steps)
-        finally:
-            steps.running.release()
-        for request in (*(each for each in requests if each not in alone), *alone):
-            if request in alone:
-                run_alone(request)
+        self._finish_steps(requests, alone)
+
+    def _finish_steps(self, requests: list[Request], alone: list[Request]) -> None:
+        batched = [each for each in requests if each not in alone] if alone else requests
+        # A caller that sleeps takes longest to send its next step.
+        for request in sorted(batched, key=attrgetter("caller_spins")):
             self._finish(request)
-            if request is not first:
-                self._end(request, False)
-        return []
+        self._end(*(x for x in batched if x is not requests[0]), wakes_worker=False)
+        for request in alone:
+            run_alone(request)
+            self._finish(request)
+            if request is not requests[0]:
+                self._end(request, wakes_worker=False)
+
+
+def _fill_their_rows(steps: list[Request]) -> bool:
+    """Whether they are the steps of all the streams of their batches."""
+    groups = {each.state and each.state.rows for each in steps}
+    return len(steps) > 1 and len(steps) == sum(rows.streams for rows in groups if rows)
 
 
 def _most_rows(request: Request) -> int:

@@ -9,12 +9,12 @@ from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 
-from nndriver.backend.contract import DeviceTensor
+from nndriver.backend.contract import DeviceTensor, RowPlaces
 from nndriver.backend.residency import Resident, device_tensor, on_host, stays_on_device
 from nndriver.budget import Account, Charge
 from nndriver.compiler.context import RunContext
 from nndriver.compiler.executable import Executable, variable_inputs
-from nndriver.compiler.program import Replay, Run
+from nndriver.compiler.program import BoundReplay, Replay
 from nndriver.engine.outputs import check_room
 from nndriver.errors import DriverError, ErrorStatus, OverLimit, invalid, require
 from nndriver.forking import new_lock
@@ -30,6 +30,9 @@ _NONE = frozenset[str]()
 class Rows(Protocol):
     """Holds some of the variables of several streams, while their steps are batched."""
 
+    @property
+    def streams(self) -> int: ...
+
     def evict(self, stream: "StreamState", is_wanted: Callable[[str], bool] = ...) -> None:
         """Gives the stream its variables back through `move_in`, or only those that it wants."""
 
@@ -38,7 +41,7 @@ class _BoundStep(NamedTuple):
     """A model's step on a stream's own tensors, for as long as those stay the same."""
 
     replay: Replay
-    run: Run
+    run: BoundReplay
     read: list[str]
     written: list[str]
     """Both name the variables on the host, which travel after the inputs and the outputs."""
@@ -65,6 +68,8 @@ class StreamState:
         self._host_charge = Charge(account=self._account)
         self.rows: Rows | None = None
         """Where the variables of its latest model are, if they are not here."""
+        self.row = 0
+        """Which of the `rows` is its own."""
         self._latest_model: ref[Executable] | None = None
         self._steps_of_model = 0
         self._steps_before_batching = STEPS_BEFORE_BATCHING
@@ -90,10 +95,12 @@ class StreamState:
         context: RunContext,
         output_sizes: Sequence[int] | None = None,
         is_usual: bool = False,
-    ) -> list[Array]:
+        places: Sequence[RowPlaces] = (),
+    ) -> list[Any]:
         """Runs the model from these variables. A run that is refused leaves them as they were.
 
-        `is_usual` says that the inputs are as the executable's `usual_inputs`.
+        `is_usual` says that the inputs are as the executable's `usual_inputs`. For a batched
+        model, `places` are as in `Workload.writes_rows`.
         """
         if rows := self.rows:  # No batch takes them again while the stream has a step running.
             rows.evict(self)
@@ -106,7 +113,7 @@ class StreamState:
             bound = self._bound.get(executable) if is_plain else None
             try:
                 if bound and bound.replay is executable.runner.replay:
-                    return self._run_bound(bound, inputs, context)
+                    return self._run_bound(bound, inputs, context, places)
                 return self._run(executable, inputs, context, output_sizes, is_plain)
             except DriverError as error:
                 if isinstance(error, OverLimit) or error.status is ErrorStatus.INVALID_ARGUMENT:
@@ -178,11 +185,15 @@ class StreamState:
             )
 
     def _run_bound(
-        self, bound: _BoundStep, inputs: Sequence[Any], context: RunContext
+        self,
+        bound: _BoundStep,
+        inputs: Sequence[Any],
+        context: RunContext,
+        places: Sequence[RowPlaces],
     ) -> list[Array]:
         values: dict[str, Any] = self._values
         self._undefined = bound.overwritten
-        outputs = bound.run([*inputs, *map(values.__getitem__, bound.read)], context)
+        outputs = bound.run([*inputs, *map(values.__getitem__, bound.read)], context, places)
         count = len(outputs) - len(bound.written)
         values.update(zip(bound.written, outputs[count:], strict=True))  # No interrupt splits it.
         self._undefined = _NONE

@@ -5,8 +5,10 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any, Self
 
 from nndriver.compiler.context import RunContext
@@ -14,7 +16,7 @@ from nndriver.compiler.executable import Executable
 from nndriver.engine import batch_sizes
 from nndriver.engine.monitor import Monitor
 from nndriver.engine.state import StreamState
-from nndriver.engine.state_rows import StateRows
+from nndriver.engine.state_rows import StateRows, Step
 from nndriver.errors import DriverError, OverLimit, detached
 from nndriver.forking import new_lock
 from nndriver.model.types import Array
@@ -28,8 +30,7 @@ _ROUNDS_WITHOUT_WAITING = 16
 
 _log = logging.getLogger(__name__)
 
-Steps = Mapping[StreamState, Sequence[Array]]
-"""The inputs of one step of each stream."""
+Steps = Mapping[StreamState, Step]
 Outputs = dict[StreamState, list[Array]]
 
 
@@ -46,9 +47,16 @@ class StepBatches:
         self._demands = self._most_demand = self._misfits = self._rounds_without_waiting = 0
         self._streams = 0
         """How many had a step at once, the last time that was noted."""
-        self._answered: set[int] = set()
-        """The `id` of each stream of the last round."""
-        self._last_seconds = 0.0
+        self.awaited: set[int] = set()
+        """The `id` of each stream of the last round whose next step has not come.
+
+        A stream that has just been answered usually asks again at once. Without waiting for it,
+        streams would settle into two halves that take turns, each at the cost of all the rows.
+        """
+        self.wait_seconds = 0.0
+        """How long a further step is worth waiting for."""
+        self._all_arrived = new_lock()
+        """Released to wake the thread that waits for them."""
 
     @classmethod
     def if_worthwhile(
@@ -88,15 +96,15 @@ class StepBatches:
                 _log.info("a model's streams are not run in batches of %d: %s", size, cause)
             self._demands = self._most_demand = 0
 
-    def wait_seconds(self, present: Iterable[StreamState | None]) -> float:
-        """How long a further step is worth waiting for.
+    def note_arrival(self, stream: StreamState) -> None:
+        """Its step has been queued. The scheduler's lock is held."""
+        self.awaited.discard(id(stream))
+        if not self.awaited and self._all_arrived.locked():
+            self._all_arrived.release()
 
-        A stream that has just been answered usually asks again at once. Without waiting for it,
-        streams would settle into two halves that take turns, each at the cost of all the rows.
-        """
-        if self._rounds_without_waiting or self._answered.issubset(map(id, present)):
-            return 0.0
-        return min(max(self._last_seconds / 2, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
+    def await_arrivals(self, seconds: float) -> None:
+        """Sleeps until the last awaited step has been queued. It may return early."""
+        self._all_arrived.acquire(timeout=seconds)
 
     def note_vain_wait(self) -> None:
         self._rounds_without_waiting = _ROUNDS_WITHOUT_WAITING
@@ -104,16 +112,17 @@ class StepBatches:
     def run(self, steps: Steps) -> list[Outputs]:
         """The outputs of each batch that has run. A stream that is in none has not changed."""
         self._place([each for each in steps if each.rows is None], steps)
-        groups: dict[Any, dict[StreamState, Sequence[Array]]] = {}
-        for stream, inputs in steps.items():
-            if rows := stream.rows:
-                groups.setdefault(rows, {})[stream] = inputs
+        groups: dict[Any, dict[StreamState, Step]] = defaultdict(dict)
+        for stream, step in steps.items():
+            groups[stream.rows][stream] = step
+        has_rest = bool(groups.pop(None, None))
         start = time.perf_counter()
         batches = [self._run_group(rows, its) for rows, its in groups.items()]
-        self._last_seconds = time.perf_counter() - start
-        self._answered = {id(stream) for batch in batches for stream in batch}
+        seconds = time.perf_counter() - start
+        self.wait_seconds = min(max(seconds / 2, _LEAST_WAIT_SECONDS), _MOST_WAIT_SECONDS)
         self._rounds_without_waiting = max(self._rounds_without_waiting - 1, 0)
-        self._regroup_if_due([*groups], len(steps), any(each.rows is None for each in steps))
+        self.awaited = set() if self._rounds_without_waiting else {*map(id, chain(*batches))}
+        self._regroup_if_due([*groups], len(steps), has_rest)
         return batches
 
     def _place(self, newcomers: list[StreamState], steps: Steps) -> None:
@@ -131,7 +140,7 @@ class StepBatches:
                     return
                 needed = min(size, len(newcomers))
                 unused = (x for x in self.groups if x.size == size and x.vacancies >= needed)
-                rows = next(unused, None) or self._new_rows(size, steps[newcomers[-1]])
+                rows = next(unused, None) or self._new_rows(size, steps[newcomers[-1]].inputs)
                 self._admit(newcomers, rows)
         except Exception as error:
             _log.debug("streams cannot join a batch: %s", error)

@@ -1,7 +1,7 @@
 """What a transport does, and the errors by which it says that the service has gone."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -54,6 +54,10 @@ class Transport(ABC):
     @abstractmethod
     def start(self, fields: Fields, inputs: Arrays, output_bytes: int) -> Future[Outcome]:
         """Like `execute`, but it returns at once. Cancelling the future cancels the run."""
+
+    def send(self, fields: Fields, inputs: Arrays, output_bytes: int) -> Callable[[], Outcome]:
+        """Like `start`, for a caller that will wait: it gives the function that does so."""
+        return self.start(fields, inputs, output_bytes).result
 
 
 def call_message(method: str, request: Message, attachment: SealedBytes | None) -> pb.Call:

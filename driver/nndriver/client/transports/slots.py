@@ -4,6 +4,7 @@ import math
 import socket
 import time
 import weakref
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -50,6 +51,8 @@ MOST_SLOTS = 32
 _MOST_IDLE_BYTES = 2**28
 _MOST_UNASSIGNED_BYTES = 2**22
 _RETRY_SECONDS = 1.0
+_STEP_SPIN_SECONDS = 3 * SPIN_SECONDS
+"""Each stream that must be woken delays the next step of its whole batch."""
 TRIM_SECONDS = 2.0
 """A model keeps one slot. Its others close once they have gone unused for so long."""
 
@@ -69,6 +72,8 @@ class Slot(Transport):
         """The idle slots that it joins after its call."""
         self._tensors = TensorPool(pools)
         self._may_spin, self._backoff = 0, SpinBackoff()
+        self.stream: str | None = None
+        """The handle of the stream that its last run was a step of."""
         self._posted = self._answer = b""
         self._response = pb.ExecuteResponse()
         self._steady: object = None
@@ -101,15 +106,15 @@ class Slot(Transport):
         return RESPONSE_TYPES[method].FromString(checked(pb.Reply.FromString(answer)).response)
 
     def execute(self, fields: Fields, inputs: Arrays, output_bytes: int) -> Outcome:
+        return self.send(fields, inputs, output_bytes)()
+
+    def send(self, fields: Fields, inputs: Arrays, output_bytes: int) -> Callable[[], Outcome]:
         try:
             self._send(fields, inputs, output_bytes)
-            self._wait()
-            outcome = self._receive()
         except BaseException:
-            self.end.hang_up()  # The next answer would be the wrong call's.
+            self.end.hang_up()
             raise
-        self._give_back()
-        return outcome
+        return self._complete
 
     def start(self, fields: Fields, inputs: Arrays, output_bytes: int) -> Future[Outcome]:
         future, loop, end = Future[Outcome](), background_loop("nndriver-client"), self.end
@@ -146,6 +151,16 @@ class Slot(Transport):
         loop.call_soon_threadsafe(loop.add_reader, end.link, on_readable)
         return future
 
+    def _complete(self) -> Outcome:
+        try:
+            self._wait()
+            outcome = self._receive()
+        except BaseException:
+            self.end.hang_up()  # The next answer would be the wrong call's.
+            raise
+        self._give_back()
+        return outcome
+
     def _send(self, fields: Fields, inputs: Arrays, output_bytes: int) -> None:
         layout = fields, [each is not None and (each.dtype, each.shape) for each in inputs]
         if layout == self._steady:
@@ -153,6 +168,7 @@ class Slot(Transport):
                 view[...] = inputs[position]
             return self._post(self._posted, Kind.EXECUTE)
         self._steady = self._outputs = None
+        self.stream = fields.get("stream")
         room = max(output_bytes, self._output_bytes)
         request, self._inputs = self._tensors.load(fields, inputs, room)
         self._post(request.SerializeToString(), Kind.EXECUTE)
@@ -190,12 +206,12 @@ class Slot(Transport):
 
     def _wait(self) -> None:
         end = self.end
-        if self._may_spin and self._backoff.allows() and self._spin():
-            return
-        end.set_asleep(True)
-        while not end.has_message():
-            if not end.read_wake_up(0) and not end.has_message():
-                raise self._ended()
+        if not (end.has_message() or (self._may_spin and self._backoff.allows() and self._spin())):
+            end.set_asleep(True)
+            while not end.has_message():
+                if not end.read_wake_up(0) and not end.has_message():
+                    raise self._ended()
+        end.set_asleep(False)  # An answer that comes before the next wait then needs no byte.
 
     def _spin(self) -> bool:
         if _spinner.locked():
@@ -204,7 +220,7 @@ class Slot(Transport):
         words, awaited, clock = self.end.words, self.end.awaited, time.perf_counter
         with _spinner:
             before = now = clock()
-            end = now + SPIN_SECONDS
+            end = now + (_STEP_SPIN_SECONDS if self.stream else SPIN_SECONDS)
             while words[SERVICE] != awaited:
                 if now > end or now - before > INTERRUPTED_SECONDS:
                     self._backoff.failed()
@@ -240,11 +256,19 @@ class Slots:
         self._lock = new_lock()
         self._next_try, self._will_trim = 0.0, False
 
-    def take(self, model: str = "") -> Slot | None:
-        """None if every slot is busy, and no more can be had."""
+    def take(self, model: str = "", stream: str = "") -> Slot | None:
+        """None if every slot is busy, and no more can be had.
+
+        A stream gets the slot of its last step if that is idle, since its message can be repeated.
+        """
         try:
-            return self._idle[model].pop()
-        except (KeyError, IndexError):
+            idle = self._idle[model]
+            for own in idle if stream else ():
+                if own.stream == stream:
+                    idle.remove(own)
+                    return own
+            return idle.pop()
+        except (KeyError, IndexError, ValueError):  # Or another thread has just taken it.
             pass
         with self._lock:
             home = self._idle.setdefault(model, IdleSlots())

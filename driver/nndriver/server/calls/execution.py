@@ -82,6 +82,10 @@ def _copy(source: Array, target: Array) -> None:
         target[...] = source
 
 
+def _may_overlap(outputs: Sequence[Array], inputs: Sequence[Array | None]) -> bool:
+    return any(np.may_share_memory(x, y) for x in inputs if x is not None for y in outputs)
+
+
 def timeout_of(message: pb.ExecuteRequest | pb.PrepareRequest) -> float | None:
     return message.timeout_ns / 1e9 if message.HasField("timeout_ns") else None
 
@@ -121,12 +125,15 @@ class TensorExecution(Execution):
         """The last response, if all its outputs lie in the pool."""
         self._shapes: list[Shape] = []
         self._views: list[Array] = []
+        self._places: list[Array] = []
+        """The views, if a run may write them while its inputs are still needed."""
 
     def request(self, timeout: float | None, contents: Sequence[bytes]) -> Request:
         request = self._new_request(self._inputs, timeout)
         request.shared_inputs, request.message_bytes = self._shared, self._message_bytes
         request.output_sizes = self._output_sizes
         request.state = request.sequence = self._state
+        request.output_places = self._places
         return request
 
     def response(self, request: Request) -> pb.ExecuteResponse:
@@ -139,13 +146,14 @@ class TensorExecution(Execution):
         outputs = request.result()
         if self._repeatable is not None and self._shapes == [each.shape for each in outputs]:
             for position, view in enumerate(self._views):
-                _copy(outputs[position], view)
+                if outputs[position] is not view:
+                    _copy(outputs[position], view)
             return self._repeatable
         return self._annotated(self._deliver(outputs), request)
 
     def _deliver(self, outputs: list[Array]) -> pb.ExecuteResponse:
         response = pb.ExecuteResponse(has_no_outputs=not outputs)
-        pool, self._repeatable = self._pool, None
+        pool, self._repeatable, self._places = self._pool, None, []
         offset = aligned(self._place.offset)
         views: list[Array] = []
         inline: list[tuple[pb.Tensor, Array]] = []
@@ -163,4 +171,6 @@ class TensorExecution(Execution):
         if not inline and not self._is_timed:
             self._repeatable, self._views = response, views
             self._shapes = [each.shape for each in outputs]
+            if self._state and not _may_overlap(views, self._inputs):
+                self._places = views
         return response

@@ -81,6 +81,8 @@ class Sessions:
         self._sessions: dict[str, Session] = {}
         self._owners: dict[str, Session] = {}
         self._fronts: set[Session] = set()
+        self.spinning: set[Session] = set()
+        """Those that slots have advised to spin for their answers. Any thread may change it."""
         self._numbers = count(1)
         self._holders: weakref.WeakSet[HoldsDescriptors] = weakref.WeakSet()
         # The rest are left for connections.
@@ -105,6 +107,7 @@ class Sessions:
         """Gives what it owned, which can be slow to free."""
         del self._sessions[session.name]
         self._fronts.discard(session)
+        self.spinning.discard(session)
         for each in [*session.dependents]:
             each.close()
         owned, session.owned, session.buffers = session.owned, {}, {}

@@ -46,12 +46,20 @@ class SlotPoller:
             return False
         try:
             # While there are runs, a spin would take the GIL from them at each of their steps.
-            if running or not self._spin(running, news):
+            if running or not self._spin_or_let_sleep(running, news):
                 time.sleep(_BUSY_POLL_SECONDS)
                 self._put_idle_to_sleep()
             return True
         finally:
             self._waiter.release()
+
+    def expect(self, count: int, seconds: float) -> float:
+        if not self.awake:
+            return seconds
+        # With fewer slots, some requests come through the event loop, which needs the GIL.
+        if len(self.awake) >= count and self._spin(min(seconds, SPIN_SECONDS)):
+            return 0.0
+        return min(seconds, _BUSY_POLL_SECONDS)
 
     def pause(self) -> None:
         for slot in [*self.awake]:
@@ -78,11 +86,11 @@ class SlotPoller:
             self.due.pop(notifier, None)
             notifier.notify()
 
-    def _spin(self, running: Sized, news: Sized) -> bool:
-        """False if it gave way to another thread, and slots are still awake."""
+    def _spin(self, seconds: float, running: Sized = (), news: Sized = ()) -> bool:
+        """False if nothing came in that time, or it gave way to another thread."""
         awake, clock = self.awake, time.perf_counter
         before = now = clock()
-        end = now + SPIN_SECONDS
+        end = now + seconds
         while now < end and now - before < INTERRUPTED_SECONDS:
             for slot in [*awake]:
                 if slot.words[CLIENT] in slot.awaited:
@@ -91,9 +99,17 @@ class SlotPoller:
                 return True
             relax()
             before, now = now, clock()
+        return False
+
+    def _spin_or_let_sleep(self, running: Sized, news: Sized) -> bool:
+        """False if it gave way to another thread, and slots are still awake."""
+        awake, end = self.awake, time.perf_counter() + SPIN_SECONDS
+        if self._spin(SPIN_SECONDS, running, news):
+            return True
+        now = time.perf_counter()
         # Each slot that falls asleep costs a wake-up, so more of them are worth a longer wait.
         answers = [*awake.values()] or [0.0]
-        idle_seconds = (clock() - max(answers)) / len(answers)
+        idle_seconds = (now - max(answers)) / len(answers)
         expired = [slot for slot in [*awake] if idle_seconds > slot.idle_awake_seconds]
         for backoff in {slot.backoff for slot in expired}:
             backoff.failed()

@@ -20,11 +20,15 @@ from nndriver.server.calls.sessions import Session
 from nndriver.server.frontends.failures import failure_of
 from nndriver.server.frontends.shared_memory.binding import Binding, ExecuteBinding, parse
 from nndriver.server.settings import largest_message
-from nndriver.transport.slot import SERVICE, Kind, SlotEnd, SpinBackoff
+from nndriver.transport.slot import SERVICE, SPIN_SECONDS, Kind, SlotEnd, SpinBackoff
 from nndriver.v1 import driver_pb2 as pb
 
 Awake = dict["ServedSlot", float]
 """Slots that workers poll, with the time of their last answers. Others wake the event loop."""
+
+_CORES = len(os.sched_getaffinity(0))
+MOST_SPINNING_CLIENTS = max(_CORES - 3, _CORES // 2)
+"""The worker needs a core, and so do the clients that are woken."""
 
 
 class ServedSlot:
@@ -33,7 +37,7 @@ class ServedSlot:
     descriptors = 3
     busy_awake_seconds = 0.005
     """How long it is polled after its answer, while the device has other work."""
-    idle_awake_seconds = 0.0
+    idle_awake_seconds = SPIN_SECONDS / 4
     """How much it adds to the time for which slots are polled while the device has no work."""
 
     def __init__(
@@ -61,6 +65,7 @@ class ServedSlot:
         self._response: Message | None = None
         self._in_flight: Request | asyncio.Task[None] | None = None
         self._attachment: int | None = None
+        self._spinning, self._client_spins = service.sessions.spinning, False
         self.is_open = True
 
     def poll(self) -> Request | None:
@@ -84,6 +89,7 @@ class ServedSlot:
     def sleep(self) -> None:
         """From now on the client wakes the event loop."""
         self._awake.pop(self, None)
+        self._spinning.discard(self._session)
         self.end.set_asleep(True)
         if request := self.poll():
             self._service.scheduler.submit(request)
@@ -116,6 +122,7 @@ class ServedSlot:
             self.forget()
             self._session.dependents.discard(self)
             self._awake.pop(self, None)
+            self._spinning.discard(self._session)
             self._loop.remove_reader(self.end.link)
             self._close_attachment()
             self.end.hang_up()
@@ -148,7 +155,7 @@ class ServedSlot:
 
     def _request_of(self, binding: Binding) -> Request:
         request = binding.request()
-        request.done = partial(self._done, binding)
+        request.done, request.caller_spins = partial(self._done, binding), self._client_spins
         return request
 
     def _bind(self, message: bytes, kind: int) -> Binding | None:
@@ -214,10 +221,13 @@ class ServedSlot:
         end, is_repeat = self.end, response is self._response
         message = b"" if is_repeat else response.SerializeToString() or _EMPTY_MESSAGE
         self._response, self._in_flight = response, None
-        stays_awake = may_spin and self.backoff.allows()
+        stays_awake = may_spin and self.is_open and self.backoff.allows()
         end.set_asleep(not stays_awake)
+        if not stays_awake:
+            self._spinning.discard(self._session)
+        spins = self._client_spins = self._has_core() if stays_awake else may_spin
         try:
-            if end.post(message, may_spin):
+            if end.post(message, spins):
                 self._wake_client(will_poll=may_spin)
         except OSError:
             end.hang_up()
@@ -230,6 +240,15 @@ class ServedSlot:
             self._awake[self] = time.perf_counter()
         elif end.has_message():  # The event loop may have been woken too early to take it.
             self._loop.call_soon_threadsafe(self.sleep)
+
+    def _has_core(self) -> bool:
+        """Whether the client may spin. A front does so only when the service is nearly idle."""
+        session, spinning = self._session, self._spinning
+        if session.is_front or session in spinning:
+            return True
+        if has_room := len(spinning) < MOST_SPINNING_CLIENTS:
+            spinning.add(session)
+        return has_room
 
     def _wake_client(self, will_poll: bool) -> None:
         """`will_poll` says that this thread polls the slots once its batch is answered."""
