@@ -12,6 +12,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 
 import pyopencl as cl
 
@@ -47,11 +48,15 @@ class PinnedPools:
     def __init__(self, context: cl.Context) -> None:
         self._context, self._account = context, Account()
         self._ranges = weakref.WeakKeyDictionary[Pool, dict[tuple[int, int], _Range]]()
+        self._pinned_arrays: dict[int, tuple[int, weakref.ref[Array]]] = {}
+        """Addresses by `id`, while the array lives. A slot brings the same array for each run."""
         self.pinner = ThreadPoolExecutor(1, "nndriver-pin")
         """Pinning takes over a millisecond, which no run should wait for."""
 
     def address_of(self, array: Array) -> int:
         """Of a contiguous array's bytes in pinned memory, or else 0. It counts as a use."""
+        if seen := self._pinned_arrays.get(id(array)):
+            return seen[0]
         if (pool := pool_of(array)) is None:
             return 0
         ranges = self._ranges.get(pool) or self._ranges.setdefault(pool, {})
@@ -62,7 +67,10 @@ class PinnedPools:
         known.uses += 1
         if known.uses == USES_BEFORE_PINNING:
             self.pinner.submit(self._try_pinning, known, array)
-        return known.pinned_address
+        if address := known.pinned_address:
+            forget = partial(self._pinned_arrays.pop, id(array))
+            self._pinned_arrays[id(array)] = address, weakref.ref(array, forget)
+        return address
 
     def _try_pinning(self, known: _Range, array: Array) -> None:
         room = min(_MOST_BYTES, limits.active.memory_bytes // _SHARE_OF_MEMORY)

@@ -73,3 +73,11 @@ def test_a_pool_that_ends_is_unpinned(negation, pools, no_garbage):
         assert (workload.run([array])[0] == -seed).all()
         del array
         assert budget.bytes_in_use() == before
+
+
+def test_an_array_does_not_inherit_the_address_of_one_that_was_freed(pools):
+    first, second = in_a_pool(0, 2**19)
+    pin(pools, first, second)
+    addresses = [pools.address_of(each) for each in (first, second)]
+    assert [pools.address_of(each[:]) for each in (first, second) * 4] == addresses * 4
+    assert addresses[0] != addresses[1]
