@@ -17,10 +17,8 @@ from nndriver.model.types import Array, Shape
 from nndriver.server.calls.sessions import Sessions
 from nndriver.server.models.cache import CachedModel
 from nndriver.transport import wire
-from nndriver.transport.memory import Pool, aligned
+from nndriver.transport.memory import Pool, aligned, copy_target
 from nndriver.v1 import driver_pb2 as pb
-
-_MOST_BYTES_WITH_GIL = 2**15
 
 
 @dataclass(frozen=True)
@@ -74,14 +72,6 @@ class Execution(ABC):
         return response
 
 
-def _copy(source: Array, target: Array) -> None:
-    """NumPy gives up the GIL for a copy, whose handover costs more than a small one takes."""
-    if 0 < target.nbytes <= _MOST_BYTES_WITH_GIL:
-        target.data.cast("B")[:] = source.tobytes()
-    else:
-        target[...] = source
-
-
 def _may_overlap(outputs: Sequence[Array], inputs: Sequence[Array | None]) -> bool:
     return any(np.may_share_memory(x, y) for x in inputs if x is not None for y in outputs)
 
@@ -125,6 +115,8 @@ class TensorExecution(Execution):
         """The last response, if all its outputs lie in the pool."""
         self._shapes: list[Shape] = []
         self._views: list[Array] = []
+        self._targets: list[Array | memoryview] = []
+        """Their bytes."""
         self._places: list[Array] = []
         """The views, if a run may write them while its inputs are still needed."""
 
@@ -146,8 +138,8 @@ class TensorExecution(Execution):
         outputs = request.result()
         if self._repeatable is not None and self._shapes == [each.shape for each in outputs]:
             for position, view in enumerate(self._views):
-                if outputs[position] is not view:
-                    _copy(outputs[position], view)
+                if (output := outputs[position]) is not view:
+                    self._targets[position][:] = output.ravel().view(np.uint8)
             return self._repeatable
         return self._annotated(self._deliver(outputs), request)
 
@@ -170,6 +162,7 @@ class TensorExecution(Execution):
             wire.fill_tensor(message, output)
         if not inline and not self._is_timed:
             self._repeatable, self._views = response, views
+            self._targets = [copy_target(each.ravel().view(np.uint8)) for each in views]
             self._shapes = [each.shape for each in outputs]
             if self._state and not _may_overlap(views, self._inputs):
                 self._places = views
