@@ -107,7 +107,7 @@ class Dispatcher:
     def _least_busy(self, children: list[_Child]) -> _Child:
         if len(children) == 1:
             return children[0]
-        chosen = min((x for x in self._children if x in children), key=lambda x: x.count_sockets())
+        chosen = min((x for x in self._children if x in children), key=lambda x: x.load())
         self._children.remove(chosen)
         self._children.append(chosen)
         return chosen

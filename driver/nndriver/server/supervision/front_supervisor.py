@@ -24,6 +24,7 @@ from nndriver.server.supervision.worker_supervisor import WorkerSupervisor
 
 _SUSPECT_SECONDS = 1.0
 """A front that has been silent for this long gets a connection only if no other can."""
+_BURST_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ class FrontSupervisor(ChildSupervisor[FrontProcess]):
         self._worker, self._may_log = worker, may_log
         self._is_up, self._down_since = False, time.monotonic()
         self._connections = self.restarts = 0
+        self._last_given = -math.inf
         super().__init__(config.number)
 
     @property
@@ -78,13 +80,18 @@ class FrontSupervisor(ChildSupervisor[FrontProcess]):
         is_starting = not self._is_up and (is_recent or not self.first_ready.done())
         return is_starting or self._worker.is_awaited
 
-    def count_sockets(self) -> float:
-        """Its connections, plus a few that every front has."""
+    def load(self) -> tuple[int, ...]:
+        """The front with the least gets the next connection.
+
+        Connections that arrive together go to different fronts, whatever those have already. They
+        are likely to be equally busy, while the count includes idle ones and some that have closed.
+        """
         process = self._process
-        return self._connections if process and process.silence < _SUSPECT_SECONDS else math.inf
+        is_suspect = process is None or process.silence >= _SUSPECT_SECONDS
+        return is_suspect, time.monotonic() - self._last_given < _BURST_SECONDS, self._connections
 
     def wake(self, listener: int) -> None:
-        self._connections += 1  # Until the next heartbeat says how many it really has.
+        self._count_connection()
         super().wake(listener)
 
     def hand_over(self, connection: socket.socket) -> bool:
@@ -92,9 +99,13 @@ class FrontSupervisor(ChildSupervisor[FrontProcess]):
         with suppress(OSError):
             if process := self._process:
                 socket.send_fds(process.handover, [b"."], [connection.fileno()])
-                self._connections += 1
+                self._count_connection()
                 return True
         return False
+
+    def _count_connection(self) -> None:
+        self._connections += 1  # Until the next heartbeat says how many it really has.
+        self._last_given = time.monotonic()
 
     def _run_one(self) -> bool:
         self._process = process = FrontProcess(self._config)

@@ -68,8 +68,9 @@ class WorkerSupervisor(ChildSupervisor[WorkerProcess]):
             return not self.is_listening
         return time.monotonic() - self._last_ready < RESTART_WAIT_SECONDS
 
-    def count_sockets(self) -> int:
-        return process.count_sockets() if (process := self._process) else 0
+    def load(self) -> tuple[int, ...]:
+        """The worker with the least gets the next connection."""
+        return (process.count_sockets() if (process := self._process) else 0,)
 
     def scrape(self) -> str:
         """The worker's metrics in Prometheus's format, if it is there to answer."""
