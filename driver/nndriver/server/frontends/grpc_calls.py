@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import grpc
@@ -36,6 +37,11 @@ def caller_of(context: Context) -> Caller:
             client = client or value
         elif key == PEER_KEY and peer.startswith(_PRIVATE_PEER):
             peer = str(value)
+    return _caller(peer, client)
+
+
+@lru_cache(maxsize=1024)
+def _caller(peer: str, client: Hashable) -> Caller:
     return Caller(client or peer, is_local=peer.startswith(_LOCAL_PEERS))
 
 

@@ -106,6 +106,8 @@ def _take_fields(
 
 def _read_varint(message: memoryview, at: int) -> tuple[int, int]:
     """Its value, and the position after it."""
+    if at < len(message) and (value := message[at]) < 0x80:
+        return value, at + 1
     value = 0
     for count, byte in enumerate(message[at : at + _MOST_VARINT_BYTES]):
         value |= (byte & 0x7F) << 7 * count

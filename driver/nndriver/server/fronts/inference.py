@@ -1,6 +1,6 @@
 """What a front's HTTP server calls in place of the worker's `InferenceService`."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 
 from google.protobuf.message import Message
@@ -26,12 +26,11 @@ class RelayedInference:
                 response_type = GetMessageClass(method.output_type)
                 setattr(self, method.name, partial(self._call, path, response_type))
 
-    async def infer(
+    def infer(
         self, request: ModelInferRequest, raw_inputs: Sequence[Raw], caller: Caller
-    ) -> Answer:
+    ) -> Awaitable[Answer]:
         rest = request.SerializeToString()
-        tensors = [memoryview(each).cast("B") if len(each) else b"" for each in raw_inputs]
-        return await self._link.run("infer", rest, tensors, caller, results.infer_answer, _copied)
+        return self._link.run("infer", rest, raw_inputs, caller, results.infer_answer, _copied)
 
     async def _call(
         self, path: str, response_type: type[Message], request: Message, caller: Caller

@@ -1,7 +1,6 @@
 """The gRPC methods that run a model. A front sends these through slots."""
 
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
 import grpc
@@ -42,15 +41,12 @@ class RunHandlers:
         self._link, self._forwarder, self._streams = link, forwarder, streams
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
-        def unary(path: str, split: _Split, run: _Run) -> Any:
-            return grpc.unary_unary_rpc_method_handler(partial(self._unary, path, split, run))
-
         driver = {
-            "Execute": unary(f"/{DRIVER}/Execute", split_execute, self._execute),
+            "Execute": self._unary(f"/{DRIVER}/Execute", split_execute, self._execute),
             "ExecuteBurst": grpc.stream_stream_rpc_method_handler(self._execute_burst),
         }
         inference = {
-            "ModelInfer": unary(f"/{INFERENCE}/ModelInfer", split_infer, self._infer),
+            "ModelInfer": self._unary(f"/{INFERENCE}/ModelInfer", split_infer, self._infer),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
         }
         return [
@@ -58,18 +54,20 @@ class RunHandlers:
             grpc.method_handlers_generic_handler(INFERENCE, inference),
         ]
 
-    async def _unary(
-        self, path: str, split: _Split, run: _Run, message: bytes, context: Context
-    ) -> bytes:
-        try:
-            return await run(split(message), caller_of(context))
-        except NotSplit:
-            pass
-        except WorkerGone:
-            await abort_as_cut_off(context)
-        except DriverError as error:
-            await abort(context, error)
-        return await self._forwarder.unary(path, message, context)
+    def _unary(self, path: str, split: _Split, run: _Run) -> Any:
+        # Not a partial, which gRPC would unwrap at each call to see whether it is a coroutine.
+        async def handle(message: bytes, context: Context) -> bytes:
+            try:
+                return await run(split(message), caller_of(context))
+            except NotSplit:
+                pass
+            except WorkerGone:
+                await abort_as_cut_off(context)
+            except DriverError as error:
+                await abort(context, error)
+            return await self._forwarder.unary(path, message, context)
+
+        return grpc.unary_unary_rpc_method_handler(handle)
 
     async def _execute_burst(self, requests: object, context: Context) -> None:
         path = f"/{DRIVER}/ExecuteBurst"

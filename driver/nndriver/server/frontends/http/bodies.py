@@ -15,8 +15,8 @@ from nndriver.server.frontends.http.errors import HttpError
 from nndriver.server.frontends.http.offloading import offload
 from nndriver.server.settings import ENVELOPE_BYTES, largest_message
 
-SMALL_BYTES = 2**20
-"""A body up to this size is held only briefly, so it is not charged to the memory limit."""
+SMALL_BYTES = ENVELOPE_BYTES
+"""A body up to this size is within any limit, and is held so briefly that it is not charged."""
 
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 _ZERO_WEIGHT = re.compile(r"\s*q=0(\.0*)?\s*")
@@ -25,16 +25,15 @@ _ZERO_WEIGHT = re.compile(r"\s*q=0(\.0*)?\s*")
 async def read_body(request: web.BaseRequest, client: Hashable) -> bytes:
     """Decompressed. One that states too large a size is refused before any of it is read."""
     headers = request.headers
-    most = min(limits.active.request_bytes + ENVELOPE_BYTES, largest_message())
-    if (request.content_length or 0) > most:
-        raise _too_large(most)
+    if (stated := request.content_length or 0) > SMALL_BYTES:
+        _check_size(stated)
     encoding = headers.get(hdrs.CONTENT_ENCODING, "identity").lower()
     if encoding != "identity" and encoding not in _WINDOW_BITS:
         message = f"Content-Encoding must be gzip or deflate, not {encoding[:40]!r}"
         raise HttpError(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, message)
     if headers.get(hdrs.EXPECT, "").lower() == "100-continue" and request.version == HttpVersion11:
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    body, content = _Body(most, client), request.content
+    body, content = _Body(client), request.content
     try:
         while not content.at_eof():
             body.append((await content.readchunk())[0])
@@ -42,7 +41,7 @@ async def read_body(request: web.BaseRequest, client: Hashable) -> bytes:
         raise invalid("the body is cut short, or its chunks are malformed") from None
     if encoding != "identity":
         # Always on a thread, since a small body may expand a thousand times.
-        body = await offload(SMALL_BYTES, _decompress, body, encoding, _Body(most, client))
+        body = await offload(SMALL_BYTES, _decompress, body, encoding, _Body(client))
     if body.size > SMALL_BYTES:
         return await offload(body.size, body.join)
     return body.join()
@@ -65,17 +64,16 @@ def compress(body: bytes, encoding: str) -> bytes:
 class _Body:
     """The pieces of a body, which count towards the limits as they arrive."""
 
-    def __init__(self, most: int, client: Hashable) -> None:
-        self._most, self._client = most, client
+    def __init__(self, client: Hashable) -> None:
+        self._client = client
         self._pieces: list[bytes] = []
         self._charge: budget.Charge | None = None
         self.size = 0
 
     def append(self, piece: bytes) -> None:
         self.size += len(piece)
-        if self.size > self._most:
-            raise _too_large(self._most)
         if self.size > SMALL_BYTES:
+            _check_size(self.size)
             self._charge = self._charge or budget.Charge(account=budget.Account(0, self._client))
             self._charge.resize(self.size, "the request's body")
         self._pieces.append(piece)
@@ -100,8 +98,9 @@ def _decompress(compressed: _Body, encoding: str, body: _Body) -> _Body:
     return body
 
 
-def _too_large(most: int) -> OverLimit:
-    return OverLimit(
-        ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT,
-        f"the body is over {most} bytes, the most that the service's limits allow",
-    )
+def _check_size(size: int) -> None:
+    if size > (most := min(limits.active.request_bytes + ENVELOPE_BYTES, largest_message())):
+        raise OverLimit(
+            ErrorStatus.RESOURCE_EXHAUSTED_PERSISTENT,
+            f"the body is over {most} bytes, the most that the service's limits allow",
+        )
