@@ -22,6 +22,8 @@ _CORES = len(os.sched_getaffinity(0))
 SPIN_SECONDS = 0 if _CORES < 2 else 1e-3 if _CORES > 2 else 5e-4
 RELAY_SPIN_SECONDS = 4e-3 if _CORES > 4 else SPIN_SECONDS
 """Between a front and its worker. A network client takes longer to ask again than a local one."""
+FRONT_SPIN_SECONDS = SPIN_SECONDS if _CORES > 4 else 0
+"""For a front's next call. Its worker spins meanwhile, and its client may need a core too."""
 INTERRUPTED_SECONDS = 5e-5
 """A turn of a spin that takes this long means that another thread wants the GIL or the core."""
 _MOST_SKIPS = 64

@@ -3,16 +3,16 @@
 import asyncio
 import os
 import socket
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.model.types import Array
 from nndriver.server.fronts.fields import Part
+from nndriver.server.fronts.spinning import Spinner
 from nndriver.transport.local_socket import ask
 from nndriver.transport.memory import SharedMemory, aligned
-from nndriver.transport.slot import CLIENT, RELAY_SPIN_SECONDS, Kind, SlotEnd, SpinBackoff
+from nndriver.transport.slot import CLIENT, Kind, SlotEnd
 from nndriver.transport.wire import MAX_MESSAGE_BYTES
 from nndriver.v1.local_pb2 import RelayedResult, ShareRequest
 
@@ -68,7 +68,7 @@ class RelaySlot:
         self.size = 0
         """About how much memory it has touched."""
         self.is_open, self.last_used = True, 0.0
-        self._may_spin, self._backoff = 0, SpinBackoff()
+        self._may_spin = 0
         self._answer = b""
         self._decoded: Any = None
 
@@ -81,7 +81,7 @@ class RelaySlot:
         message: bytes,
         tensors: Sequence[Part],
         decode: Decode[tuple[_Decoded, int]],
-        is_alone: Callable[[], bool],
+        spinner: Spinner,
     ) -> _Decoded:
         """What `decode` gives holds until the next run. It also gives the outputs' size."""
         end, offset = self._end, 0
@@ -89,13 +89,13 @@ class RelaySlot:
             self._bytes[offset : offset + len(each)] = each
             offset += aligned(len(each))
         is_repeat, self.message = message == self.message, message
-        spins = self._may_spin and is_alone() and self._backoff.allows()
+        spins = self._may_spin and spinner.may_await_answer()
         try:
             end.set_asleep(not spins)
             if end.post(b"" if is_repeat else message, Kind.RELAYED_RUN):
                 end.wake()
-            if spins:
-                await self._spin(is_alone)
+            if spins and not await spinner.await_answer(end):
+                end.set_asleep(True)
             while not end.has_message():
                 if not self.is_open:
                     raise WorkerGone
@@ -121,16 +121,6 @@ class RelaySlot:
             self._loop.remove_reader(self._end.link.fileno())
             self._end.hang_up()
             self._answers.wake(self._end)
-
-    async def _spin(self, is_alone: Callable[[], bool]) -> None:
-        """Waking this process can take half as long as a quick run. Other calls go on meanwhile."""
-        end, deadline = self._end, time.perf_counter() + RELAY_SPIN_SECONDS
-        while not end.has_message():
-            if time.perf_counter() > deadline or not is_alone():
-                self._backoff.failed()
-                return end.set_asleep(True)
-            await asyncio.sleep(0)
-        self._backoff.succeeded()
 
     def _on_readable(self) -> None:
         if not self._end.read_wake_up(socket.MSG_DONTWAIT):

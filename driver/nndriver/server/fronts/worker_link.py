@@ -10,6 +10,7 @@ from nndriver.server.calls.preparation import Caller
 from nndriver.server.fronts.fields import Part
 from nndriver.server.fronts.session import WorkerSession
 from nndriver.server.fronts.slot import AnswerWatcher, Decode, RelaySlot, WorkerGone
+from nndriver.server.fronts.spinning import Spinner
 from nndriver.server.fronts.turns import Turns
 from nndriver.server.settings import DRAIN_SECONDS, RESTART_WAIT_SECONDS
 from nndriver.transport.local_socket import ask
@@ -18,7 +19,6 @@ from nndriver.v1.local_pb2 import RelayedRun, ShareRequest
 
 MOST_RUNS = 128
 """In the worker at once, from one front. Others wait in the front."""
-_LONE_RUNS_BEFORE_SPINNING = 16
 _RETRY_SECONDS = 0.05
 _DYING_SECONDS = 2
 _CACHED_REQUEST_BYTES = 2**12
@@ -39,7 +39,7 @@ class WorkerLink:
         self._session: WorkerSession | None = None
         self._opened = asyncio.Event()
         self._wait_until = asyncio.get_running_loop().time() + RESTART_WAIT_SECONDS
-        self._turns, self._lone_runs = Turns(MOST_RUNS), 0
+        self._turns, self._spinner = Turns(MOST_RUNS), Spinner()
         self._closing: set[asyncio.Task[None]] = set()
 
     @property
@@ -104,7 +104,7 @@ class WorkerLink:
         client, turns = caller.client, self._turns
         encode = _encode if len(request) > _CACHED_REQUEST_BYTES else _encode_once
         message, input_bytes = encode(form, request, client, caller.is_local, *map(len, tensors))
-        self._lone_runs = 0 if turns.taken else self._lone_runs + 1
+        self._spinner.run_began(is_alone=not turns.taken)
         if not turns.try_take(client):
             await turns.wait(client, len(message) + input_bytes)
         try:
@@ -112,7 +112,7 @@ class WorkerLink:
             if (slot := session.take_idle(message, input_bytes)) is None:
                 session, slot = await self._open_slot(session, input_bytes)
             try:
-                return copy_out(await slot.run(message, tensors, decode, self._is_lightly_loaded))
+                return copy_out(await slot.run(message, tensors, decode, self._spinner))
             except WorkerGone:
                 await self.await_end(session)
                 raise
@@ -120,6 +120,7 @@ class WorkerLink:
                 session.give_back(slot)
         finally:
             turns.give_back(client)
+            self._spinner.run_ended()
 
     def report_refusal(self, cause: str) -> None:
         if self._session:
@@ -146,10 +147,6 @@ class WorkerLink:
                 raise
         session = await self.session()
         return session, await session.open_slot(input_bytes)
-
-    def _is_lightly_loaded(self) -> bool:
-        """Under load, a spin would take a core that others need."""
-        return self._lone_runs > _LONE_RUNS_BEFORE_SPINNING
 
 
 def _encode(
