@@ -1,6 +1,6 @@
-"""Makes Python's cyclic collector run less often while a model is read or compiled.
+"""Makes Python's cyclic collector run less often while models and modules are loaded.
 
-Those make many objects that stay alive. At its usual pace the collector walks them again and again,
+That makes many objects that stay alive. At its usual pace the collector walks them again and again,
 and with them all else in the process.
 """
 

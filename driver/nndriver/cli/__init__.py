@@ -3,6 +3,8 @@
 A command's module declares its options. It imports the engine only when it runs, not for help.
 """
 
+import atexit
+import gc
 import io
 import sys
 import warnings
@@ -14,6 +16,7 @@ import typer
 
 from nndriver.cli.help import Command, Group
 from nndriver.errors import DriverError, printable
+from nndriver.garbage import rare_collections
 
 _COMMANDS = {
     "demo": ("demo:demo", "See it work, on two small models."),
@@ -53,6 +56,7 @@ def _only_listed() -> None:
     raise AssertionError("a command that was not chosen cannot run")
 
 
+@rare_collections()
 def _app_with(imported: Container[str]) -> typer.Typer:
     app = typer.Typer(
         cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
@@ -78,6 +82,7 @@ def main() -> None:
     warnings.showwarning = lambda message, *_, **__: print(
         printable(f"warning: {message}"), file=sys.stderr, flush=True
     )
+    atexit.register(gc.freeze)  # Or Python would walk all that was imported, twice, as it ends.
     words = [each for each in sys.argv[1:] if not each.startswith("-")]
     try:
         _app_with(words[:1])(prog_name="nndriver")

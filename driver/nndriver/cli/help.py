@@ -5,6 +5,8 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
+from nndriver.garbage import rare_collections
+
 _PLACEHOLDERS = {int: "N", float: "NUMBER", Path: "PATH", str: "TEXT"}
 
 
@@ -28,6 +30,10 @@ def _with_placeholders(parameters: list[Any], callback: Any) -> list[Any]:
 
 
 class Command(TyperCommand):
+    @rare_collections()  # Typer imports pydantic here.
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, args)
+
     def get_params(self, ctx: Any) -> list[Any]:
         return _with_placeholders(super().get_params(ctx), self.callback)
 

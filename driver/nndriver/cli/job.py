@@ -13,6 +13,7 @@ from nndriver.errors import DriverError, require
 from nndriver.formats.labels import class_count, embedded_labels, read_labels
 from nndriver.formats.metadata import Metadata, read_metadata
 from nndriver.formats.model import Model
+from nndriver.garbage import rare_collections
 from nndriver.graph.batching import with_batch
 from nndriver.interface import Device, PreparedModel, TensorInfo
 from nndriver.model.types import shape_text
@@ -113,6 +114,7 @@ class Items:
 class Pass:
     """One model, run on every item. The files are read while the device starts and compiles."""
 
+    @rare_collections()
     def __init__(
         self,
         device: Callable[[], Device],

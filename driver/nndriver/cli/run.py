@@ -12,6 +12,7 @@ import typer
 from nndriver.cli import common
 from nndriver.cli import job_options as options
 from nndriver.errors import require
+from nndriver.garbage import rare_collections
 from nndriver.tools.inputs.preprocessing import Resize
 
 
@@ -67,9 +68,10 @@ def run(
     as_csv: Annotated[bool, typer.Option("--csv", help="Report as CSV.")] = False,
 ) -> None:
     """Run a model on your files, and show, draw or save its results."""
-    from nndriver.cli import running
-    from nndriver.cli.destinations import Destinations
-    from nndriver.cli.job import Items, Pass, reading_of, subject_of
+    with rare_collections():
+        from nndriver.cli import running
+        from nndriver.cli.destinations import Destinations
+        from nndriver.cli.job import Items, Pass, reading_of, subject_of
 
     require(not (as_json and as_csv), "--json cannot go with --csv")
     if as_csv and isinstance(sys.stdout, io.TextIOWrapper):

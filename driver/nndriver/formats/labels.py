@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import charset_normalizer
-
 from nndriver.errors import DriverError, invalid, located
 from nndriver.formats.label_forms import Labels as Labels
 from nndriver.formats.label_forms import parse_labels
@@ -40,6 +38,8 @@ def _decode(content: bytes, name: str, encoding: str | None, warn: Warn) -> str:
     with suppress(UnicodeError):
         if not _NOT_IN_TEXT.search(text := content.decode(json.detect_encoding(content))):
             return text
+    import charset_normalizer  # Slow to import, and seldom needed.
+
     guess = charset_normalizer.from_bytes(content).best()
     if guess is None:
         raise invalid(f"it is not Unicode, and may not be text. {_ADVICE}")

@@ -10,6 +10,7 @@ from numbers import Integral
 from nndriver.budget import OBJECT_BYTES, Charge
 from nndriver.errors import located, require
 from nndriver.formats.model import Model
+from nndriver.garbage import rare_collections
 from nndriver.graph.batching.first_axis import with_first_axis
 from nndriver.graph.batching.rewriting import Rewriter
 from nndriver.graph.batching.variables import repeated_initializer, variable_shapes
@@ -17,6 +18,7 @@ from nndriver.graph.validation import validate
 from nndriver.model.types import UNKNOWN, Shape, is_known, shape_text
 
 
+@rare_collections()
 def with_batch(model: Model, batch: int) -> Model:
     """A model whose inputs and outputs are those of `batch` runs, joined along the first axis."""
     require(isinstance(batch, Integral) and batch >= 1, f"a batch must be 1 or more, not {batch!r}")
