@@ -70,8 +70,8 @@ class Crowd:
     def submit(self, steps, **fields):
         scheduler, done, requests = self.device.scheduler, SimpleQueue(), []
         assert eventually(lambda: not scheduler.running)
-        limit, scheduler._limit = scheduler._limit, 0
-        scheduler._sequences["held"] = None
+        turns = scheduler._turns
+        limit, turns.limit, turns.sequences["held"] = turns.limit, 0, None
         for stream, inputs in steps.items():
             requests.append(request := self.prepared.request(inputs))
             request.state = request.sequence = stream.open_state()
@@ -80,8 +80,8 @@ class Crowd:
         for name, value in fields.items():
             setattr(requests[-1], name, value)
         with scheduler._lock:
-            scheduler._limit = limit
-            del scheduler._sequences["held"]
+            turns.limit = limit
+            del turns.sequences["held"]
             scheduler._wake_worker()
         for _ in requests:
             done.get(timeout=60)
@@ -201,6 +201,14 @@ def test_a_batch_waits_for_the_streams_that_it_has_just_answered(crowd):
         assert_agree(result.result(), crowd.twins[stream].execute(steps[stream]))
     crowd.settle()
     assert sorted(sizes) == [0, 0, 0, 4]
+
+
+def test_a_batch_stops_waiting_only_after_repeated_vain_waits(crowd):
+    crowd.together(streams := crowd.join(4))
+    crowd.together(streams[:3])
+    assert len(crowd.batches.awaited) == 3
+    crowd.together(streams[:2])
+    assert not crowd.batches.awaited
 
 
 def test_more_streams_than_rows_make_several_batches(crowd):

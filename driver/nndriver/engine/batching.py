@@ -62,8 +62,8 @@ def gather_steps(requests: list[Request], steps: StepBatches, waiting: Waiting) 
         if awaited:
             waiting.await_steps(steps, seconds)
             now, has_waited = time.perf_counter(), True
-    if awaited and not has_paid:
-        steps.note_vain_wait()
+    if has_waited:
+        steps.note_wait(has_paid or not awaited)
 
 
 def _fill(requests: list[Request], batches: BatchSizes, waiting: Waiting) -> None:

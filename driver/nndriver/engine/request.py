@@ -73,6 +73,12 @@ class Request(RunContext):
     error: DriverError | None = None
 
     @property
+    def most_rows(self) -> int:
+        """How many requests its run could have, steps apart."""
+        batches = self.model.batches
+        return batches.largest if batches and self.is_batchable else 1
+
+    @property
     def is_batchable_step(self) -> bool:
         state, model = self.state, self.model
         if state is None or model.steps is None or not self.is_usual:

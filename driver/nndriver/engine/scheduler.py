@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from operator import attrgetter
 from queue import Empty, SimpleQueue
@@ -22,6 +22,7 @@ from nndriver.engine.queue import RequestQueue, are_alike
 from nndriver.engine.request import Request
 from nndriver.engine.rows import join_when_done
 from nndriver.engine.step_batches import LEAST_STREAMS, StepBatches
+from nndriver.engine.turns import Turns
 from nndriver.errors import DriverError, detached, missed_deadline
 from nndriver.forking import new_lock, notify_after_fork
 
@@ -66,9 +67,7 @@ class Scheduler:
     def after_fork(self) -> None:
         """A child has no workers, and its parent's requests are not its to run."""
         self._queue = RequestQueue()
-        # Sets and not counts, so that clearing up after an interrupt can safely be done twice.
-        self._running: set[Request] = set()
-        self._sequences: dict[Hashable, Request] = {}
+        self._turns = Turns(self._limit)
         self._workers: set[_Worker] = set()
         self._searching: set[_Worker] = set()
         """Those that will look at the queue before they sleep."""
@@ -79,12 +78,12 @@ class Scheduler:
 
     @property
     def running(self) -> int:
-        return len(self._running)
+        return len(self._turns.running)
 
     @property
     def is_idle(self) -> bool:
         """Every worker is asleep, and no caller's thread is running a request."""
-        return len(self._workers) <= len(self._sleeping) and not (self._searching or self._running)
+        return len(self._workers) <= len(self._sleeping) and not (self._searching or self.running)
 
     @property
     def waiting(self) -> int:
@@ -104,7 +103,7 @@ class Scheduler:
             if self._admit(request):
                 with self._lock:
                     must_queue = self._queue.clients or (request.state and request.state.rows)
-                    if not (starts_now := not must_queue and self._try_start(request)):
+                    if not (starts_now := not must_queue and self._turns.try_start(request)):
                         done: SimpleQueue[Request] = SimpleQueue()
                         request.done = done.put
                         self._enqueue(request)
@@ -130,7 +129,7 @@ class Scheduler:
             requests = [*filter(self._admit, steps)]
             with self._lock:
                 # An interrupt on this thread ends every stream of the batch, so none is another's.
-                starts_now = _fill_their_rows(requests) and self._start_together(requests)
+                starts_now = _fill_their_rows(requests) and self._skip_queue(requests)
                 if not starts_now:
                     done: SimpleQueue[Request] = SimpleQueue()
                     for request in requests:
@@ -181,7 +180,7 @@ class Scheduler:
         self.withdraw(lambda _: True, cancelled)
         end = time.monotonic() + _INTERRUPTED_EXIT_SECONDS if is_interrupted else math.inf
         while len(self._workers) > len(self._sleeping) and time.monotonic() < end:
-            for request in [*self._running] * is_interrupted:
+            for request in [*self._turns.running] * is_interrupted:
                 request.is_cancelled = True
             time.sleep(0.001)
 
@@ -202,12 +201,12 @@ class Scheduler:
         model, queue, arrivals, taken = like.model, self._queue, self._arrivals(), []
         with self._lock:
             for request in arrivals:
-                if not queue.clients and request.model is model and self._try_joining(request):
+                if not queue.clients and request.model is model and self._turns.try_join(request):
                     taken.append(request)
                 else:
                     self._enqueue(request)
             if queue.clients:
-                for request in filter(self._try_joining, queue.steps_of(model)):
+                for request in filter(self._turns.try_join, queue.steps_of(model)):
                     queue.remove(request)
                     taken.append(request)
             if queue.clients:
@@ -257,7 +256,7 @@ class Scheduler:
         except Exception:  # Or the rest of its batch would get no answer, and keep its turn.
             _log.exception("a request's callback failed")
 
-    # The caller holds the lock in the next seven methods.
+    # The caller holds the lock in the next four methods.
 
     def _enqueue(self, request: Request) -> None:
         self._queue.add(request)
@@ -266,42 +265,11 @@ class Scheduler:
         if request.deadline < math.inf and self._expiry is None:
             self._expiry = _start_thread("nndriver-deadlines", self._expire)
 
-    def _can_start(self, request: Request) -> bool:
-        model, running = request.model, self._running
-        # One worker keeps a GPU busier with quick runs than two, which mostly swap the GIL.
-        if _is_quick_on_gpu(request) and any(x.done and _is_quick_on_gpu(x) for x in running):
-            return False
-        return (
-            len(running) < self._limit
-            and sum([each.model is model for each in running]) < model.concurrency
-            and request.sequence not in self._sequences
-        )
-
-    def _try_start(self, request: Request) -> bool:
-        if (self._running or self._sequences) and not self._can_start(request):
-            return False
-        self._running.add(request)
-        if request.sequence is not None:
-            self._sequences[request.sequence] = request
-        return True
-
-    def _try_joining(self, step: Request) -> bool:
-        """Gives it its stream's turn, for a batch that another step has started."""
-        return step.is_batchable_step and self._sequences.setdefault(step.sequence, step) is step
-
-    def _start_together(self, requests: list[Request]) -> bool:
-        """Starts them as one run without queueing them, if they can be one and nothing waits."""
+    def _skip_queue(self, requests: list[Request]) -> bool:
+        """Starts them as one run, if they can be one and nothing waits."""
         if not requests or self._queue.clients:
             return False
-        first, count = requests[0], len(requests)
-        if count == 1 or (count <= _most_rows(first) and are_alike(*requests)):
-            return self._try_start(first)
-        model = first.model
-        steps = {x.sequence: x for x in requests if x.model is model and x.has_row}
-        is_free = len(steps) == count and steps.keys().isdisjoint(self._sequences)
-        if starts := is_free and self._try_start(first):
-            self._sequences |= steps
-        return starts
+        return self._turns.try_start_together(requests)
 
     def _wake_worker_for(self, request: Request) -> None:
         """None is needed for a step whose batch has a thread, which will look at the queue."""
@@ -312,7 +280,7 @@ class Scheduler:
     def _wake_worker(self) -> None:
         if self._searching:
             self._news[:] = [None]
-        elif self._queue.clients and self._queue.peek(self._can_start):
+        elif self._queue.clients and self._queue.peek(self._turns.can_start):
             if self._sleeping:
                 (worker := self._sleeping.pop()).put(None)
             else:
@@ -321,10 +289,7 @@ class Scheduler:
 
     def _end(self, *requests: Request, wakes_worker: bool) -> None:
         with self._lock:
-            for request in requests:
-                self._running.discard(request)
-                if self._sequences.get(request.sequence) is request:
-                    del self._sequences[request.sequence]
+            self._turns.end(requests)
             if wakes_worker and self._queue.clients:
                 self._wake_worker()
 
@@ -332,7 +297,7 @@ class Scheduler:
     def _compiling(self, request: Request) -> Iterator[None]:
         """A run that meets new shapes gives up its turn meanwhile, so that others go on."""
         with self._lock:
-            self._running.discard(request)
+            self._turns.running.discard(request)
             self._wake_worker()
         if self.source:
             self.source.pause()
@@ -342,7 +307,7 @@ class Scheduler:
                 yield
         finally:
             with self._lock:
-                self._running.add(request)
+                self._turns.running.add(request)
 
     def _expire(self) -> None:
         while True:
@@ -368,7 +333,11 @@ class Scheduler:
         source = self.source
         self._searching.add(worker)
         while not (requests := self._take(worker)):
-            if not source or self._is_needless() or not source.wait(self._running, self._news):
+            if (
+                not source
+                or self._is_needless()
+                or not source.wait(self._turns.running, self._news)
+            ):
                 return False
         first = requests[0]
         batches = first.model.batches
@@ -388,20 +357,20 @@ class Scheduler:
 
     def _is_needless(self) -> bool:
         """A batch's thread polls for itself, and another would only take the GIL from it."""
-        return bool(self._queue.clients) and any(x.model.is_batched for x in [*self._running])
+        return bool(self._queue.clients) and any(x.model.is_batched for x in [*self._turns.running])
 
     def _take(self, worker: _Worker) -> list[Request]:
         """The most urgent request that can start, with those that can be rows of its batch."""
         queue, requests = self._queue, self._arrivals()
         with self._lock:
             self._news.clear()
-            if not self._start_together(requests):
+            if not self._skip_queue(requests):
                 for request in requests:
                     self._enqueue(request)
-                if not queue.clients or not (first := queue.peek(self._can_start)):
+                if not queue.clients or not (first := queue.peek(self._turns.can_start)):
                     return []
-                requests = queue.take(first, _most_rows(first))
-                self._try_start(requests[0])
+                requests = queue.take(first, first.most_rows)
+                self._turns.try_start(requests[0])
             first = requests[0]
             if first.is_batchable and (batches := first.model.batches) and batches.untried:
                 batches.note_demand(len(requests) + queue.count_like(first) + batches.last_size)
@@ -413,7 +382,7 @@ class Scheduler:
     def _sleep(self, worker: _Worker) -> bool:
         """False if the thread should end."""
         with self._lock:
-            if self._queue.clients and self._queue.peek(self._can_start):
+            if self._queue.clients and self._queue.peek(self._turns.can_start):
                 return True
             self._searching.discard(worker)
             self._sleeping.append(worker)
@@ -433,7 +402,7 @@ class Scheduler:
             return False
         if first.state.rows is None:
             with self._lock:
-                running = sum([each.model is first.model for each in self._running])
+                running = sum([each.model is first.model for each in self._turns.running])
                 streams = running + len(self._queue.steps_of(first.model))
                 steps.note_demand(streams)
             return bool(steps.executables and (streams >= LEAST_STREAMS or steps.groups))
@@ -465,16 +434,6 @@ def _fill_their_rows(steps: list[Request]) -> bool:
     """Whether they are the steps of all the streams of their batches."""
     groups = {each.state and each.state.rows for each in steps}
     return len(steps) > 1 and len(steps) == sum(rows.streams for rows in groups if rows)
-
-
-def _most_rows(request: Request) -> int:
-    batches = request.model.batches
-    return batches.largest if batches and request.is_batchable else 1
-
-
-def _is_quick_on_gpu(request: Request) -> bool:
-    model = request.model
-    return model.is_on_gpu and model.is_quick and not model.is_batched
 
 
 def _finished(request: Request) -> None:

@@ -26,7 +26,7 @@ LEAST_STREAMS = 3
 MISFITS_BEFORE_REGROUPING = 16
 _LEAST_FILL = 0.25
 _LEAST_WAIT_SECONDS, _MOST_WAIT_SECONDS = 200e-6, 5e-3
-_ROUNDS_WITHOUT_WAITING = 16
+_MOST_ROUNDS_WITHOUT_WAITING = 16
 
 _log = logging.getLogger(__name__)
 
@@ -44,7 +44,9 @@ class StepBatches:
         self.running = new_lock()
         self.groups = weakref.WeakSet[StateRows]()
         self._single, self._monitor = single, monitor
-        self._demands = self._most_demand = self._misfits = self._rounds_without_waiting = 0
+        self._demands = self._most_demand = self._misfits = 0
+        self._pause = self._rounds_without_waiting = 0
+        """The length of the latest pause in waiting, and what is left of it."""
         self._streams = 0
         """How many had a step at once, the last time that was noted."""
         self.awaited: set[int] = set()
@@ -106,8 +108,10 @@ class StepBatches:
         """Sleeps until the last awaited step has been queued. It may return early."""
         self._all_arrived.acquire(timeout=seconds)
 
-    def note_vain_wait(self) -> None:
-        self._rounds_without_waiting = _ROUNDS_WITHOUT_WAITING
+    def note_wait(self, has_paid: bool) -> None:
+        """One vain wait may only mean that a stream has ended, so the pauses begin short."""
+        self._pause = 0 if has_paid else min(2 * self._pause + 1, _MOST_ROUNDS_WITHOUT_WAITING)
+        self._rounds_without_waiting = self._pause
 
     def run(self, steps: Steps) -> list[Outputs]:
         """The outputs of each batch that has run. A stream that is in none has not changed."""
