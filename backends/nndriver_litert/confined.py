@@ -6,6 +6,7 @@ Run as a module with a socket's descriptor, it forks a new sandbox for each requ
 import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import resource
 import signal
@@ -19,11 +20,11 @@ from typing import Any
 
 import numpy as np
 
-from nndriver.backend import messages
 from nndriver.backend.messages import Header
 from nndriver.graph.ir import Tensor
 from nndriver.model.content import Content, map_content
 from nndriver.model.types import Array
+from nndriver_litert.channel import Channel
 from nndriver_litert.session import InterpreterSession, one_line
 from nndriver_litert.traits import LiteRTFile, Traits
 from nndriver_litert.workload import LiteRTWorkload
@@ -118,6 +119,10 @@ class _Files:
         return {"threads": workload.threads}, []
 
 
+def _keep_waiting() -> None:
+    """A sandbox never gives up on the driver."""
+
+
 def _serve(peer: socket.socket, lifeline: int) -> None:
     # SIGIO ends the process, whatever it is doing, when the pipe is written or closed.
     signal.signal(signal.SIGIO, signal.SIG_DFL)
@@ -130,15 +135,15 @@ def _serve(peer: socket.socket, lifeline: int) -> None:
     statistics = os.open("/proc/self/statm", os.O_RDONLY)
 
     def data_bytes() -> int:
-        return int(os.pread(statistics, 200, 0).split()[5]) * resource.getpagesize()
+        return int(os.pread(statistics, 200, 0).split()[5]) * mmap.PAGESIZE
 
     locate_errno = ctypes.CDLL(None)["__errno_location"]
     locate_errno.restype = ctypes.c_void_p
     last_error = ctypes.c_int.from_address(locate_errno())
-    files, start = _Files(), data_bytes()
+    channel, files, start = Channel(peer, is_driver=False), _Files(), data_bytes()
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     while True:
-        order, arrays = messages.receive(peer, lambda: None, checked=False)
+        order, arrays = channel.receive(_keep_waiting)
         most = start + order["most_bytes"] + _SPARE_BYTES
         resource.setrlimit(resource.RLIMIT_DATA, (most if hard < 0 else min(most, hard), hard))
         last_error.value = 0
@@ -149,7 +154,7 @@ def _serve(peer: socket.socket, lifeline: int) -> None:
             is_short = isinstance(error, MemoryError) or last_error.value == errno.ENOMEM
             reply, arrays = {"error": one_line(error), "is_out_of_memory": is_short}, []
         resource.setrlimit(resource.RLIMIT_DATA, (hard, hard))
-        messages.send(peer, reply | {"bytes": max(data_bytes() - start, 0)}, arrays, lambda: None)
+        channel.send(reply | {"bytes": max(data_bytes() - start, 0)}, arrays, _keep_waiting)
 
 
 def main(orders: socket.socket) -> None:

@@ -13,7 +13,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -21,7 +21,6 @@ from itertools import count
 import numpy as np
 
 from nndriver import budget, limits
-from nndriver.backend import messages
 from nndriver.backend.context import RunLimits, endless_loop
 from nndriver.backend.contract import Workload
 from nndriver.backend.messages import Header
@@ -32,12 +31,13 @@ from nndriver.forking import notify_after_fork
 from nndriver.graph.ir import Tensor
 from nndriver.model.content import SealedBytes
 from nndriver.model.types import Array
+from nndriver_litert.channel import Channel
 from nndriver_litert.threads import asked_threads
 from nndriver_litert.traits import LiteRTFile
 from nndriver_litert.workload import most_sessions
 
-_CHECK_SECONDS = 0.05
 _PROCESS_BYTES = 2**23
+_ROOM_STEP_BYTES = 2**24  # Orders repeat only if small changes of the room left do not show.
 _SUBJECT = "what LiteRT takes for it"
 
 
@@ -119,11 +119,11 @@ class _Process:
         self._owner = os.getpid()
         # No fork of the driver may inherit the sandbox's ends, or a crash would go unnoticed.
         with _forker.lock:
-            self._peer, theirs = socket.socketpair()
-            self._peer.settimeout(_CHECK_SECONDS)
+            peer, theirs = socket.socketpair()
+            self._channel = Channel(peer, is_driver=True)
             with theirs:
                 lifeline, held = os.pipe()
-                self.end = weakref.finalize(self, _end, self._owner, self._peer, held)
+                self.end = weakref.finalize(self, _end, self._owner, peer, held)
                 notify_after_fork(self)
                 try:
                     _forker.fork([theirs.fileno(), lifeline])
@@ -143,7 +143,7 @@ class _Process:
         order: Header,
         arrays: Sequence[Array],
         seconds: float,
-        late: DriverError,
+        late: Callable[[], DriverError],
         run: RunLimits | None = None,
     ) -> tuple[Header, list[Array]]:
         end = time.monotonic() + seconds
@@ -152,15 +152,16 @@ class _Process:
             if run:
                 run.check()
             if time.monotonic() > end:
-                raise late
+                raise late()
 
         dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
         self.loaded.difference_update(dropped)
         room = max(self._charge.room(), 0)
-        order = order | {"dropped": dropped, "most_bytes": self._charge.size + room}
+        most = self._charge.size + room - room % _ROOM_STEP_BYTES
+        order = order | {"dropped": dropped, "most_bytes": most}
         try:
-            messages.send(self._peer, order, arrays, waiting)
-            reply, results = messages.receive(self._peer, waiting, checked=True)
+            self._channel.send(order, arrays, waiting)
+            reply, results = self._channel.receive(waiting)
             if reply.get("is_out_of_memory"):
                 raise self._charge.refusal(room + 1, f"{_SUBJECT}, at the least")
             self._charge.resize(_PROCESS_BYTES + reply["bytes"], _SUBJECT)
@@ -180,7 +181,8 @@ class _Process:
 
     def load(self, order: Header, file: LiteRTFile, values: Sequence[Array] = ()) -> Header:
         most = limits.active.prepare_seconds
-        late = OverLimit(
+        late = partial(
+            OverLimit,
             ErrorStatus.MISSED_DEADLINE_PERSISTENT,
             f"LiteRT takes longer to load it than the limit prepare_seconds={most}",
         )
@@ -286,7 +288,7 @@ class SandboxedFile(Workload):
         seconds = run.loop_seconds(extended=True) if self._loops else math.inf
         # LiteRT does not say when each loop starts, so they share the sum of their limits.
         order, most = {"verb": "run", "number": self._number}, seconds * max(self._loops, 1)
-        return process.call(order, inputs, most, endless_loop(seconds), run)[1]
+        return process.call(order, inputs, most, partial(endless_loop, seconds), run)[1]
 
 
 def _drop(holders: weakref.WeakSet[_Process], number: int) -> None:

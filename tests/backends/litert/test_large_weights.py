@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import OpResolverType
 
 import nndriver
 from nndriver import budget, limits
+from nndriver.backend import messages
 from nndriver.formats.tflite import schema
 from nndriver.model.content import content_of
 from nndriver_litert import compiled_session, loading, sandbox, weight_cache
@@ -111,9 +112,9 @@ def test_a_graph_that_is_taken_apart(litert, large):
 
 def test_an_unknown_release_maps_the_file_in_a_sandbox(device, large, monkeypatch):
     monkeypatch.setattr(compiled_session, "library_path", lambda: None)
-    sent, send = [], sandbox.messages.send
+    sent, send = [], messages.send
     monkeypatch.setattr(
-        sandbox.messages,
+        messages,
         "send",
         lambda *given: sent.append(sum(each.nbytes for each in given[2])) or send(*given),
     )
