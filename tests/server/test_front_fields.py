@@ -5,7 +5,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nndriver.server.fronts.fields import NotSplit, split_execute, split_infer
+from nndriver.server.frontends.fields import NotSplit, split_execute, split_infer
 from nndriver.v1.driver_pb2 import ExecuteRequest, Tensor
 from nndriver.v1.inference_pb2 import ModelInferRequest
 

@@ -183,15 +183,16 @@ class Server:
             await asyncio.wait_for(self.listener.drain(), grace)
         await stopped
         self._housekeeping.cancel()
+        self.inference.take_expired()
         self.service.sessions.close_all()
         self.models.close()
 
     async def _keep_house(self) -> None:
-        """Frees the models and sequences that have expired, and gives freed memory back."""
+        """Frees the models and all else that has expired, and gives freed memory back."""
         freed = budget.bytes_freed()
         while True:
             await asyncio.sleep(_HOUSEKEEPING_SECONDS)
-            if expired := [*self.models.take_expired(), *self.inference.sequences.take_expired()]:
+            if expired := [*self.models.take_expired(), *self.inference.take_expired()]:
                 await free_in_background(expired)
             if freed != (freed := budget.bytes_freed()):
                 await asyncio.to_thread(_trim_heap, 0)

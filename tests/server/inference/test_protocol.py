@@ -173,6 +173,30 @@ def test_each_type_raw_and_typed(client, stub, datatype):
         np.testing.assert_array_equal(result.as_numpy("y"), array[None], strict=True)
 
 
+def test_like_requests_in_flight_together_each_have_their_own_inputs_and_id(stub):
+    calls = []
+    for number in range(50):
+        request = request_for("add", "FP32", [4], [(X + number).tobytes()])
+        request.id = str(number) * (number % 2)
+        calls.append((request.id, stub.ModelInfer.future(request)))
+    for number, (name, call) in enumerate(calls):
+        assert call.result().id == name
+        assert call.result().raw_output_contents == [(X + number + 1).tobytes()]
+    with pytest.raises(grpc.RpcError, match="takes 16 bytes, not 12"):
+        stub.ModelInfer(request_for("add", "FP32", [4], [X[:3].tobytes()]))
+
+
+def test_a_request_that_cannot_be_split_is_parsed_whole(served):
+    message = request_for("add", "FP32", [4], [X.tobytes()]).SerializeToString()
+    unknown_group, bad_name = b"\x7b\x7c", b"\x0a\x01\xff"
+    with grpc.insecure_channel(str(served[0].address)) as channel:
+        call = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
+        assert call(message + unknown_group).endswith((X + 1).tobytes())
+        for damaged in (message[:-1], message + bad_name):
+            with pytest.raises(grpc.RpcError, match="Exception deserializing request"):
+                call(damaged)
+
+
 def test_half_precision(client):
     x = np.float16([0.1, 65504])
     result = client.infer("half", tensors(input_0=x), compression_algorithm="gzip")

@@ -199,9 +199,9 @@ def test_which_peers_are_local(peer, is_local):
 def test_an_execution_reads_its_region_at_each_run_until_that_is_unregistered(served, client, file):
     server, service = served[0], served[0].inference
     execution = server.on_loop(service.bind(shared_request(), [], Caller("a", is_local=True)))
-    messages = []
+    messages, views = [], execution.inputs.views([])
     for x in (X, 2 * X):
-        request = execution.request()  # A slot makes it before the client has written.
+        request = execution.request(views)  # A slot makes it before the client has written.
         file.write_bytes(bytes(8) + x.tobytes() + bytes(16))
         message, (y,) = server.on_loop(completed(service.scheduler, request, execution.response))
         np.testing.assert_array_equal(y.view(np.float32), x + 1)

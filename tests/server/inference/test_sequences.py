@@ -76,7 +76,7 @@ def test_a_step_needs_a_start_and_a_start_needs_an_identifier(served, client):
     request.inputs.add(name=amount_of(client, 0)[0].name(), datatype="FP32", shape=[2])
     request.parameters["sequence_start"].bool_param = True
     with refused("non-zero or non-empty correlation ID"):
-        served[0].on_loop(served[0].inference.infer(request, [bytes(8)], Caller("a")))
+        served[0].on_loop(served[0].inference.bind(request, [8], Caller("a")))
 
 
 def test_a_malformed_step_leaves_its_sequence_as_it_was(client):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -45,7 +45,7 @@ def _caller(peer: str, client: Hashable) -> Caller:
     return Caller(client or peer, is_local=peer.startswith(_LOCAL_PEERS))
 
 
-async def refuse_undecodable(context: Context) -> None:
+async def refuse_undecodable(context: Context) -> NoReturn:
     await context.abort(grpc.StatusCode.INTERNAL, "Exception deserializing request!")
 
 

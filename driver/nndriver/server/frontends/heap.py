@@ -3,7 +3,7 @@
 import ctypes
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # Of glibc's mallopt.
-_KEPT_BYTES, _LARGEST_ON_HEAP = 2**25, 2**23
+_KEPT_BYTES, _LARGEST_ON_HEAP = 2**26, 2**25  # The most to which glibc raises them by itself.
 
 
 def keep_freed_memory() -> None:

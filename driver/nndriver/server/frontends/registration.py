@@ -98,15 +98,18 @@ def _service(name: str) -> ServiceDescriptor:
 
 
 def _register(server: grpc.aio.Server, name: str, servicer: object) -> None:
-    """Generated code can register a service only under its own file's package."""
-    handlers = {
-        method.name: _HANDLERS[method.client_streaming, method.server_streaming](
-            *_decoding(getattr(servicer, method.name), method),
-            GetMessageClass(method.output_type).SerializeToString,
-        )
-        for method in _service(name).methods
-        if hasattr(servicer, method.name)
-    }
+    """Generated code can register a service only under its own file's package.
+
+    A servicer's method whose name starts with `serialized_` takes and gives bytes.
+    """
+    handlers = {}
+    for method in _service(name).methods:
+        of_kind = _HANDLERS[method.client_streaming, method.server_streaming]
+        if handler := getattr(servicer, f"serialized_{method.name}", None):
+            handlers[method.name] = of_kind(handler)
+        elif handler := getattr(servicer, method.name, None):
+            serialize = GetMessageClass(method.output_type).SerializeToString
+            handlers[method.name] = of_kind(*_decoding(handler, method), serialize)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
 

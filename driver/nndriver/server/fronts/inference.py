@@ -13,7 +13,6 @@ from nndriver.server.frontends.registration import INFERENCE, methods
 from nndriver.server.fronts import results
 from nndriver.server.fronts.forwarding import Forwarder
 from nndriver.server.fronts.worker_link import WorkerLink
-from nndriver.v1.inference_pb2 import ModelInferRequest
 
 
 class RelayedInference:
@@ -26,11 +25,8 @@ class RelayedInference:
                 response_type = GetMessageClass(method.output_type)
                 setattr(self, method.name, partial(self._call, path, response_type))
 
-    def infer(
-        self, request: ModelInferRequest, raw_inputs: Sequence[Raw], caller: Caller
-    ) -> Awaitable[Answer]:
-        rest = request.SerializeToString()
-        return self._link.run("infer", rest, raw_inputs, caller, results.infer_answer, _copied)
+    def infer(self, request: bytes, raw_inputs: Sequence[Raw], caller: Caller) -> Awaitable[Answer]:
+        return self._link.run("infer", request, raw_inputs, caller, results.infer_answer, _copied)
 
     async def _call(
         self, path: str, response_type: type[Message], request: Message, caller: Caller

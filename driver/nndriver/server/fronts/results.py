@@ -4,8 +4,8 @@ import numpy as np
 
 from nndriver.model.types import Array
 from nndriver.server.calls.inference.outputs import Answer
+from nndriver.server.frontends.fields import Part, delimited, infer_response
 from nndriver.server.frontends.shared_memory.front_slot import REFUSALS
-from nndriver.server.fronts.fields import Part, delimited
 from nndriver.transport import wire
 from nndriver.transport.memory import regions
 from nndriver.v1 import driver_pb2 as pb
@@ -33,11 +33,9 @@ def execute_parts(result: RelayedResult, pool: Array, offset: int) -> tuple[list
 
 def infer_parts(result: RelayedResult, pool: Array, offset: int) -> tuple[list[Part], int]:
     """Joined, they are the serialized ModelInferResponse, without its id."""
-    parts: list[Part] = [_response_of(result)]
+    response = _response_of(result)
     outputs, end = regions(pool, result.output_sizes, offset)
-    for each in outputs:
-        parts += delimited(ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, [each.data])
-    return parts, end - offset
+    return infer_response(response, outputs), end - offset
 
 
 def infer_answer(result: RelayedResult, pool: Array, offset: int) -> tuple[Answer, int]:

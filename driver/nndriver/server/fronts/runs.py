@@ -8,11 +8,7 @@ import grpc
 from nndriver.errors import DriverError
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.frontends.failures import Context, failure_of
-from nndriver.server.frontends.grpc_calls import OpenStreams, caller_of
-from nndriver.server.frontends.inference.servicer import abort
-from nndriver.server.frontends.registration import DRIVER, INFERENCE
-from nndriver.server.fronts import results
-from nndriver.server.fronts.fields import (
+from nndriver.server.frontends.fields import (
     NotSplit,
     Part,
     SplitRequest,
@@ -20,6 +16,10 @@ from nndriver.server.fronts.fields import (
     split_execute,
     split_infer,
 )
+from nndriver.server.frontends.grpc_calls import OpenStreams, caller_of
+from nndriver.server.frontends.inference.servicer import abort
+from nndriver.server.frontends.registration import DRIVER, INFERENCE
+from nndriver.server.fronts import results
 from nndriver.server.fronts.forwarding import Forwarder, abort_as_cut_off
 from nndriver.server.fronts.slot import WorkerGone
 from nndriver.server.fronts.worker_link import WorkerLink

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from nndriver.errors import DriverError, ErrorStatus
 from nndriver.model.types import Array
-from nndriver.server.fronts.fields import Part
+from nndriver.server.frontends.fields import Part
 from nndriver.server.fronts.spinning import Spinner
 from nndriver.transport.local_socket import ask
 from nndriver.transport.memory import SharedMemory, aligned

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Literal, TypeVar
 
 from nndriver.server.calls.preparation import Caller
-from nndriver.server.fronts.fields import Part
+from nndriver.server.frontends.fields import Part
 from nndriver.server.fronts.session import WorkerSession
 from nndriver.server.fronts.slot import AnswerWatcher, Decode, RelaySlot, WorkerGone
 from nndriver.server.fronts.spinning import Spinner

@@ -21,6 +21,7 @@ from nndriver.errors import DriverError
 from nndriver.interface import FallbackWarning
 from nndriver.server.access.inherited import InheritedListeners
 from nndriver.server.access.local_socket import LocalSocket
+from nndriver.server.frontends.heap import keep_freed_memory
 from nndriver.server.monitoring import logs, metrics
 from nndriver.server.monitoring.ledger import Ledger
 from nndriver.server.monitoring.watch import Watch
@@ -122,6 +123,8 @@ def _serve(
         try:
             send(link, Listening(), inherited.placeholders.values())
             server.load_models(strict=not config.is_restart)
+            if not assignment.front_secret:
+                keep_freed_memory()
             send(link, Ready())
             receive(link, Ready)
             log.release_records()

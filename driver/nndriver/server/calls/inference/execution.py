@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Callable, Hashable
+from functools import partial
 
+from nndriver import limits
 from nndriver.backend.context import deadline_after
 from nndriver.engine.request import Request
-from nndriver.server.calls.inference.inputs import Inputs
+from nndriver.server.calls.inference.inputs import Inputs, Views
 from nndriver.server.calls.inference.outputs import Answer, Outputs
 from nndriver.server.calls.inference.sequences import OpenSequence
 from nndriver.server.calls.inference.statistics import Statistics
@@ -13,7 +15,7 @@ from nndriver.server.models.named import Entry, NamedModel
 
 
 class InferenceExecution:
-    """A checked request. It can run again cheaply, while the bytes of its inputs change."""
+    """A checked request. It can run again cheaply, with other bytes for its raw inputs."""
 
     def __init__(
         self,
@@ -30,10 +32,10 @@ class InferenceExecution:
     ) -> None:
         """`look_up` gives what the request's name and version stand for at the time."""
         self._model, self._look_up, self._statistics = model, look_up, statistics
-        self._inputs, self._outputs, self._sequence = inputs, outputs, sequence
+        self.inputs, self._outputs, self._sequence = inputs, outputs, sequence
         self._client, self._timeout = sequence.client if sequence else client, timeout
-        self._regions = inputs.regions + outputs.regions
-        self._shared = range(len(inputs.arrays)) if is_shared else ()
+        self._regions, self._limits = inputs.regions + outputs.regions, limits.active
+        self._shared = range(len(model.cached.executable.inputs)) if is_shared else ()
         if is_shared:
             self._message_bytes = inputs.size if inputs.copied else 0
         else:
@@ -45,16 +47,18 @@ class InferenceExecution:
         entry = self._look_up()
         if self._sequence or entry is None or entry.model is not self._model:
             return False
+        if self._limits is not limits.active:
+            return False
         return not self._regions or all(each.is_registered for each in self._regions)
 
-    def request(self) -> Request:
-        """For one run. Any thread may call it."""
-        inputs = self._inputs
-        request = Request(self._model.cached, inputs.arrays, None, self._client)
+    def request(self, views: Views) -> Request:
+        """For one run, on what `inputs.views` gave. Any thread may call it."""
+        inputs = self.inputs
+        request = Request(self._model.cached, views, None, self._client)
         request.shared_inputs, request.message_bytes = self._shared, self._message_bytes
         request.model_name = self._model.name
         if inputs.copied:
-            request.read_inputs = inputs.read
+            request.read_inputs = partial(inputs.read, views)
         if inputs.is_split:
             request.rows = inputs.batch_size
         if self._sequence:
@@ -76,5 +80,5 @@ class InferenceExecution:
         except Exception:
             self._statistics.add_failure(request)
             raise
-        self._statistics.add_success(request, self._inputs.batch_size, done_ns)
+        self._statistics.add_success(request, self.inputs.batch_size, done_ns)
         return answer

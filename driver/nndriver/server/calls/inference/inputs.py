@@ -2,6 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from nndriver import budget, limits
 from nndriver.errors import DriverError, invalid, require
@@ -14,34 +17,38 @@ from nndriver.server.calls.inference.signature import MAX_BATCH_SIZE, Port, Sign
 from nndriver.server.calls.preparation import Caller
 from nndriver.v1 import inference_pb2 as pb
 
+Views = list[Any]
+"""One run's inputs in the model's order. Raw strings are still bytes, and those in regions None."""
+
 
 class Inputs:
-    """Each is typed in the message, raw beside it, or in a region."""
+    """Each is typed in the message, raw beside it, or in a region. It keeps no raw one's bytes."""
 
     def __init__(
         self,
         signature: Signature,
         request: pb.ModelInferRequest,
-        raw: Sequence[tensors.Raw],
+        raw_sizes: Sequence[int],
         regions: Regions,
         caller: Caller,
     ) -> None:
-        self.arrays: list[Array | None] = [None] * len(signature.inputs)
-        """In the model's order. Raw ones are views, and `read` fills in the `copied` ones."""
-        self.copied: list[tuple[Port, Shape, Place | tensors.Raw]] = []
-        """Strings and those in regions, of which there can be no view."""
+        self._typed: list[Array | None] = [None] * len(signature.inputs)
+        self._raw: list[tuple[Port, Shape]] = []
+        self.copied: list[tuple[Port, Shape, Place | None]] = []
+        """Those in regions, and raw strings, of which there can be no view."""
         self.regions: list[Region] = []
         self.size = 0
-        given, shapes, contents = request.inputs, dict[str, Shape](), iter(raw)
-        if raw and len(raw) != (count := sum([REGION not in each.parameters for each in given])):
-            raise invalid(f"{count} input(s) came with {len(raw)} raw_input_contents")
+        given, shapes, sizes = request.inputs, dict[str, Shape](), iter(raw_sizes)
+        count = sum([REGION not in each.parameters for each in given])
+        if raw_sizes and len(raw_sizes) != count:
+            raise invalid(f"{count} input(s) came with {len(raw_sizes)} raw_input_contents")
         for tensor in given:
             port = signature.inputs[tensor.name]
             try:
                 require(port.name not in shapes, "it is given twice")
                 shape = shapes[port.name] = _checked_shape(tensor, port, signature.has_batch_axis)
                 place = regions.place(tensor.parameters, caller) if tensor.parameters else None
-                self._add(tensor, port, shape, place or next(contents, None))
+                self._add(tensor, port, shape, place, place.size if place else next(sizes, None))
             except DriverError as error:
                 raise at_tensor(error, "input", port.name) from None
         if len(shapes) < len(signature.inputs):
@@ -53,14 +60,22 @@ class Inputs:
         if signature.has_batch_axis:
             self._count_rows(signature, shapes)
 
-    def read(self) -> list[Array | None]:
+    def views(self, raw: Sequence[tensors.Raw]) -> Views:
+        """`raw` has the sizes that were checked."""
+        views: Views = self._typed.copy()
+        for (port, shape), content in zip(self._raw, raw, strict=True):
+            dtype = port.dtype
+            views[port.position] = content if dtype.hasobject else np.ndarray(shape, dtype, content)
+        return views
+
+    def read(self, views: Views) -> list[Array | None]:
         """All of them, as they are now."""
-        arrays = self.arrays.copy()
+        arrays = views.copy()
         if self.regions:
             budget.check_room(self.size, "the inputs")
-        for port, shape, source in self.copied:
+        for port, shape, place in self.copied:
             try:
-                content = source.read() if isinstance(source, Place) else source
+                content = place.read() if place else views[port.position]
                 arrays[port.position] = tensors.from_raw(content, port.dtype, shape)
             except DriverError as error:
                 raise at_tensor(error, "input", port.name) from None
@@ -71,27 +86,26 @@ class Inputs:
         tensor: pb.ModelInferRequest.InferInputTensor,
         port: Port,
         shape: Shape,
-        source: Place | tensors.Raw | None,
+        place: Place | None,
+        raw_size: int | None,
     ) -> None:
         dtype = port.dtype
         self.size += math.prod(shape) * dtype.itemsize
-        if dtype.hasobject and source is None:
-            self.size += tensor.contents.ByteSize()
-        elif dtype.hasobject and source is not None:
-            self.size += source.size if isinstance(source, Place) else len(source)
+        if dtype.hasobject:
+            self.size += tensor.contents.ByteSize() if raw_size is None else raw_size
         limits.check("request_bytes", self.size, "the inputs")
-        if source is None:
-            self.arrays[port.position] = tensors.from_contents(tensor.contents, dtype, shape)
-        elif tensor.HasField("contents") and tensor.contents.ListFields():
+        if raw_size is None:
+            self._typed[port.position] = tensors.from_contents(tensor.contents, dtype, shape)
+            return
+        if tensor.HasField("contents") and tensor.contents.ListFields():
             raise invalid("it has contents, which cannot go with raw_input_contents or a region")
-        elif isinstance(source, Place):
-            tensors.check_length(source.size, dtype, shape)
-            self.copied.append((port, shape, source))
-            self.regions.append(source.region)
-        elif dtype.hasobject:
-            self.copied.append((port, shape, source))
+        tensors.check_length(raw_size, dtype, shape)
+        if place:
+            self.regions.append(place.region)
         else:
-            self.arrays[port.position] = tensors.from_raw(source, dtype, shape)
+            self._raw.append((port, shape))
+        if place or dtype.hasobject:
+            self.copied.append((port, shape, place))
 
     def _count_rows(self, signature: Signature, shapes: dict[str, Shape]) -> None:
         """A model whose first axis is free takes the rows as they come."""

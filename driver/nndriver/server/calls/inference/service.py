@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from functools import partial
 from importlib.metadata import version
 
@@ -35,6 +35,7 @@ UNARY_METHODS = {
 """The type of each one's request. `InferenceService` has a method of each name."""
 
 _EXTENSIONS = ("classification", "model_configuration", "parameters", "sequence", "statistics")
+_MOST_KEPT, _MOST_KEPT_BYTES = 1024, 2**12
 
 
 class InferenceService:
@@ -51,17 +52,18 @@ class InferenceService:
         self._signatures = weakref.WeakKeyDictionary[NamedModel, Signature]()
         self._statistics = weakref.WeakKeyDictionary[NamedModel, Statistics]()
         self._regions, self.sequences = Regions(allow_shared_memory), Sequences()
+        self._bound: dict[Hashable, InferenceExecution] = {}
         self.extensions = [*_EXTENSIONS, *["system_shared_memory"] * allow_shared_memory]
 
     async def bind(
         self,
         request: pb.ModelInferRequest,
-        raw_inputs: Sequence[Raw],
+        raw_sizes: Sequence[int],
         caller: Caller,
         *,
         is_shared: bool = False,
     ) -> InferenceExecution:
-        """Checks a request, whose `raw_input_contents` travel beside it as `raw_inputs`.
+        """Checks a request, whose `raw_input_contents` travel beside it and have `raw_sizes`.
 
         `is_shared` says that another process can change those bytes, even during a run.
         Steps of a sequence run in the order of their submission, so submit before any `await`.
@@ -75,7 +77,7 @@ class InferenceService:
             try:
                 signature = self._signature(model)
                 outputs = Outputs(model, signature, request, self._regions, caller)
-                inputs = Inputs(signature, request, raw_inputs, self._regions, caller)
+                inputs = Inputs(signature, request, raw_sizes, self._regions, caller)
                 # Last, so that a malformed request neither starts nor ends a sequence.
                 if given and model.cached.executable.is_stateful:
                     sequence = self.sequences.step(model, given, caller.client)
@@ -94,17 +96,33 @@ class InferenceService:
             is_shared=is_shared,
         )
 
-    async def infer(
-        self, request: pb.ModelInferRequest, raw_inputs: Sequence[Raw], caller: Caller
-    ) -> Answer:
-        execution = await self.bind(request, raw_inputs, caller)
-        return await completed(self.scheduler, execution.request(), execution.response)
+    async def infer(self, request: bytes, raw_inputs: Sequence[Raw], caller: Caller) -> Answer:
+        """`request` is serialized without its tensors, and a DecodeError says that it is damaged.
+
+        A client sends the same one again and again, so its checks are not repeated.
+        """
+        sizes = tuple(map(len, raw_inputs))
+        key = request, sizes, caller.client, caller.is_local
+        is_kept = len(request) <= _MOST_KEPT_BYTES
+        execution = self._bound.get(key) if is_kept else None
+        if execution is None or not execution.is_current:
+            execution = await self.bind(pb.ModelInferRequest.FromString(request), sizes, caller)
+            if is_kept and execution.is_current and len(self._bound) < _MOST_KEPT:
+                self._bound[key] = execution
+        return await self._run(execution, raw_inputs)
+
+    def take_expired(self) -> list[object]:
+        """Call it regularly, since checked requests keep their models. The caller frees them."""
+        bound, self._bound = self._bound, {}
+        return [*bound.values(), *self.sequences.take_expired()]
 
     async def ModelInfer(
         self, request: pb.ModelInferRequest, caller: Caller
     ) -> pb.ModelInferResponse:
         """With the tensors' bytes inside both messages."""
-        message, raw_outputs = await self.infer(request, request.raw_input_contents[:], caller)
+        raw_inputs = request.raw_input_contents[:]
+        execution = await self.bind(request, [*map(len, raw_inputs)], caller)
+        message, raw_outputs = await self._run(execution, raw_inputs)
         response = pb.ModelInferResponse.FromString(message)
         response.id = request.id
         response.raw_output_contents.extend([each.tobytes() for each in raw_outputs])
@@ -211,6 +229,10 @@ class InferenceService:
                 ErrorStatus.DEVICE_UNAVAILABLE, f"the model {name!r} is not ready: {entry.fault}"
             )
         return entry.model
+
+    def _run(self, execution: InferenceExecution, raw_inputs: Sequence[Raw]) -> Awaitable[Answer]:
+        request = execution.request(execution.inputs.views(raw_inputs))
+        return completed(self.scheduler, request, execution.response)
 
     def _signature(self, model: NamedModel) -> Signature:
         return self._signatures.get(model) or self._signatures.setdefault(model, Signature(model))

@@ -17,7 +17,6 @@ from nndriver.server.access.binding import BACKLOG
 from nndriver.server.access.tokens import Access, TokenCheck
 from nndriver.server.calls.inference.service import InferenceService
 from nndriver.server.calls.preparation import Caller
-from nndriver.server.frontends.heap import keep_freed_memory
 from nndriver.server.frontends.http import calls
 from nndriver.server.frontends.http.bodies import SMALL_BYTES
 from nndriver.server.frontends.http.errors import HttpError, error_response
@@ -48,7 +47,6 @@ class HttpFront:
 
     async def start(self, listeners: Sequence[socket.socket]) -> None:
         """It takes over the sockets. Other processes may accept from copies of them."""
-        keep_freed_memory()
         self._server = web.Server(
             self._handle,
             handler_cancellation=True,  # A client that leaves gives up its place in the queue.

@@ -31,9 +31,10 @@ class OutputForms(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Header:
-    """The JSON part of a request. Requests share it, so nobody may change it."""
+    """The JSON part of a request."""
 
-    message: pb.ModelInferRequest
+    message: bytes
+    """A serialized ModelInferRequest."""
     id: str | None
     contents: tuple[bytes | int, ...]
     """For each input outside shared memory: its data from the JSON, or its size after the JSON."""
@@ -91,7 +92,8 @@ def parse_raw(metadata: pb.ModelMetadataResponse, version: str, body: bytes) -> 
         shape[shape.index(-1)] = len(body) // max(step, 1)
     message = pb.ModelInferRequest(model_name=metadata.name, model_version=version)
     message.inputs.add(name=tensor.name, datatype=tensor.datatype, shape=shape)
-    return Header(message, None, (len(body),), OutputForms(is_all_binary=True)), "", [body]
+    forms = OutputForms(is_all_binary=True)
+    return Header(message.SerializeToString(), None, (len(body),), forms), "", [body]
 
 
 def _translate(model: str, version: str, text: bytes | memoryview) -> Header:
@@ -117,7 +119,7 @@ def _translate(model: str, version: str, text: bytes | memoryview) -> Header:
     shared = frozenset(x.name for x in message.outputs if "shared_memory_region" in x.parameters)
     is_all_binary = len(binary | shared) == len(message.outputs) if message.outputs else is_binary
     forms = OutputForms(is_all_binary, frozenset(binary), shared)
-    return Header(message, request_id, tuple(contents), forms)
+    return Header(message.SerializeToString(), request_id, tuple(contents), forms)
 
 
 _translate_once = lru_cache(maxsize=256)(_translate)

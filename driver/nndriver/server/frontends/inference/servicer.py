@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from nndriver.server.calls.inference.refusals import (
     AlreadyExists,
@@ -16,7 +17,8 @@ from nndriver.server.calls.inference.service import UNARY_METHODS, InferenceServ
 from nndriver.server.calls.preparation import Caller
 from nndriver.server.frontends import failures
 from nndriver.server.frontends.failures import Context, failure_of
-from nndriver.server.frontends.grpc_calls import OpenStreams, caller_of
+from nndriver.server.frontends.fields import NotSplit, infer_response, split_infer
+from nndriver.server.frontends.grpc_calls import OpenStreams, caller_of, refuse_undecodable
 from nndriver.v1 import inference_pb2 as pb
 
 REFUSAL_CODES: dict[type[Exception], grpc.StatusCode] = {
@@ -30,8 +32,23 @@ REFUSAL_CODES: dict[type[Exception], grpc.StatusCode] = {
 class InferenceServicer:
     def __init__(self, service: InferenceService, streams: OpenStreams) -> None:
         self._service, self._streams = service, streams
-        for name in UNARY_METHODS:
+        for name in UNARY_METHODS.keys() - {"ModelInfer"}:
             setattr(self, name, partial(_unary, getattr(service, name)))
+
+    async def serialized_ModelInfer(self, message: bytes, context: Context) -> bytes:
+        """No tensor is copied to be parsed, unless the message is unusual."""
+        service, caller = self._service, caller_of(context)
+        try:
+            try:
+                rest, tensors, request_id = split_infer(message)
+            except NotSplit:
+                request = pb.ModelInferRequest.FromString(message)
+                return (await service.ModelInfer(request, caller)).SerializeToString()
+            return b"".join(infer_response(*await service.infer(rest, tensors, caller), request_id))
+        except DecodeError:
+            await refuse_undecodable(context)
+        except Exception as cause:
+            await abort(context, cause)
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[pb.ModelInferRequest], context: Context

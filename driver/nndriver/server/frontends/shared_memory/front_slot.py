@@ -13,6 +13,7 @@ from nndriver.errors import require
 from nndriver.model.types import Array
 from nndriver.server.calls.execution import Execution
 from nndriver.server.calls.inference.execution import InferenceExecution
+from nndriver.server.calls.inference.inputs import Views
 from nndriver.server.calls.inference.refusals import (
     AlreadyExists,
     Forbidden,
@@ -113,9 +114,9 @@ class FrontSlot(ServedSlot):
     async def _bind_inference(
         self, request: ModelInferRequest, inputs: list[Array], end: int, caller: Caller
     ) -> Binding:
-        raw_inputs = [each.data for each in inputs]
-        execution = await self._inference.bind(request, raw_inputs, caller, is_shared=True)
-        return _RelayedInference(execution, self._memory, end)
+        execution = await self._inference.bind(request, [*map(len, inputs)], caller, is_shared=True)
+        views = execution.inputs.views([each.data for each in inputs])
+        return _RelayedInference(execution, views, self._memory, end)
 
     async def _bind_and_submit(self, bind: Callable[[], Awaitable[Binding]]) -> None:
         releases = self._releases
@@ -157,8 +158,11 @@ class _RelayedExecute(ExecuteBinding):
 
 
 class _RelayedInference(Binding):
-    def __init__(self, execution: InferenceExecution, memory: Array, offset: int) -> None:
-        self._execution, self._memory, self._offset = execution, memory, offset
+    def __init__(
+        self, execution: InferenceExecution, inputs: Views, memory: Array, offset: int
+    ) -> None:
+        self._execution, self._inputs = execution, inputs
+        self._memory, self._offset = memory, offset
         self._response, self._result = b"", RelayedResult()
         self._sizes: list[int] = []
         self._targets: list[Any] = []
@@ -168,7 +172,7 @@ class _RelayedInference(Binding):
         return self._execution.is_current
 
     def request(self) -> Request:
-        return self._execution.request()
+        return self._execution.request(self._inputs)
 
     def response(self, request: Request) -> Message:
         response, outputs = self._execution.response(request)

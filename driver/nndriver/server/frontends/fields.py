@@ -1,19 +1,20 @@
 """Takes tensors' bytes out of serialized messages, and puts them in, without copying them.
 
 Protocol Buffers would copy each tensor once to parse it and once more to read it. Only the framing
-of fields is read here. The worker's parser still checks all the rest.
+of fields is read here. Its parser still checks all the rest.
 """
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from nndriver.model.types import Array
 from nndriver.v1 import driver_pb2 as pb
-from nndriver.v1.inference_pb2 import ModelInferRequest
+from nndriver.v1.inference_pb2 import ModelInferRequest, ModelInferResponse
 
 Part = bytes | memoryview
 
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
-_MOST_FIELDS = 4096  # A longer message is quicker in the worker's native parser.
+_MOST_FIELDS = 4096  # A longer message is quicker in the native parser.
 _MOST_VARINT_BYTES = 10
 
 # Fields that refer to memory or to a model, beside the request's own tensors.
@@ -32,7 +33,7 @@ _OF_INFER = frozenset((_ID, _RAW))
 
 
 class NotSplit(Exception):
-    """The message is malformed or unusual, so the worker should have it whole."""
+    """The message is malformed or unusual, so Protocol Buffers should parse it whole."""
 
 
 class SplitRequest(NamedTuple):
@@ -66,6 +67,16 @@ def split_infer(message: bytes) -> SplitRequest:
         except UnicodeDecodeError:
             raise NotSplit from None
     return SplitRequest(b"".join(rest), tensors, name)
+
+
+def infer_response(message: bytes, outputs: Sequence[Array], request_id: bytes = b"") -> list[Part]:
+    """Joined, they are the serialized ModelInferResponse with these raw outputs and this id."""
+    parts: list[Part] = [message]
+    if request_id:
+        parts += delimited(ModelInferResponse.ID_FIELD_NUMBER, [request_id])
+    for each in outputs:
+        parts += delimited(ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, [each.data])
+    return parts
 
 
 def delimited(number: int, parts: Sequence[Part]) -> list[Part]:
