@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections.abc import Awaitable, Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 
 from google.protobuf.message_factory import GetMessageClass
@@ -148,7 +148,7 @@ class InferenceService:
         self, request: pb.ServerMetadataRequest, caller: Caller
     ) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(
-            name="nndriver", version=version("nndriver"), extensions=self.extensions
+            name="nndriver", version=_own_version(), extensions=self.extensions
         )
 
     async def ModelMetadata(
@@ -239,3 +239,9 @@ class InferenceService:
 
     def _statistics_of(self, model: NamedModel) -> Statistics:
         return self._statistics.get(model) or self._statistics.setdefault(model, Statistics())
+
+
+@cache
+def _own_version() -> str:
+    """Reading it holds up the event loop for milliseconds."""
+    return version("nndriver")
