@@ -14,8 +14,12 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parent
 PACKAGE_FOLDER = SOURCES.parent / "driver" / "nndriver" / "lib"
 """Where a checkout's `nndriver` looks for the libraries."""
-LIBRARIES = {"delegate": "libnndriver_delegate.so", "nnapi": "libneuralnetworks.so"}
-"""By the folder of their sources. Each also gets those of the client."""
+LIBRARIES = {
+    "delegate": ("libnndriver_delegate.so", "client"),
+    "nnapi": ("libneuralnetworks.so", "client"),
+    "copy": ("libnndriver_copy.so",),
+}
+"""By the folder of their sources: the file's name, and any other folder that it is built from."""
 
 STRICT = ("-Werror",)
 SANITIZED = ("-g", "-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -29,11 +33,18 @@ def compiler() -> list[str] | None:
     return command if sys.platform == "linux" and shutil.which(command[0]) else None
 
 
+def sources_in(*folders: str) -> list[Path]:
+    return [path for each in folders for path in sorted((SOURCES / each).glob("*.c"))]
+
+
 def compile_with_client(sources: Sequence[Path], output: Path, flags: Sequence[str] = ()) -> Path:
+    return _compile([*sources, *sources_in("client")], output, flags)
+
+
+def _compile(sources: Sequence[Path], output: Path, flags: Sequence[str]) -> Path:
     """A program, unless `flags` say otherwise. One that is newer than every source is kept."""
     if (command := compiler()) is None:
         raise FileNotFoundError("there is no C compiler for Linux: install gcc, or set CC")
-    sources = [*sources, *sorted(SOURCES.glob("client/*.c"))]
     read = [*sources, *SOURCES.glob("*/*.h"), Path(__file__)]
     if output.exists() and all(x.stat().st_mtime < output.stat().st_mtime for x in read):
         return output
@@ -48,9 +59,9 @@ def compile_with_client(sources: Sequence[Path], output: Path, flags: Sequence[s
 
 
 def build_library(name: str, folder: Path = PACKAGE_FOLDER, flags: Sequence[str] = ()) -> Path:
-    sources, file = sorted((SOURCES / name).glob("*.c")), LIBRARIES[name]
+    file, *others = LIBRARIES[name]
     flags = [*_LIBRARY_FLAGS, f"-Wl,-soname,{file}", *flags]
-    return compile_with_client(sources, folder / file, flags)
+    return _compile(sources_in(name, *others), folder / file, flags)
 
 
 def build_libraries(folder: Path = PACKAGE_FOLDER, flags: Sequence[str] = ()) -> list[Path]:

@@ -5,6 +5,8 @@ from pathlib import Path
 from nndriver.errors import DriverError, ErrorStatus
 
 _FOLDER = Path(__file__).absolute().with_name("lib")
+COPY_LIBRARY = _FOLDER / "libnndriver_copy.so"
+"""It only saves time, so nothing fails without it."""
 
 
 def delegate_path() -> str:

@@ -1,11 +1,13 @@
 """Copies large arrays in pieces and in several threads, since a core is slower than a GPU's bus."""
 
+import ctypes
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 
+from nndriver.libraries import COPY_LIBRARY
 from nndriver.model.types import Array
 
 _MOST_THREADS = min(len(os.sched_getaffinity(0)), 4)  # More only wait for Python's lock.
@@ -13,6 +15,21 @@ _PIECE_BYTES = 1600 * 2**10
 _COPIERS = ThreadPoolExecutor(_MOST_THREADS, "nndriver-copy")
 
 LEAST_SPLIT_BYTES = 2 * _PIECE_BYTES
+
+_LEAST_UNCACHED_BYTES = 2**17
+_copy_uncached: Callable[[int, int, int], object] = ctypes.memmove
+if COPY_LIBRARY.exists():
+    _signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+    _copy_uncached = _signature(("nndriver_copy_uncached", ctypes.CDLL(str(COPY_LIBRARY))))
+
+
+def stage(target: Array, source: Array) -> None:
+    """Fills contiguous memory that a GPU reads next."""
+    is_alike = source.dtype == target.dtype and source.size == target.size
+    if is_alike and source.nbytes >= _LEAST_UNCACHED_BYTES and source.flags.c_contiguous:
+        _copy_uncached(target.ctypes.data, source.ctypes.data, source.nbytes)
+    else:
+        target[...] = source
 
 
 def in_pieces(array: Array, work: Callable[[int, int], None]) -> None:

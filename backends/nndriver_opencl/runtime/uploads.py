@@ -9,7 +9,7 @@ from nndriver.backend.contract import Rows
 from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
 from nndriver_opencl.runtime import enqueue
-from nndriver_opencl.runtime.copying import LEAST_SPLIT_BYTES, in_pieces
+from nndriver_opencl.runtime.copying import LEAST_SPLIT_BYTES, in_pieces, stage
 from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes, span_of, views_of
 from nndriver_opencl.runtime.pinned_pools import PinnedPools
 from nndriver_opencl.runtime.tensors import OpenCLTensor
@@ -67,7 +67,7 @@ class Uploader:
                 return False
             for number, row in enumerate(given):
                 if not self._send_in_place(row, start := offset + number * size):
-                    view[number] = row[0]
+                    stage(view[number : number + 1], row)
                     self._send_mirror(start, start + size)
         elif view.nbytes < _LEAST_ALONE_BYTES:
             return False
@@ -90,7 +90,7 @@ class Uploader:
         """The bus moves one piece while the next is copied."""
 
         def send(start: int, end: int) -> None:
-            staging[start:end] = source[start:end]
+            stage(staging[start:end], source[start:end])
             self._send_mirror(offset + start * staging.itemsize, offset + end * staging.itemsize)
 
         in_pieces(staging, send)
@@ -104,4 +104,5 @@ def _fill(view: Array, given: Input) -> None:
     if isinstance(given, tuple):
         np.concatenate(given, out=view)
     else:
-        view[...] = given
+        assert not isinstance(given, OpenCLTensor)
+        stage(view, given)

@@ -10,6 +10,7 @@ import pytest
 
 from nndriver.backend.discovery import start_backends
 from nndriver_opencl.runtime import enqueue
+from nndriver_opencl.runtime.copying import stage
 from nndriver_opencl.runtime.lending import lease
 from tests.support.models import NONE, Builder, noise
 
@@ -33,6 +34,13 @@ def test_ordinary_strided_and_pinned_arrays(opencl_backend, sum_and_difference, 
     for given in (x, np.asfortranarray(x), pinned):
         for sign, inputs in ((1, [given, y]), (-1, [y, given])):
             np.testing.assert_array_equal(workload.run(inputs), [x + y, sign * (x - y)])
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, 2**17), (1, 2**17 + 63), (63, 2**18 + 2), (7, 9)])
+def test_staging_writes_just_its_bytes_at_any_alignment(start, size):
+    memory, source = np.zeros(size + 128, np.uint8), noise((size + 3,), np.uint8)[3:]
+    stage(memory[start : start + size], source)
+    np.testing.assert_array_equal(memory, np.pad(source, (start, 128 - start)))
 
 
 @pytest.mark.parametrize("foreign", [False, True], ids=["its own", "another context's"])
