@@ -50,4 +50,7 @@ def _siblings(steps: Sequence[Group]) -> Iterator[list[Group]]:
 def _shapes(group: Group) -> Hashable:
     """Products of one input, with outputs of one shape, have the same."""
     anchor = group.anchor
-    return (anchor.inputs[0], anchor.output.shape) if anchor and anchor.op in PRODUCTS else group
+    if anchor is None or anchor.op not in PRODUCTS:
+        return group
+    norm = next((node for node in group.nodes if node.op == "RMS_NORM"), anchor)  # Each has a copy.
+    return norm.inputs[0], anchor.output.shape

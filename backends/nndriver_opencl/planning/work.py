@@ -6,6 +6,7 @@ from nndriver.graph.ir import Node, Tensor
 from nndriver.operators.attributes import Window
 from nndriver_opencl.kernels.operators import attention, narrow
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS, depth_of
+from nndriver_opencl.kernels.operators.matrix_vector import is_matrix_vector
 from nndriver_opencl.kernels.operators.norm import NORMS
 from nndriver_opencl.kernels.operators.reduction import term_count
 from nndriver_opencl.kernels.registry import ELEMENTWISE, stands_alone
@@ -54,6 +55,8 @@ def is_short(group: Group, target: Target) -> bool:
     """Whether it is quicker as a step of a persistent kernel."""
     if group.anchor is not None and stands_alone(group.anchor):
         return False
+    if group.anchor is not None and is_matrix_vector(group.anchor):
+        return True  # However long, it has enough loads in flight in one group.
     hardware = target.hardware
     is_narrow = target.half or group.output.dtype.itemsize < 4
     is_narrow |= any(narrow.splits_its_input(node, target) for node in group.nodes)

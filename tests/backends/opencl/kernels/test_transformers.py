@@ -86,6 +86,34 @@ def test_tensor_cores_keep_float32_inputs_whole(opencl_backend, force_tiling, en
     assert_agree(rows, wanted)  # Each row at its own magnitude.
 
 
+@pytest.mark.parametrize(
+    ("matrix", "rows", "units"),
+    [
+        ((Encoding.INT8, 70, 244), 7, 132),
+        ((Encoding.INT4, 120, 1024, 32), 13, 1),
+        ((Encoding.FLOAT16, 250, 636), 16, 1),
+    ],
+)
+@on_tensor_cores
+def test_a_few_rows_on_tensor_cores(opencl_backend, change_hardware, matrix, rows, units):
+    change_hardware(compute_units=units)
+    matrix, bias = Matrix(*matrix), vector(matrix[1])
+    x = floats(rows, matrix.attributes.depth)
+    workload = check(
+        opencl_backend, graph_of(lambda n, x: [matrix.times(n, rms_norm(n, x), bias)], x)
+    )
+    assert "mma_floats(w0" in workload.loaded.plan.launches[0].source
+
+
+@on_tensor_cores
+def test_a_few_rows_keep_their_float32_inputs_whole(opencl_backend):
+    matrix, x = Matrix(Encoding.INT8, 37, 128), noise((11, 128))
+    graph = graph_of(lambda n, x: [matrix.times(n, x)], floats(*x.shape))
+    x *= np.logspace(-30, 30, len(x), dtype=np.float32)[:, None]
+    x[3], x[5, 7], x[6, 100], x[8, 0], x[9, 1] = 0, np.inf, -np.inf, np.nan, 1e6
+    check(opencl_backend, graph, [x])
+
+
 def test_a_long_sum_takes_several_rounds_of_loads(opencl_backend, change_hardware):
     change_hardware(compute_units=1)
     matrix = Matrix(Encoding.INT4, 500, 736, 23)

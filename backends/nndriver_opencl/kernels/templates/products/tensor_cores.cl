@@ -8,7 +8,8 @@
 {% endraw %}
 #define MMA_HALVES(a, b, c0, c1, c2, c3) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f", a, b, c0, c1, c2, c3)
 #define MMA_BYTES(a, b, c0, c1, c2, c3) MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r", a, b, c0, c1, c2, c3)
-{% for name, scalar in (("halves", "float"), ("bytes", "int")) %}
+#define MMA_TF32(a, b, c0, c1, c2, c3) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f", a, b, c0, c1, c2, c3)
+{% for name, scalar in (("halves", "float"), ("bytes", "int"), ("tf32", "float")) %}
 
 FUNCTION void mma_{{ name }}(int4 low, int4 high, int2 terms, {{ scalar }}4* even, {{ scalar }}4* odd)
 {
@@ -20,6 +21,17 @@ FUNCTION void mma_{{ name }}(int4 low, int4 high, int2 terms, {{ scalar }}4* eve
     *odd = ({{ scalar }}4)(o0, o1, o2, o3);
 }
 {% endfor %}
+
+// Two terms of a quad of channels, whose weights must fit the 11 bits of tf32. Each input is taken
+// as its leading bits and then the rest, which makes the product as exact as float32's.
+FUNCTION void mma_floats(float4 first, float4 second, float2 x, float4* even, float4* odd)
+{
+    const int4 low = as_int4((float4)(first.lo, second.lo)), high = as_int4((float4)(first.hi, second.hi));
+    const int2 leading = as_int2(x) & (int)0xffffe000;
+    const float2 rest = x - as_float2(leading);
+    mma_tf32(low, high, as_int2((float2)(isinf(x.s0) ? 0 : rest.s0, isinf(x.s1) ? 0 : rest.s1)), even, odd);
+    mma_tf32(low, high, leading, even, odd);
+}
 
 FUNCTION void add_row_sums(int2 terms, int* even, int* odd)
 {
