@@ -86,8 +86,6 @@ _REFUSALS = {
     narrow.GATHER: narrow.refusal,
 }
 
-_LONGEST_INLINE_REDUCTION = 16
-
 
 def missing_kernel(node: Node) -> str | None:
     """Why there is none for the node, or None."""
@@ -105,7 +103,7 @@ def stands_alone(node: Node) -> bool:
 def is_anchor(node: Node) -> bool:
     """Whether the node decides how a kernel's work is divided."""
     if node.op in reduction.REDUCTIONS:
-        return reduction.term_count(node) > _LONGEST_INLINE_REDUCTION
+        return reduction.term_count(node) > reduction.LONGEST_INLINE
     return stands_alone(node) or (node.op in ANCHORS and node.attributes is not update.PREVIEW)
 
 

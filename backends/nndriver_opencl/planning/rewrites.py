@@ -6,7 +6,7 @@ from itertools import chain
 
 from nndriver.graph.ir import Graph, Node, Tensor
 from nndriver.operators.attributes import Axis
-from nndriver_opencl.kernels.operators import attention, fourier, update
+from nndriver_opencl.kernels.operators import attention, fourier, reduction, update
 from nndriver_opencl.kernels.operators.matrix_vector import can_fold
 from nndriver_opencl.kernels.registry import EXPANSIONS, is_anchor
 from nndriver_opencl.targets.hardware import Hardware
@@ -120,6 +120,8 @@ def _expanded(node: Node, hardware: Hardware, half: bool) -> list[Node]:
         return attention.expanded(node, hardware, half)
     if node.op == fourier.WHOLE:
         return fourier.expanded(node, hardware)
+    if node.op in reduction.REDUCTIONS:
+        return reduction.expanded(node, hardware)
     return EXPANSIONS.get(node.op, _narrowed)(node)
 
 

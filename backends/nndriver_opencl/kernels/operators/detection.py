@@ -102,7 +102,11 @@ def selection_kernel(writer: KernelWriter, node: Node) -> Kernel:
         "select_boxes",
         images,
         size,
-        {"ranks": ("long", size), "chosen": ("float", node.output.shape[2])},
+        {
+            "ranks": ("long", size),
+            "kept_ranks": ("long", options.max_detections),
+            "kept_boxes": ("float4", options.max_detections),
+        },
         images=images,
         count=count,
         held=ceil_div(count, size),

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nndriver.graph.builder import NodeBuilder
 from nndriver.graph.ir import Node, Tensor
 from nndriver.graph.quantized import Summation
 from nndriver.operators.attributes import Reduce, Window
@@ -33,6 +34,17 @@ from nndriver_opencl.kernels.syntax import (
     widest,
 )
 from nndriver_opencl.kernels.writer import Kernel, KernelWriter
+from nndriver_opencl.targets.hardware import Hardware
+
+LONGEST_INLINE = 16
+"""A longer reduction has a kernel of its own."""
+_LONGEST_FOR_ONE_GROUP = 4096
+_IN_PARTS = {
+    "AVERAGE_POOL_2D": "MEAN",
+    "MAX_POOL_2D": "REDUCE_MAX",
+    **{op: op for op in ("MEAN", "REDUCE_SUM", "REDUCE_MAX", "REDUCE_MIN")},
+}
+"""What gives the same result if it is applied to equal parts, and then to their results."""
 
 
 @dataclass(frozen=True)
@@ -153,6 +165,30 @@ REDUCTIONS: dict[str, Callable[[Node], Fold]] = {
     "ARGMAX": _position_of(largest=True),
     "ARGMIN": _position_of(largest=False),
 }
+
+
+def expanded(node: Node, hardware: Hardware) -> list[Node]:
+    """A long reduction with few outputs takes two steps, or it would leave most of a GPU idle."""
+    source, count, axes = node.inputs[0], term_count(node), _whole_axes(node)
+    is_few = 0 < node.output.size <= hardware.compute_units and count > _LONGEST_FOR_ONE_GROUP
+    if not (hardware.is_gpu and is_few and node.op in _IN_PARTS and source.dtype == np.float32):
+        return [node]
+    choices = range(min(math.isqrt(count), 1024), LONGEST_INLINE, -1)
+    parts = next((each for each in choices if count % each == 0), None)
+    if not parts or not axes or math.prod(source.shape[axes[0] : axes[-1] + 1]) != count:
+        return [node]
+    build, op = NodeBuilder(node.origin), _IN_PARTS[node.op]
+    divided = build.reshape(source, (math.prod(source.shape[: axes[0]]), parts, count // parts, -1))
+    build.deliver(build.reduce(op, build.reduce(op, divided, 2), 1), node.output)
+    return build.nodes
+
+
+def _whole_axes(node: Node) -> tuple[int, ...]:
+    """Those that it reduces to one element."""
+    if isinstance(window := node.attributes, Window):
+        is_global = window.size == node.inputs[0].shape[1:3] and window.before == (0, 0)
+        return (1, 2) if is_global and node.output.shape[1:3] == (1, 1) else ()
+    return node.attributes_as(Reduce).axes
 
 
 def _adjacent_outputs(node: Node) -> int:

@@ -1,5 +1,5 @@
 {% set kind, turns = vector_of("float", width), ceil_div(depth, width * slices) %}
-{% set parts = 16 if slices > 32 else slices %}
+{% from "across_slices.cl" import across_slices with context %}
 {% macro for_each_vector(statements) %}
 {{ writer.unroll([turns, 4] | min) }}
 for (uint turn = 0; turn < {{ turns }}; ++turn) {
@@ -16,17 +16,7 @@ total = 0;
 {% if slices == group_size and writer.hardware.subgroup_extension %}
 total = group_sum(total, {{ array }});
 {% else %}
-{{ array }}[thread] = total;
-barrier(CLK_LOCAL_MEM_FENCE);
-{% if parts < slices %}
-if (slice < {{ parts }}) {
-    for (uint part = 1; part < {{ slices // parts }}; ++part) total += {{ array }}[thread + part * {{ parts }}];
-    {{ array }}[thread] = total;
-}
-barrier(CLK_LOCAL_MEM_FENCE);
-{% endif %}
-total = 0;
-for (uint part = 0; part < {{ parts }}; ++part) total += {{ array }}[thread - slice + part];
+{{ across_slices(array, "total", "{} + {}", slices) }}
 {% endif %}
 total /= {{ depth }};
 {%- endmacro %}
