@@ -52,6 +52,8 @@ class Compiler:
         self.divides_exactly = bool(device.single_fp_config & exact)
         if self.divides_exactly:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        if "cl_nv_compiler_options" in device.extensions.split():
+            self._options.append("-cl-nv-maxrregcount=255")  # See persistent_kernel.cl.
         names = (device.platform.version, device.name, device.driver_version, *self._options)
         self._identity = repr(names).encode()
         self._built = cachetools.LRUCache[str, cl.Program](_PROGRAMS_IN_MEMORY)

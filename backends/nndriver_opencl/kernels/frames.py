@@ -17,6 +17,8 @@ COUNTER_BYTES = 128
 PLACE_BYTES = 8
 """For each binding of a persistent kernel: its block's number, and its offset / ALIGNMENT."""
 _SETTING = re.compile(r"SETTING\((-?\d+)\)")
+_STEPS_AHEAD = 2
+_LINE_BYTES, _LEAST_PREFETCHED_BYTES, _MOST_PREFETCHED_BYTES = 128, 2**17, 12 * 2**20
 _MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
 
 
@@ -45,10 +47,16 @@ def lone_source(kernel: Kernel, fault_offset: int | None = None) -> str:
     )
 
 
+def most_bindings(steps: Sequence[Kernel]) -> int:
+    """For which the steps' local arrays leave room, beside a few bytes that prefetches take."""
+    arrays = 32 * max(sum(_local_lengths(each)) for each in steps)
+    return (steps[0].target.hardware.local_bytes - arrays - 512) // PLACE_BYTES
+
+
 def most_table_words(steps: Sequence[Kernel], awaited: Sequence[Sequence[int]]) -> int:
-    """A bound on the length of a persistent kernel's table of steps."""
+    """A bound on the length of a persistent kernel's tables of steps."""
     pairs = zip(steps, awaited, strict=True)
-    return sum(5 + 2 * len(a) + len(k.arguments) + k.stage.count("SETTING(") for k, a in pairs)
+    return sum(9 + 2 * len(a) + len(k.arguments) + k.stage.count("SETTING(") for k, a in pairs)
 
 
 def persistent_source(
@@ -90,6 +98,7 @@ def persistent_source(
         hardware=hardware,
         stages=[_reading_settings(alike[0], varying[kind]) for kind, alike in kinds.items()],
         table=table,
+        prefetches=_prefetches(steps, numbers) if hardware.has_ptx else [],
         binding_count=len(numbers),
         writes_variables=any(kernel.output in kernel.bindings for kernel in steps),
         places_offset=places_offset,
@@ -100,6 +109,26 @@ def persistent_source(
         stalled_offset=offsets[FAULT] + 4,
         most_tries=_MOST_TRIES,
     )
+
+
+def _prefetches(
+    steps: Sequence[Kernel], numbers: Mapping[Binding, int]
+) -> list[list[tuple[int, int]]]:
+    """For each step, the two largest bindings of a later one that are worth bringing into the L2
+    cache, with their lines. Empty if there are none at all.
+    """
+    nothing, pairs = (0, 0), []
+    for kernel in steps[_STEPS_AHEAD:]:
+        # Others, such as gathers and patches, may touch only a little of what they are given.
+        reads_all = kernel.group.anchor is not None and kernel.output not in kernel.bindings
+        found = [
+            (numbers[binding], tensor.nbytes // _LINE_BYTES)
+            for tensor, binding in kernel.bindings.items()
+            if reads_all and _LEAST_PREFETCHED_BYTES <= tensor.nbytes <= _MOST_PREFETCHED_BYTES
+        ]
+        pairs.append(sorted([*found, nothing, nothing], key=lambda each: -each[1])[:2])
+    is_any = any(first != nothing for first, _ in pairs)
+    return [*pairs, *[[nothing, nothing]] * _STEPS_AHEAD] if is_any else []
 
 
 def _varying_settings(alike: list[Kernel]) -> list[list[int]]:

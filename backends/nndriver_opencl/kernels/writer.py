@@ -162,6 +162,11 @@ class KernelWriter:
         self._packed: dict[tuple[Tensor, Reordering], Tensor] = {}
         self._bindings: dict[Tensor, Binding] = {}
 
+    @property
+    def arguments(self) -> tuple[Tensor, ...]:
+        """Those that it has so far, as they are stored."""
+        return tuple(self._arguments)
+
     def constant(self, node: Node, purpose: str, make: Callable[[], Array]) -> Tensor:
         """Data worked out at prepare time, such as a table. The plan holds it."""
         if (node, purpose) not in self._constants:
@@ -276,10 +281,12 @@ class KernelWriter:
     def render(self, template: str, **values: object) -> str:
         return render(template, writer=self, **values)
 
-    def finish_items(self, template: str, items: int, **values: object) -> Kernel:
+    def finish_items(
+        self, template: str, items: int, spreads: bool = True, /, **values: object
+    ) -> Kernel:
         """For a template in which each thread works alone, on the item of that number."""
         size = share = self.hardware.group_size
-        if self.hardware.persistent:  # Few items are spread thinly, so that no unit is idle.
+        if self.hardware.persistent and spreads:  # Few items, thinly, so that no unit is idle.
             simd = self.hardware.simd_width
             share = min(size, simd * syntax.ceil_div(items, simd * self.hardware.resident_groups))
         body = self.render(template, **values)
@@ -316,7 +323,7 @@ class KernelWriter:
         return Kernel(
             "_".join(dict.fromkeys(node.op.lower() for node in nodes))[:80] + "_kernel",
             stage,
-            tuple(self._arguments),
+            self.arguments,
             parameters,
             {each: self._bindings[each] for each in self._arguments if each in self._bindings},
             {packed: source for source, packed in self._packed.items()},

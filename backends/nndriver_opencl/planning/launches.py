@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from nndriver.graph.ir import Tensor
-from nndriver_opencl.kernels.frames import kind_of, most_table_words
+from nndriver_opencl.kernels.frames import kind_of, most_bindings, most_table_words
 from nndriver_opencl.kernels.syntax import ceil_div
 from nndriver_opencl.kernels.writer import FAULT, Binding, Kernel, VariableBuffer
 
@@ -42,6 +42,7 @@ def _split(run: list[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
     repeats = len(run) >= _REPEATS_WORTH_ONE_PROGRAM * distinct and distinct <= 2 * _MOST_STAGES
     most = ceil_div(distinct, 1 if fewest or repeats else programs)
     pointers = (run[0].target.hardware.parameter_bytes - _OTHER_PARAMETER_BYTES) // 8
+    room = min(pointers, most_bindings(run), _MOST_BINDINGS)
     steps: list[Kernel] = []
     kinds: set[Hashable] = set()
     bindings: set[Binding] = set()
@@ -50,7 +51,7 @@ def _split(run: list[Kernel], fewest: bool) -> Iterator[list[Kernel]]:
         if steps and (
             len(steps) == _MOST_STEPS
             or len(kinds) + (kind not in kinds) > most
-            or len(bindings) + len(own - bindings) > min(pointers, _MOST_BINDINGS)
+            or len(bindings) + len(own - bindings) > room
         ):
             yield steps
             steps, kinds, bindings = [], set(), set()

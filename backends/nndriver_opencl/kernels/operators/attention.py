@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.operators.attributes import Attention
+from nndriver_opencl.kernels.operators import update
 from nndriver_opencl.kernels.syntax import (
     ceil_div,
     coordinates,
@@ -93,14 +94,17 @@ def _functions(writer: KernelWriter, node: Node, shape: AttentionShape) -> dict[
     (query, key, value, mask), options = node.inputs, node.attributes_as(Attention)
     heads, groups = query.shape[2], key.shape[2]
     batch, head = coordinates("head", (query.shape[0], heads))
+    previews = {x.output: x for x in writer.group.nodes if x.attributes is update.PREVIEW}
     functions = {}
     for name, tensor, own in (
         ("query", query, head),
         ("key", key, f"{head} / {heads // groups}u"),
         ("value", value, f"{head} / {heads // groups}u"),
     ):
-        index = weighted_sum([batch, "row", own, "quad * 4"], strides_of(tensor.shape))
-        body = f"return {writer.read(tensor, 4, index)};"
+        position = [batch, "row", own, "quad * 4"]
+        index, preview = weighted_sum(position, strides_of(tensor.shape)), previews.get(tensor)
+        body = preview and update.updated_at(writer, preview, 4, position, index)
+        body = body or f"return {writer.read(tensor, 4, index)};"
         functions[name] = writer.function(
             name, "float4", "uint head, uint row, uint quad", body, large=True
         )

@@ -218,10 +218,11 @@ def _quad_function(
 
 def _finisher_and_storer(
     writer: KernelWriter, node: Node, bias: Tensor, scales: Tensor | None
-) -> dict[str, str]:
+) -> dict[str, object]:
     """Functions of a pixel and a quad of channels. Apart, many can load before any stores."""
     channels, output = node.output.shape[-1], writer.group.output
     width, quad = widest(channels), value_type(output, 4)
+    earlier = len(writer.arguments)
     finishing = writer.render(
         "finish_quad",
         channels=channels,
@@ -231,9 +232,11 @@ def _finisher_and_storer(
         quad_type=quad,
         finish=finisher(writer, node, width, bias, scales),
     )
+    reads = [each for each in writer.arguments[earlier:] if each.size in (channels, output.size)]
     storing = writer.render("store_quad", channels=channels, width=width)
     place = "uint pixel, uint channel"
     return {
+        "finish_reads": reads,
         "finish": writer.function(
             "finish", quad, f"{place}, {sum_type(node, 4)} sums", finishing, large=True
         ),

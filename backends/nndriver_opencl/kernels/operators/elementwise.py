@@ -278,7 +278,7 @@ def _exact_gelu(x: Array, approximate: float) -> Array:
 
 _ROUNDS_UP = "(a % b != 0 && (a < 0) != (b < 0))"
 _GELU = (
-    "{k} != 0 ? a / (1.0f + exp(-1.595769122f * (a + 0.044715f * a * a * a)))"
+    "{k} != 0 ? near_quotient(a, 1 + exp(-1.595769122f * (a + 0.044715f * a * a * a)))"
     " : 0.5f * a * erfc(-a * M_SQRT1_2_F)"
 )
 
@@ -310,7 +310,7 @@ EXPRESSIONS: dict[str, Expression] = {
     "NEG": _by_type(_text("-a"), _text("{negated}")),
     "ABS": _by_type(_real_function("fabs(a)", np.abs), _text("a < 0 ? {negated} : a")),
     "RSQRT": _real_function("rsqrt(a)", lambda x: 1 / np.sqrt(x)),
-    "LOGISTIC": _real_function("1.0f / (1.0f + exp(-a))", lambda x: 1 / (1 + np.exp(-x))),
+    "LOGISTIC": _real_function("near_quotient(1, 1 + exp(-a))", lambda x: 1 / (1 + np.exp(-x))),
     "TANH": _real_function("tanh(a)", np.tanh),
     "EXP": _real_function("exp(a)", np.exp),
     "LOG": _real_function("log(a)", lambda x: np.log(np.maximum(x, 0))),

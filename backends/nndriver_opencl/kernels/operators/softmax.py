@@ -22,7 +22,7 @@ def softmax_kernel(writer: KernelWriter, node: Node) -> Kernel:
     if source.is_float:
         sum_type, larger = "float", "max_or_nan"
         power = f"exp((value - largest) * {float_literal(attributes.beta)})"
-        share = rounded(output, "power / total")
+        share = rounded(output, "near_quotient(power, total)")
     elif source.dtype == np.int16:
         sum_type, larger = "long", "max"
         table = writer.constant(

@@ -3,10 +3,11 @@
 import math
 from dataclasses import replace
 
-from nndriver.graph.ir import Node
+from nndriver.graph.ir import Node, Tensor
 from nndriver.model.types import Shape
 from nndriver_opencl.kernels.operators.elementwise import broadcast
 from nndriver_opencl.kernels.syntax import (
+    ceil_div,
     coordinates,
     flat_index,
     merged_axes,
@@ -24,7 +25,7 @@ PATCHES = (SLICE_PATCH, MASKED_PATCH)
 """Their inputs are a variable's old value, the update, and where it goes."""
 PREVIEW = "preview"
 """The attributes of a node that gives an old value as a later patch will leave it."""
-_SHORTEST_RUN, _TURNS, _MOST_LANES = 4, 4, 64
+_SHORTEST_RUN, _MOST_LANES, _MOST_CHOICES = 4, 64, 16
 
 
 def as_patch(node: Node) -> Node | None:
@@ -66,41 +67,55 @@ def _slice_width(node: Node, starts: dict[int, str]) -> int:
     return widest(math.prod(node.output.shape[max(starts, default=-1) + 1 :]))
 
 
-def _emit_slice(writer: KernelWriter, node: Node, width: int) -> str | None:
-    """Both inputs are read wherever the slice is, so that no load is behind a branch."""
-    (operand, update, _), starts = node.inputs, _starts(writer, node)
-    if width > _slice_width(node, starts):
-        return None
-    position, lines, tests = coordinates("i", operand.shape), [], []
-    for axis, start in starts.items():
-        lines.append(f"const uint at{axis} = {position[axis]} - {start};")
-        tests.append(f"at{axis} < {update.shape[axis]}u")
-        position[axis] = f"min(at{axis}, {max(update.shape[axis] - 1, 0)}u)"
-    given = writer.read(update, width, flat_index(position, update.shape))
+def updated_at(
+    writer: KernelWriter, node: Node, width: int, position: list[str], index: str
+) -> str | None:
+    """As an emitter, for a position and its flat index. The compiler cannot tell from an index
+    alone that many positions share a part of the update, and would compute that for each.
+
+    Both inputs are read wherever the update is, so that no load is behind a branch.
+    """
+    (operand, update, place), lines = node.inputs, []
+    if node.op == MASKED_PATCH:
+        if math.gcd(_masked_run(node), operand.shape[-1]) % width:
+            return None
+        given = _broadcast_at(writer, update, width, position)
+        is_inside = _broadcast_at(writer, place, 1, position)
+    else:
+        starts, tests, within = _starts(writer, node), [], position.copy()
+        if width > _slice_width(node, starts):
+            return None
+        for axis, start in starts.items():
+            lines.append(f"const uint at{axis} = {position[axis]} - {start};")
+            tests.append(f"at{axis} < {update.shape[axis]}u")
+            within[axis] = f"min(at{axis}, {max(update.shape[axis] - 1, 0)}u)"
+        given = writer.read(update, width, flat_index(within, update.shape))
+        is_inside = " && ".join(tests) or "true"
+    kind = value_type(operand, width)
     lines += [
-        f"const {value_type(operand, width)} kept = {writer.read(operand, width, 'i')};",
-        f"const {value_type(operand, width)} given = {given};",
-        f"return {' && '.join(tests) or 'true'} ? given : kept;",
+        f"const {kind} kept = {writer.read(operand, width, index)};",
+        f"const {kind} given = {given};",
+        f"return {is_inside} ? given : kept;",
     ]
     return "\n".join(lines)
 
 
-def _emit_masked(writer: KernelWriter, node: Node, width: int) -> str | None:
-    operand, update, mask = node.inputs
-    if _masked_run(node) % width:
-        return None
-    return (
-        f"const {value_type(operand, width)} kept = {writer.read(operand, width, 'i')};\n"
-        f"const {value_type(operand, width)} given = {broadcast(writer, update, operand, width)};\n"
-        f"return {broadcast(writer, mask, operand, 1)} ? given : kept;"
-    )
+def _broadcast_at(writer: KernelWriter, tensor: Tensor, width: int, position: list[str]) -> str:
+    own = position[len(position) - len(tensor.shape) :]
+    strides = [
+        each * (n > 1) for n, each in zip(tensor.shape, strides_of(tensor.shape), strict=True)
+    ]
+    index = weighted_sum(own, strides)
+    if width == 1 or tensor.shape[-1:] not in ((), (1,)):
+        return writer.read(tensor, width, index)
+    return f"({value_type(tensor, width)})({writer.read(tensor, 1, index)})"
 
 
-EMITTERS: dict[str, Emitter] = {
-    OPERATOR: _emit_slice,
-    SLICE_PATCH: _emit_slice,
-    MASKED_PATCH: _emit_masked,
-}
+def _emit(writer: KernelWriter, node: Node, width: int) -> str | None:
+    return updated_at(writer, node, width, coordinates("i", node.output.shape), "i")
+
+
+EMITTERS: dict[str, Emitter] = dict.fromkeys((OPERATOR, *PATCHES), _emit)
 
 
 def slice_kernel(writer: KernelWriter, node: Node) -> Kernel:
@@ -120,12 +135,17 @@ def slice_kernel(writer: KernelWriter, node: Node) -> Kernel:
 
 
 def masked_kernel(writer: KernelWriter, node: Node) -> Kernel:
-    """The lanes of each element of the mask divide the elements that it chooses."""
+    """The lanes of a few elements of the mask divide the elements that those choose.
+
+    Few are chosen, and a decoder has many such patches. So each takes few groups, and they run
+    side by side.
+    """
     (operand, update, mask), width = node.inputs, widest(_masked_run(node))
     varying = (1,) * (len(operand.shape) - len(mask.shape)) + mask.shape
     shared = tuple(whole // own for whole, own in zip(operand.shape, varying, strict=True))
     count = math.prod(shared)
-    lanes = power_of_two_at_most(min(count // width // _TURNS, _MOST_LANES))
+    lanes = power_of_two_at_most(min(ceil_div(count, width * 2), _MOST_LANES))
+    choices = math.gcd(mask.size, _MOST_CHOICES)
 
     def place(index: str, shape: Shape) -> str:
         extents, strides = merged_axes(shape, strides_of(operand.shape))
@@ -133,7 +153,9 @@ def masked_kernel(writer: KernelWriter, node: Node) -> Kernel:
 
     return writer.finish_items(
         "masked_patch",
-        mask.size * lanes,
+        mask.size // choices * lanes,
+        False,  # Not spread over the device.
+        choices=choices,
         width=width,
         count=count,
         lanes=lanes,

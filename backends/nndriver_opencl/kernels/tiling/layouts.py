@@ -16,6 +16,9 @@ from nndriver_opencl.targets.hardware import Hardware
 _LOCAL_BYTES = 40 * 1024  # More would leave a GPU too few groups in flight.
 REGISTER_FILE = 65536
 _MOST_REGISTERS = 224
+_PIXELS = (1, 2, 4, 8)
+_PIXELS_IN_A_STEP = (1, 2, 4, 6, 7, 8)
+"""For a thread. A persistent kernel needs more choices, to have a tile for each of its groups."""
 
 
 class Operands(StrEnum):
@@ -181,7 +184,7 @@ def _thread_shapes(shape: Product, hardware: Hardware) -> Iterator[tuple[int, in
         across = ceil_div(shape.channel_quads, quads)
         even = {ceil_div(across, blocks) for blocks in (1, 2, 3, 4)}
         widths = sorted(n for n in even | {1, 2, 4, 8, 16, 32, 64} if n <= min(across, 64))
-        for pixels, width in product((1, 2, 4, 8), widths):
+        for pixels, width in product(_PIXELS_IN_A_STEP if shape.persistent else _PIXELS, widths):
             if (pixels >= 2 * quads or quads == 1) and shape.operands is not Operands.SPLIT:
                 yield pixels, quads, width, False
         if hardware.has_tensor_cores and shape.packed and shape.weight_quad_bytes < 16:

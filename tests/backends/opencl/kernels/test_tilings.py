@@ -7,9 +7,17 @@ import numpy as np
 import pytest
 
 from nndriver_opencl import backend
-from nndriver_opencl.kernels.tiling.layouts import legal_layouts
+from nndriver_opencl.kernels.tiling.layouts import Tiling, legal_layouts
 from tests.backends.opencl.layers import KINDS, conv, depthwise
-from tests.support.models import F16, NONE, RELU6, Builder, assert_agree, noise_for
+from tests.support.models import (
+    F16,
+    NONE,
+    RELU6,
+    Builder,
+    assert_agree,
+    assert_matches_reference,
+    noise_for,
+)
 
 EVERY_KIND = [*KINDS.values(), (F16,)]
 
@@ -38,3 +46,10 @@ def test_random_tilings(like_a_gpu, opencl_backend, reference, monkeypatch, eith
     prepared = like_a_gpu.prepare(model)
     inputs = noise_for(prepared, seed)
     assert_agree(prepared.execute(inputs), reference.prepare(model).execute(inputs))
+
+
+def test_pixels_that_do_not_fill_their_last_round(like_a_gpu, reference, force_tiling):
+    force_tiling(Tiling(7, 4, 8, 8, 2))
+    b = Builder()
+    model = b.model(conv(b, b.input([1, 9, 11, 40]), 40, 72, (3, 3)))
+    assert_matches_reference(like_a_gpu, reference, model)

@@ -15,4 +15,4 @@ for (uint part = 0; part < {{ parts }}; ++part) {
     total += factor * totals[part].s1;
     sum += factor * sums[part];
 }
-return sum * (1.0f / total);
+return sum * near_quotient(1, total);

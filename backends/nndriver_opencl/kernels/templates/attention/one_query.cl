@@ -136,7 +136,7 @@ for (uint slot = thread; slot < {{ heads * shape.value_depth }}; slot += {{ grou
     {{ writer.store(1, "i", "sum") }}
     if (column == 0) {{ writer.store(2, "start + %d" % shape.value_depth, "(float2)(columns[%d], powers)" % (shape.value_depth + 1)) }}
 {% else %}
-    const float result = sum / powers;
+    const float result = near_quotient(sum, powers);
     {{ writer.store(1, "i") }}
 {% endif %}
 }

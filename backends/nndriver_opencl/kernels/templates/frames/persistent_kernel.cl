@@ -4,6 +4,8 @@
 
 {% include "gate.cl" +%}
 
+{% include "prefetch.cl" +%}
+
 {% for kernel in stages %}
 #undef OWN
 #define OWN(name) name##_of_stage_{{ loop.index0 }}
@@ -19,8 +21,20 @@ __constant uint STEPS[] = {
 {% endfor %}
 };
 
+{% if prefetches %}
+// For each step: two weights or variables of a later one, each as its number and its cache lines.
+__constant uint2 PREFETCHES[] = {
+{% for pair in prefetches %}
+    {% for number, lines in pair %}(uint2)({{ number }}, {{ lines }}), {% endfor +%}
+{% endfor %}
+};
+
+{% endif %}
 // `run` counts from 1, since the counters are never cleared. Steps before `first` are over.
-__kernel __attribute__((reqd_work_group_size({{ hardware.group_size }}, 1, 1)))
+{# Told the size of a group, NVIDIA's compiler saves registers for more groups on a unit, by having
+   loads wait for each other. If it is not told, it takes up to 255, which 256 threads can have. #}
+{% set is_size_stated = hardware.group_size > 256 or not hardware.has_ptx %}
+__kernel{{ " __attribute__((reqd_work_group_size(%d, 1, 1)))" % hardware.group_size if is_size_stated }}
 void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
     uint run, __global uint* counters, __global uint* times, uint first, uint last
 {%- if binding_count %},
@@ -61,6 +75,15 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
     for (uint number = 0; number < last; ++number, step += step[0]) {
         const uint tiles = step[2], awaited = step[4];
         const uint first_tile = (own + step[3]) % {{ hardware.resident_groups }};
+{% if prefetches %}
+        if (thread_number() >= {{ hardware.group_size - 64 }}) {  // A warp takes the group's share of each.
+            const uint2 later = PREFETCHES[number * 2 + thread_number() / 32 % 2];
+            const uint share = (later.y + {{ hardware.resident_groups - 1 }}) / {{ hardware.resident_groups }};
+            #pragma unroll 1
+            for (uint at = 2 * own * share + thread_number() % 32; at < 2 * min((own + 1) * share, later.y); at += 32)
+                prefetch_to_l2((ulong)bound + distances[later.x] + at * 64UL);
+        }
+{% endif %}
         if (number < first || first_tile >= tiles) continue;
         __constant uint* offsets = step + 5 + 2 * awaited;
         const uint thread = thread_number();
@@ -96,4 +119,7 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
             if (times) times[(number + 1) * {{ hardware.resident_groups }} + own] = nanoseconds();
         }
     }
+{% if hardware.has_ptx and hardware.has_tensor_cores %}
+    finish_prefetches();
+{% endif %}
 }

@@ -10,6 +10,18 @@ FUNCTION float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 FUNCTION float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 FUNCTION int round_to_int(float x) { return x != x ? 0 : convert_int_sat(round(x)); }
 
+// For a quotient whose last two bits do not matter. NVIDIA's exact division has a branch, and so
+// the lanes of a vector take turns.
+FUNCTION float near_quotient(float a, float b)
+{
+{% if hardware.has_ptx %}
+    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+{% else %}
+    return a / b;
+{% endif %}
+}
+
 // For a quotient that is then rounded to a whole number, where the last bit decides.
 {% if hardware.divides_exactly %}
 FUNCTION float exact_quotient(float a, float b) { return a / b; }

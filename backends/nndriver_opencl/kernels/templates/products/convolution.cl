@@ -135,6 +135,11 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
     {{ for_each_unit(into_tile(gathered("chunk")), 8 if shape.stored_quads else 1 if shape.loads_per_quad > 4 else 2 if shape.persistent else 4) | indent(4) }}
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
+{% if finish_reads and shape.persistent and writer.hardware.has_ptx and writer.hardware.has_tensor_cores %}
+    if (chunk == {{ layout.chunks - 1 }}) {
+{% filter indent(8, first=true) %}{% include "prefetch_epilogue.cl" %}{% endfilter %}
+    }
+{% endif %}
     if ({{ multiplies }}) {
         #pragma unroll {{ 2 if ahead == 1 and layout.turns % 2 == 0 and writer.hardware.is_gpu and not shape.persistent else 1 }}
         for (uint first_turn = 0; first_turn < {{ layout.turns }}; first_turn += {{ ahead }}) {
@@ -223,6 +228,9 @@ for (uint first = 0; first < {{ pixels }}; first += {{ per_round }}) {
         for (uint part = 0; part < {{ tiling.slices }}; ++part) total += partial_sums[part * {{ outputs }} + slot];
         const uint pixel = first_pixel + first * {{ tiling.pixel_threads }} + slot / {{ tiling.channel_quads }};
         const uint own = first_channel + slot % {{ tiling.channel_quads }} * 4;
+{% if pixels % per_round %}
+        if (pixel >= first_pixel + {{ tiling.pixels }}) break;
+{% endif %}
         if (pixel <= last_pixel) {{ store }}(TENSORS, pixel, own, {{ finish }}(TENSORS, pixel, own, total));
     }
 {% if per_round < pixels %}

@@ -6,7 +6,7 @@ const uint top = row * {{ window.stride[0] }} - {{ window.before[0] }}, left = c
 // From here each tap is at a constant distance, which costs no arithmetic.
 const long corner = (long)(int)((image * {{ height }} + top) * {{ row_length }} + left) * {{ depth }} + channel;
 {% endif %}
-{{ writer.unroll(window.size[0] if window.size[0] * window.size[1] <= 9 or not writer.hardware.persistent and window.size[0] * window.size[1] <= 25 else 1) }}
+{{ writer.unroll(window.size[0] if window.size[0] * window.size[1] <= 25 else 1) }}
 for (uint tap_row = 0; tap_row < {{ window.size[0] }}; ++tap_row) {
     const uint y = top + tap_row * {{ window.dilation[0] }};
     {{ kind }} weights[{{ window.size[1] }}];
