@@ -2,27 +2,36 @@
 
 import mmap
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import pyopencl as cl
 
 # What `cl.enqueue_copy` ends in, after microseconds of looking at its arguments.
 from pyopencl._cl import _enqueue_read_buffer
 
+from nndriver.backend.contract import RowPlaces
 from nndriver.errors import OverLimit
 from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
+from nndriver_opencl.runtime import enqueue
 from nndriver_opencl.runtime.copying import copy_of
 from nndriver_opencl.runtime.lending import lease, page_start, whole_pages
 from nndriver_opencl.runtime.memory import pinned_bytes, span_of, views_of
+from nndriver_opencl.runtime.pinned_pools import PinnedPools
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.zero_copy import MOST_COPIED_BYTES, ZeroCopy
 
 _LEAST_LENT_BYTES, _MOST_LENT_BYTES = 2**15, 2**26
 _MOST_LENT = 2
 """A loop holds its last result until it has the next. Who keeps more of them gets copies."""
+_LEAST_ROW_BYTES = 2**16
+"""A smaller row is copied in the time that a transfer of its own takes."""
+
+Places = Mapping[int, RowPlaces]
+"""By an output's number."""
 
 
 class _Mirror:
@@ -44,6 +53,7 @@ class Downloader:
         arena_memory: Array | None,
         slots: Sequence[Slot],
         zero_copy: ZeroCopy | None,
+        pools: PinnedPools | None,
     ) -> None:
         """An arena that lies on the host has `arena_memory`, and is its own mirror."""
         self._queue, self._arena, self._slots = queue, arena, slots
@@ -57,14 +67,25 @@ class Downloader:
         is_each_apart = len({slot.offset for slot in slots}) == len(slots)
         self._lends = is_each_apart and _LEAST_LENT_BYTES <= self._size <= _MOST_LENT_BYTES
         self._filled, self._has_run = self._own, False
+        self._pools, self._read = (
+            pools if arena_memory is None else None,
+            enqueue.reader(queue, arena),
+        )
+        self._placed: Places = {}
+        """The outputs of the last run that went to their rows' places."""
 
     @property
     def views(self) -> list[Array]:
         """Of the last run's outputs."""
         return self._filled.views
 
-    def receive(self, targets: Sequence[OpenCLTensor | None] = ()) -> None:
-        """Waits for the queue, and fills the view of each tensor that has no target."""
+    def receive(
+        self, targets: Sequence[OpenCLTensor | None] = (), places: Places | None = None
+    ) -> None:
+        """Waits for the queue, and fills the view of each tensor that has no target or places."""
+        self._placed = {}
+        if places and self._pools and self._receive_rows(places, self._pools):
+            return
         if not targets:
             # The first run is a warm-up, for which no more memory is worth taking.
             self._filled = self._free_mirror() if self._lends and self._has_run else self._own
@@ -92,13 +113,36 @@ class Downloader:
                 )
         self._queue.finish()
 
-    def results(self, numbers: Iterable[int]) -> list[Array]:
-        """Those outputs of the last run, as arrays that the caller may keep and change."""
-        mirror = self._filled
+    def results(self, numbers: Iterable[int]) -> list[Any]:
+        """Those outputs of the last run, as their places or as arrays that are the caller's."""
+        mirror, placed, self._placed = self._filled, self._placed, {}
         if mirror is self._own:
-            return [copy_of(mirror.views[each]) for each in numbers]
+            return [placed.get(each) or copy_of(mirror.views[each]) for each in numbers]
         mirror.holder = weakref.ref(memory := lease(mirror.pages))
         return views_of(map(self._slots.__getitem__, numbers), memory, self._start)
+
+    def _receive_rows(self, places: Places, pools: PinnedPools) -> bool:
+        """False unless there are large rows, and every one has a place that is pinned."""
+        self._queue.flush()  # The kernels run while the transfers are worked out.
+        transfers, placed = [], {}
+        for number, slot in enumerate(self._slots):
+            rows = places.get(number)
+            if rows and (size := slot.nbytes // len(rows)) >= _LEAST_ROW_BYTES:
+                placed[number] = rows
+                transfers += [
+                    (slot.offset + row * size, size, each.nbytes == size and pools.address_of(each))
+                    for row, each in enumerate(rows)
+                    if each is not None
+                ]
+            elif slot.nbytes:
+                transfers.append((slot.offset, slot.nbytes, self._own.views[number].ctypes.data))
+        if not (placed and all(address for _, _, address in transfers)):
+            return False
+        for each in transfers:
+            self._read(*each)
+        self._queue.finish()
+        self._filled, self._placed = self._own, placed
+        return True
 
     def _free_mirror(self) -> _Mirror:
         for mirror in self._lendable:

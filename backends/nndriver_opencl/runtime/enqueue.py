@@ -27,14 +27,21 @@ def _function(name: str, *arguments: Any) -> Any:
 
 
 _write = _function("clEnqueueWriteBuffer", _POINTER, _POINTER, _UINT, _SIZE, _SIZE, _POINTER)
+_read = _function("clEnqueueReadBuffer", _POINTER, _POINTER, _UINT, _SIZE, _SIZE, _POINTER)
 _launch = _function("clEnqueueNDRangeKernel", _POINTER, _POINTER, _UINT, *[_POINTER] * 3)
 
-Writer = Callable[[int, int, int], None]
+Transfer = Callable[[int, int, int], None]
 """Takes an offset in a buffer, a size, and the address of memory that must outlast the transfer."""
 
 
-def writer(queue: cl.CommandQueue, buffer: cl.Buffer) -> Writer:
+def writer(queue: cl.CommandQueue, buffer: cl.Buffer) -> Transfer:
     return lambda offset, size, address: _write(
+        queue.int_ptr, buffer.int_ptr, False, offset, size, address, 0, None, None
+    )
+
+
+def reader(queue: cl.CommandQueue, buffer: cl.Buffer) -> Transfer:
+    return lambda offset, size, address: _read(
         queue.int_ptr, buffer.int_ptr, False, offset, size, address, 0, None, None
     )
 

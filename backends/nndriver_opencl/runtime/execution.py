@@ -15,7 +15,7 @@ from nndriver.model.types import Array
 from nndriver_opencl.kernels.frames import COUNTER_BYTES
 from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime.device import OpenCLDevice
-from nndriver_opencl.runtime.downloads import Downloader
+from nndriver_opencl.runtime.downloads import Downloader, Places
 from nndriver_opencl.runtime.memory import zeroed_buffer
 from nndriver_opencl.runtime.replay import Interval, Weights, bind
 from nndriver_opencl.runtime.tensors import OpenCLTensor
@@ -53,8 +53,9 @@ class ExecutionContext:
         if zero_copy and runs_in_host_memory(plan):
             on_host = zero_copy.allocate(self.queue, plan.arena_size)
         self.arena, memory = on_host or (zeroed_buffer(self.queue, plan.arena_size), None)
-        self.inputs = Uploader(self.queue, self.arena, memory, plan.inputs, device.pinned_pools)
-        self.outputs = Downloader(self.queue, self.arena, memory, plan.outputs, zero_copy)
+        pools = device.pinned_pools
+        self.inputs = Uploader(self.queue, self.arena, memory, plan.inputs, pools)
+        self.outputs = Downloader(self.queue, self.arena, memory, plan.outputs, zero_copy, pools)
         self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
         self._last_stream: object = None
         buffers = self.arena, loaded.constants, loaded.weights
@@ -88,11 +89,13 @@ class ExecutionContext:
         wanted = (n for n in range(count) if not targets or targets[n] is None)
         return [written[n].read() if n in written else next(others) for n in wanted], fault
 
-    def step(self, inputs: Sequence[Array], variables: StreamVariables) -> tuple[list[Array], int]:
+    def step(
+        self, inputs: Sequence[Array], variables: StreamVariables, places: Places | None
+    ) -> tuple[list[Array], int]:
         """As `run`, given only the inputs that are not variables."""
         if self._last_stream is not variables.identity:
             self._bind_variables(variables.buffers, variables.identity)
-        arrays, fault = self._run_bound(inputs, (), None)
+        arrays, fault = self._run_bound(inputs, (), None, places)
         if not fault:
             self.variables.commit(variables.copied)
         return arrays, fault
@@ -107,13 +110,14 @@ class ExecutionContext:
         inputs: Sequence[Array | OpenCLTensor],
         targets: Sequence[OpenCLTensor | None],
         times: list[KernelTime] | None,
+        places: Places | None = None,
     ) -> tuple[list[Array], int]:
         """As `run`, for the inputs and outputs that are not variables."""
-        fault, stalled = self._replay(inputs, targets, times, self._loaded.stepwise)
+        fault, stalled = self._replay(inputs, targets, times, places, self._loaded.stepwise)
         if stalled:
             self._loaded.stepwise = True
             _log.warning("a persistent kernel stalled: this model now uses plain launches")
-            fault, _ = self._replay(inputs, targets, times, stepwise=True)
+            fault, _ = self._replay(inputs, targets, times, places, stepwise=True)
         wanted: Iterable[int] = range(len(self._plan.outputs) - self._plan.reports_faults)
         if targets:
             # Only now: a target may be an input of a run that is redone, and a run that has a
@@ -127,20 +131,25 @@ class ExecutionContext:
         inputs: Sequence[Input],
         targets: Sequence[OpenCLTensor | None],
         times: list[KernelTime] | None,
+        places: Places | None,
         stepwise: bool,
     ) -> tuple[int, int]:
         """The code of a fault or 0, and whether a persistent kernel stalled."""
         try:
             self.inputs.send(inputs)
             with self._exclusive:
-                self._compute(targets, times, stepwise)
+                self._compute(targets, times, places, stepwise)
         except BaseException:  # No transfer may outlast its input.
             self._drain()
             raise
         return self._take_faults() if self._plan.reports_faults else (0, 0)
 
     def _compute(
-        self, targets: Sequence[OpenCLTensor | None], times: list[KernelTime] | None, stepwise: bool
+        self,
+        targets: Sequence[OpenCLTensor | None],
+        times: list[KernelTime] | None,
+        places: Places | None,
+        stepwise: bool,
     ) -> None:
         try:
             if times is None:
@@ -149,7 +158,7 @@ class ExecutionContext:
             else:
                 self.queue.finish()
                 times[:] = self._measure(stepwise)
-            self.outputs.receive(targets)
+            self.outputs.receive(targets, places)
         except BaseException:  # Its kernels must be over before another run has the device.
             self._drain()
             raise

@@ -1,4 +1,4 @@
-"""Pins the parts of clients' pools that hold inputs again and again, so that no core copies those.
+"""Pins the parts of clients' pools that hold tensors again and again, so that no core copies those.
 
 NVIDIA's driver pins the memory under a CL_MEM_USE_HOST_PTR buffer, and then moves bytes from those
 addresses by DMA. It is given a second mapping of the pages, so that no other transfer can overlap
@@ -78,20 +78,20 @@ class PinnedPools:
             try:
                 self._pin(known, array)
             except (OSError, OverLimit, cl.Error) as error:
-                _log.debug("an input is not pinned, and so is copied: %s", error)
+                _log.debug("a tensor is not pinned, and so is copied: %s", error)
 
     def _pin(self, known: _Range, array: Array) -> None:
         before = array.ctypes.data % mmap.PAGESIZE
         length = before + array.nbytes
         with ExitStack() as undo:
-            undo.enter_context(Charge(length, "a client's pinned input", self._account))
+            undo.enter_context(Charge(length, "a client's pinned tensor", self._account))
             # With an old size of 0, the same pages are mapped once more.
             start = _libc.mremap(array.ctypes.data - before, 0, length, _MREMAP_MAYMOVE)
             if start == _MAP_FAILED:
                 raise OSError(ctypes.get_errno(), "a pool cannot be mapped twice")
             undo.callback(_libc.munmap, start, length)
             pages = memoryview((ctypes.c_char * length).from_address(start))
-            flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
             buffer = cl.Buffer(self._context, flags, hostbuf=pages)
             undo.callback(buffer.release)  # Before anything else can have the addresses.
             forking.keep_in_children(unpin := undo.pop_all())

@@ -61,6 +61,7 @@ class OpenCLWorkload(Workload):
 
     updates_in_place = True
     takes_rows = True
+    writes_rows = True
 
     def __init__(self, device: OpenCLDevice, plan: Plan, stored: Sequence[Tensor]) -> None:
         """`stored` is the graph's `stored_constants`, from which the plan's weights are packed."""
@@ -118,8 +119,8 @@ class OpenCLWorkload(Workload):
         if olds or news or len(tensors) < len(slots):  # Not just variables that stay in place.
             return super().bind(inputs, targets)
         variables = StreamVariables(slots, tensors)
-        return lambda arrays: self._checked(
-            *self._in_a_context(lambda context: context.step(arrays, variables))
+        return lambda arrays, places=None: self._checked(
+            *self._in_a_context(lambda context: context.step(arrays, variables, places))
         )
 
     def profile(self, inputs: Sequence[Array]) -> tuple[list[Array], list[KernelTime]]:

@@ -1,14 +1,19 @@
-"""Inputs that a device reads straight from a client's pool."""
+"""Tensors that a device reads or writes straight in a client's pool."""
 
+import operator
 import os
 
 import numpy as np
 import pytest
 
+import nndriver
 from nndriver import budget
 from nndriver.transport.memory import map_pool, sealed_descriptor
 from nndriver_opencl.runtime.pinned_pools import USES_BEFORE_PINNING, PinnedPools
-from tests.support.models import Builder, noise
+from tests.engine.test_step_batches import Crowd
+from tests.support.decoders import sign
+from tests.support.models import Builder, assert_agree, noise
+from tests.support.nets import built
 
 SHAPE = (1, 20_001)
 
@@ -81,3 +86,39 @@ def test_an_array_does_not_inherit_the_address_of_one_that_was_freed(pools):
     addresses = [pools.address_of(each) for each in (first, second)]
     assert [pools.address_of(each[:]) for each in (first, second) * 4] == addresses * 4
     assert addresses[0] != addresses[1]
+
+
+def wide_sums(n):
+    """Gives the total's negation, which is large, and its first element, which is not."""
+    total = n.binary("ADD", n.input(SHAPE), n.input(SHAPE))
+    outputs = [n.op("SLICE", total, [0, 0], [1, 1]), total, n.op("NEG", total)]
+    n.end_subgraph(outputs)
+    sign(n, {"run": (0, ["x", "total"], ["first", "total", "negated"])})
+    return outputs
+
+
+def test_a_batch_of_steps_writes_large_rows_to_their_pinned_places(
+    opencl_backend, reference, pools
+):
+    model = nndriver.Model.from_tflite(built(wide_sums)[0])
+    crowd = Crowd({"opencl": opencl_backend}, reference, model, feedback=True)
+    crowd.together(streams := crowd.join(4))
+    places = {each: [np.zeros((1, 1), np.float32), *in_a_pool(64)] for each in streams}
+
+    def are_written(some):
+        """For each stream, whether each output was written to its place."""
+        requests = {each: each.request(crowd.inputs()) for each in some}
+        for stream, request in requests.items():
+            request.output_places = places[stream]
+        crowd.device.scheduler.run_together([*requests.values()])
+        for stream, request in requests.items():
+            assert_agree(request.result(), crowd.twins[stream].execute(request.inputs))
+        return [[*map(operator.is_, requests[x].outputs, places[x])] for x in some]
+
+    pin(pools, *(places[each][1] for each in streams[1:]))
+    assert are_written(streams) == [[False, False]] * 4
+    assert are_written(streams[1:]) == [[False, True]] * 3
+    assert not places[streams[0]][1].any()
+    pin(pools, places[streams[0]][1])
+    assert are_written(streams) == [[False, True]] * 4
+    assert crowd.together(streams) == [4]
