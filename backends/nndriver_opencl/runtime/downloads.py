@@ -32,6 +32,8 @@ _LEAST_ROW_BYTES = 2**16
 
 Places = Mapping[int, RowPlaces]
 """By an output's number."""
+_Read = tuple[int, int, int]
+"""An offset in the arena, a size, and an address on the host."""
 
 
 class _Mirror:
@@ -67,12 +69,11 @@ class Downloader:
         is_each_apart = len({slot.offset for slot in slots}) == len(slots)
         self._lends = is_each_apart and _LEAST_LENT_BYTES <= self._size <= _MOST_LENT_BYTES
         self._filled, self._has_run = self._own, False
-        self._pools, self._read = (
-            pools if arena_memory is None else None,
-            enqueue.reader(queue, arena),
-        )
+        self._pools = pools if arena_memory is None else None
+        self._read = enqueue.reader(queue, arena)
+        self._rows: list[_Read] = []
         self._placed: Places = {}
-        """The outputs of the last run that went to their rows' places."""
+        """The outputs of the last run that go to their rows' places."""
 
     @property
     def views(self) -> list[Array]:
@@ -83,8 +84,8 @@ class Downloader:
         self, targets: Sequence[OpenCLTensor | None] = (), places: Places | None = None
     ) -> None:
         """Waits for the queue, and fills the view of each tensor that has no target or places."""
-        self._placed = {}
-        if places and self._pools and self._receive_rows(places, self._pools):
+        self._placed, self._rows = {}, []
+        if places and self._pools and self._receive_all_but_rows(places, self._pools):
             return
         if not targets:
             # The first run is a warm-up, for which no more memory is worth taking.
@@ -113,6 +114,10 @@ class Downloader:
                 )
         self._queue.finish()
 
+    def deliver_rows(self) -> None:
+        if self._rows:
+            self._transfer(self._rows)
+
     def results(self, numbers: Iterable[int]) -> list[Any]:
         """Those outputs of the last run, as their places or as arrays that are the caller's."""
         mirror, placed, self._placed = self._filled, self._placed, {}
@@ -121,28 +126,35 @@ class Downloader:
         mirror.holder = weakref.ref(memory := lease(mirror.pages))
         return views_of(map(self._slots.__getitem__, numbers), memory, self._start)
 
-    def _receive_rows(self, places: Places, pools: PinnedPools) -> bool:
+    def _receive_all_but_rows(self, places: Places, pools: PinnedPools) -> bool:
         """False unless there are large rows, and every one has a place that is pinned."""
         self._queue.flush()  # The kernels run while the transfers are worked out.
-        transfers, placed = [], {}
+        rows: list[_Read] = []
+        others: list[_Read] = []
+        placed = {}
         for number, slot in enumerate(self._slots):
-            rows = places.get(number)
-            if rows and (size := slot.nbytes // len(rows)) >= _LEAST_ROW_BYTES:
-                placed[number] = rows
-                transfers += [
+            own = places.get(number)
+            if own and (size := slot.nbytes // len(own)) >= _LEAST_ROW_BYTES:
+                placed[number] = own
+                rows += [
                     (slot.offset + row * size, size, each.nbytes == size and pools.address_of(each))
-                    for row, each in enumerate(rows)
+                    for row, each in enumerate(own)
                     if each is not None
                 ]
             elif slot.nbytes:
-                transfers.append((slot.offset, slot.nbytes, self._own.views[number].ctypes.data))
-        if not (placed and all(address for _, _, address in transfers)):
+                others.append((slot.offset, slot.nbytes, self._own.views[number].ctypes.data))
+        if not (placed and all(address for _, _, address in rows)):
             return False
-        for each in transfers:
-            self._read(*each)
-        self._queue.finish()
-        self._filled, self._placed = self._own, placed
+        self._transfer(others)
+        self._filled, self._placed, self._rows = self._own, placed, rows
         return True
+
+    def _transfer(self, reads: list[_Read]) -> None:
+        try:
+            for each in reads:
+                self._read(*each)
+        finally:
+            self._queue.finish()
 
     def _free_mirror(self) -> _Mirror:
         for mirror in self._lendable:

@@ -118,6 +118,8 @@ class ExecutionContext:
             self._loaded.stepwise = True
             _log.warning("a persistent kernel stalled: this model now uses plain launches")
             fault, _ = self._replay(inputs, targets, times, places, stepwise=True)
+        if places and not fault:  # A failed run's rows may hold anything, even others' data.
+            self.outputs.deliver_rows()
         wanted: Iterable[int] = range(len(self._plan.outputs) - self._plan.reports_faults)
         if targets:
             # Only now: a target may be an input of a run that is redone, and a run that has a

@@ -9,6 +9,7 @@ import pytest
 import nndriver
 from nndriver import budget
 from nndriver.transport.memory import map_pool, sealed_descriptor
+from nndriver_opencl.runtime.execution import ExecutionContext
 from nndriver_opencl.runtime.pinned_pools import USES_BEFORE_PINNING, PinnedPools
 from tests.engine.test_step_batches import Crowd
 from tests.support.decoders import sign
@@ -98,7 +99,7 @@ def wide_sums(n):
 
 
 def test_a_batch_of_steps_writes_large_rows_to_their_pinned_places(
-    opencl_backend, reference, pools
+    opencl_backend, reference, pools, monkeypatch
 ):
     model = nndriver.Model.from_tflite(built(wide_sums)[0])
     crowd = Crowd({"opencl": opencl_backend}, reference, model, feedback=True)
@@ -122,3 +123,15 @@ def test_a_batch_of_steps_writes_large_rows_to_their_pinned_places(
     pin(pools, places[streams[0]][1])
     assert are_written(streams) == [[False, True]] * 4
     assert crowd.together(streams) == [4]
+
+    def after_a_stall(context, *arguments, stepwise=False):
+        """The first try leaves the places alone."""
+        fault, _ = replay(context, *arguments[:4], stepwise)
+        assert not any(places[each][1].any() for each in streams)
+        return fault, not stepwise
+
+    for each in streams:
+        places[each][1].fill(0)
+    replay = ExecutionContext._replay
+    monkeypatch.setattr(ExecutionContext, "_replay", after_a_stall)
+    assert are_written(streams) == [[False, True]] * 4
