@@ -17,7 +17,6 @@ COUNTER_BYTES = 128
 PLACE_BYTES = 8
 """For each binding of a persistent kernel: its block's number, and its offset / ALIGNMENT."""
 _SETTING = re.compile(r"SETTING\((-?\d+)\)")
-_STEPS_AHEAD = 2
 _LINE_BYTES, _LEAST_PREFETCHED_BYTES, _MOST_PREFETCHED_BYTES = 128, 2**17, 12 * 2**20
 _MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
 
@@ -114,11 +113,11 @@ def persistent_source(
 def _prefetches(
     steps: Sequence[Kernel], numbers: Mapping[Binding, int]
 ) -> list[list[tuple[int, int]]]:
-    """For each step, the two largest bindings of a later one that are worth bringing into the L2
+    """For each step, the two largest bindings of the next that are worth bringing into the L2
     cache, with their lines. Empty if there are none at all.
     """
     nothing, pairs = (0, 0), []
-    for kernel in steps[_STEPS_AHEAD:]:
+    for kernel in steps[1:]:
         # Others, such as gathers and patches, may touch only a little of what they are given.
         reads_all = kernel.group.anchor is not None and kernel.output not in kernel.bindings
         found = [
@@ -128,7 +127,7 @@ def _prefetches(
         ]
         pairs.append(sorted([*found, nothing, nothing], key=lambda each: -each[1])[:2])
     is_any = any(first != nothing for first, _ in pairs)
-    return [*pairs, *[[nothing, nothing]] * _STEPS_AHEAD] if is_any else []
+    return [*pairs, [nothing, nothing]] if is_any else []
 
 
 def _varying_settings(alike: list[Kernel]) -> list[list[int]]:

@@ -9,13 +9,11 @@ import numpy as np
 from nndriver.backend.weights import PIECE_BYTES, Packing, Verbatim
 from nndriver.graph.ir import OMITTED, Graph, Tensor
 from nndriver.model.types import Array
-from nndriver_opencl.kernels.tiling.layouts import Layout, Operands
+from nndriver_opencl.kernels.tiling.layouts import PANEL_QUADS, Layout, Operands
 
 _LEAST_STORED_BYTES = 4096
 """A smaller constant is not worth a place in the weight store, and lies with its plan's tables."""
 
-PANEL_QUADS = 8
-"""Quads of channels whose loads fill one cache line."""
 _PANEL_ROWS = 4 * PANEL_QUADS
 # Weights of this size take the common layout if their tiling reads whole panels, and so loses
 # nothing by it. Those of the second size always do, since a copy for each batch size costs more.

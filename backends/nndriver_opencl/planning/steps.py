@@ -6,13 +6,15 @@ from itertools import groupby
 
 import numpy as np
 
-from nndriver_opencl.kernels.operators import narrow
+from nndriver.graph.ir import Node
+from nndriver_opencl.kernels.operators import attention, narrow
 from nndriver_opencl.kernels.operators.convolution import PRODUCTS
+from nndriver_opencl.kernels.operators.matrix_vector import is_matrix_vector
 from nndriver_opencl.kernels.writer import Group, Target
 from nndriver_opencl.planning.work import is_short, outside_tensors
 
-_FLOAT32_GROUP_SIZE = 256
-"""Products without tensor cores gain more from registers for each thread than from threads."""
+_SMALL_GROUP_SIZE = 256
+"""Only tiled products of narrow types gain more from threads than from registers for each."""
 
 
 def with_targets(groups: Sequence[Group], launched: Target) -> Iterator[tuple[Group, Target]]:
@@ -23,16 +25,19 @@ def with_targets(groups: Sequence[Group], launched: Target) -> Iterator[tuple[Gr
             yield from ((group, launched) for group in steps)
             continue
         hardware = launched.hardware.within_persistent_kernel()
-        if not launched.half and all(map(_is_plain_float32, steps)):
-            hardware = replace(hardware, persistent_group_size=_FLOAT32_GROUP_SIZE)
+        if not any(_is_narrow_tile(node, launched) for group in steps for node in group.nodes):
+            hardware = replace(hardware, persistent_group_size=_SMALL_GROUP_SIZE)
         for siblings in _siblings(steps):
             target = replace(launched, hardware=hardware, siblings=len(siblings))
             yield from ((group, target) for group in siblings)
 
 
-def _is_plain_float32(group: Group) -> bool:
-    products = (node for node in group.nodes if node.op in PRODUCTS)
-    return all(x.op != narrow.PRODUCT and x.output.dtype == np.float32 for x in products)
+def _is_narrow_tile(node: Node, target: Target) -> bool:
+    if node.op == attention.OPERATOR:
+        return target.half and not attention.shape_of(node).has_few_queries
+    if node.op not in PRODUCTS or is_matrix_vector(node):
+        return False
+    return target.half or node.op == narrow.PRODUCT or node.output.dtype != np.float32
 
 
 def _siblings(steps: Sequence[Group]) -> Iterator[list[Group]]:

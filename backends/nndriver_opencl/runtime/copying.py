@@ -16,7 +16,7 @@ _COPIERS = ThreadPoolExecutor(_MOST_THREADS, "nndriver-copy")
 
 LEAST_SPLIT_BYTES = 2 * _PIECE_BYTES
 
-_LEAST_UNCACHED_BYTES = 2**17
+_LEAST_UNCACHED_BYTES = 384 * 2**10  # For less, the call costs more than it saves.
 _copy_uncached: Callable[[int, int, int], object] = ctypes.memmove
 if COPY_LIBRARY.exists():
     _signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)

@@ -8,10 +8,11 @@ from nndriver_opencl.kernels.arithmetic import finisher
 from nndriver_opencl.kernels.operators import narrow
 from nndriver_opencl.kernels.operators.narrow import NarrowMatrix
 from nndriver_opencl.kernels.syntax import ceil_div, float_literal
-from nndriver_opencl.kernels.tiling.matrix_vector import MatrixVector, divide
+from nndriver_opencl.kernels.tiling.matrix_vector import MatrixVector, divide, has_all_registers
 from nndriver_opencl.kernels.writer import Kernel, KernelWriter
 
 _MOST_ROWS = 16
+_MOST_WIDENED_TERMS = 32
 
 
 def is_matrix_vector(node: Node) -> bool:
@@ -55,6 +56,10 @@ def matrix_vector_kernel(writer: KernelWriter, node: Node) -> Kernel:
         matrix=matrix,
         division=division,
         rows=rows,
+        widens_early=writer.hardware.has_ptx
+        and has_all_registers(writer.hardware)
+        and division.turns == division.ahead
+        and division.turns * division.unit_terms <= _MOST_WIDENED_TERMS,
         parts=parts if parts > 3 else division.partial_sums,
         source=(norm or node).inputs[0],
         gain=norm.inputs[1] if norm and norm.inputs[1] is not OMITTED else None,

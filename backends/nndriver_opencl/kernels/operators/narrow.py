@@ -6,8 +6,9 @@ A cell is one 32-bit word of each of four neighbouring rows. See `PanelPacking`.
 from nndriver.graph.ir import OMITTED, Node, Tensor
 from nndriver.operators.attributes import NarrowWeights
 from nndriver_opencl.kernels.operators.movement import checked_index
-from nndriver_opencl.kernels.packing import PANEL_QUADS, PanelPacking
+from nndriver_opencl.kernels.packing import PanelPacking
 from nndriver_opencl.kernels.syntax import ceil_div, coordinates, vector
+from nndriver_opencl.kernels.tiling.layouts import PANEL_QUADS
 from nndriver_opencl.kernels.writer import KernelWriter, Target
 
 PRODUCT, GATHER = "WEIGHT_ONLY_FULLY_CONNECTED", "WEIGHT_ONLY_GATHER"

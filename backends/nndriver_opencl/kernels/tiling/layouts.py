@@ -16,6 +16,8 @@ from nndriver_opencl.targets.hardware import Hardware
 _LOCAL_BYTES = 40 * 1024  # More would leave a GPU too few groups in flight.
 REGISTER_FILE = 65536
 _MOST_REGISTERS = 224
+PANEL_QUADS = 8
+"""Quads of channels whose weights' loads fill one cache line."""
 _PIXELS = (1, 2, 4, 8)
 _PIXELS_IN_A_STEP = (1, 2, 4, 6, 7, 8)
 """For a thread. A persistent kernel needs more choices, to have a tile for each of its groups."""

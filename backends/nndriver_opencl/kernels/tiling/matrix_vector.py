@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from nndriver_opencl.kernels.packing import PANEL_QUADS
 from nndriver_opencl.kernels.syntax import ceil_div
+from nndriver_opencl.kernels.tiling.layouts import PANEL_QUADS, REGISTER_FILE
 from nndriver_opencl.targets.hardware import WARP, Hardware
 
 _MOST_ROWS_OF_A_THREAD = 4
@@ -90,15 +90,15 @@ def _among_threads(shape: MatrixVector, hardware: Hardware, groups: int) -> Divi
     rows = ceil_div(shape.rows, row_blocks)
     multiplications = shape.rows * shape.channels * shape.depth
     if hardware.persistent and 2 * multiplications <= groups * _SMALL_SHARE:
-        # The other half meanwhile fetches the next step's weights, or runs a parallel step.
-        groups = ceil_div(groups, 2)
+        # The other half meanwhile fetches the next step's weights.
+        groups = ceil_div(groups, 2 * shape.siblings)
     across = max(ceil_div(quads, max(groups // row_blocks, 1)), min(quads, 2))
-    if across > PANEL_QUADS:
+    if across > 2 * PANEL_QUADS:
         across = PANEL_QUADS * ceil_div(across, PANEL_QUADS)
     room = min(hardware.local_bytes, _LOCAL_BYTES) // (16 * rows)
     across = max(min(across, size, 128, room - 1), 1)
     most_slices = max(min(size // across, room // (across + 1)), 1)
-    most_ahead = min(32 // shape.unit_terms // rows, 4) if hardware.is_gpu else 1
+    most_ahead = _most_ahead(shape, rows, 4, hardware)
     slices, turns, ahead = _slices(ceil_div(shape.depth, shape.unit_terms), most_slices, most_ahead)
     return Division(across, row_blocks, rows, shape.unit_terms, slices, turns, ahead, False)
 
@@ -111,7 +111,7 @@ def _among_warps(shape: MatrixVector, hardware: Hardware, groups: int) -> Divisi
         row_blocks, rows = 1, rows * row_blocks
     across = min(ceil_div(panels * row_blocks, groups), warps)
     steps = ceil_div(shape.depth, _MMA_SLICES * shape.unit_terms)
-    most_ahead = min(32 // shape.unit_terms // (rows // _MMA_ROWS), 6)
+    most_ahead = _most_ahead(shape, rows // _MMA_ROWS, 6, hardware)
     parts, turns, ahead = _slices(steps, warps // across, most_ahead)
     slices = parts * _MMA_SLICES
     return Division(
@@ -119,9 +119,23 @@ def _among_warps(shape: MatrixVector, hardware: Hardware, groups: int) -> Divisi
     )
 
 
+def _most_ahead(shape: MatrixVector, rows_read: int, usual: int, hardware: Hardware) -> int:
+    """The units whose weights and inputs a thread has registers for."""
+    if not hardware.is_gpu:
+        return 1
+    return max(min(32 // shape.unit_terms // rows_read, usual), 1) * (
+        1 + has_all_registers(hardware)
+    )
+
+
+def has_all_registers(hardware: Hardware) -> bool:
+    """Whether a thread has twice the usual 128."""
+    return hardware.persistent and REGISTER_FILE // hardware.group_size >= 256
+
+
 def _slices(units: int, most_slices: int, most_ahead: int) -> tuple[int, int, int]:
     """How many share the units, the turns of each, and how many of those are loaded ahead."""
     turns = ceil_div(units, most_slices)
-    ahead = ceil_div(turns, ceil_div(turns, max(most_ahead, 1)))
+    ahead = ceil_div(turns, ceil_div(turns, most_ahead))
     turns = ahead * ceil_div(turns, ahead)
     return ceil_div(units, turns), turns, ahead

@@ -36,7 +36,7 @@ def test_ordinary_strided_and_pinned_arrays(opencl_backend, sum_and_difference, 
             np.testing.assert_array_equal(workload.run(inputs), [x + y, sign * (x - y)])
 
 
-@pytest.mark.parametrize(("start", "size"), [(0, 2**17), (1, 2**17 + 63), (63, 2**18 + 2), (7, 9)])
+@pytest.mark.parametrize(("start", "size"), [(0, 2**19), (1, 2**19 + 63), (63, 2**20 + 2), (7, 9)])
 def test_staging_writes_just_its_bytes_at_any_alignment(start, size):
     memory, source = np.zeros(size + 128, np.uint8), noise((size + 3,), np.uint8)[3:]
     stage(memory[start : start + size], source)

@@ -22,7 +22,7 @@ __constant uint STEPS[] = {
 };
 
 {% if prefetches %}
-// For each step: two weights or variables of a later one, each as its number and its cache lines.
+// For each step: two weights or variables of the next, each as its number and its cache lines.
 __constant uint2 PREFETCHES[] = {
 {% for pair in prefetches %}
     {% for number, lines in pair %}(uint2)({{ number }}, {{ lines }}), {% endfor +%}
@@ -77,11 +77,11 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
         const uint first_tile = (own + step[3]) % {{ hardware.resident_groups }};
 {% if prefetches %}
         if (thread_number() >= {{ hardware.group_size - 64 }}) {  // A warp takes the group's share of each.
-            const uint2 later = PREFETCHES[number * 2 + thread_number() / 32 % 2];
-            const uint share = (later.y + {{ hardware.resident_groups - 1 }}) / {{ hardware.resident_groups }};
+            const uint2 next = PREFETCHES[number * 2 + thread_number() / 32 % 2];
+            const uint share = (next.y + {{ hardware.resident_groups - 1 }}) / {{ hardware.resident_groups }};
             #pragma unroll 1
-            for (uint at = 2 * own * share + thread_number() % 32; at < 2 * min((own + 1) * share, later.y); at += 32)
-                prefetch_to_l2((ulong)bound + distances[later.x] + at * 64UL);
+            for (uint at = 2 * own * share + thread_number() % 32; at < 2 * min((own + 1) * share, next.y); at += 32)
+                prefetch_to_l2((ulong)bound + distances[next.x] + at * 64UL);
         }
 {% endif %}
         if (number < first || first_tile >= tiles) continue;

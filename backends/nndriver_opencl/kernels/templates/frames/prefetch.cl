@@ -4,6 +4,14 @@ FUNCTION void prefetch_to_l2(ulong address)
 {
     asm volatile("prefetch.global.L2 [%0];" : : "l"(address));
 }
+
+// Opaque, or the compiler would put off the arithmetic until the value is used.
+FUNCTION float4 computed_here(float4 value)
+{
+    float x = value.x, y = value.y, z = value.z, w = value.w;
+    asm volatile("" : "+f"(x), "+f"(y), "+f"(z), "+f"(w));
+    return (float4)(x, y, z, w);
+}
 {% endif %}
 {% if hardware.has_ptx and hardware.has_tensor_cores %}
 

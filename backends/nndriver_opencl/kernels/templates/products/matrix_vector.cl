@@ -25,6 +25,7 @@
 {% endfor %}
 }
 {%- endmacro %}
+{% macro widened(term) %}{{ matrix.widened("cells[held][%d]" % (term // matrix.word_terms), term % matrix.word_terms, "zeros[held]", none) }}{% endmacro %}
 {% macro row_read(each) %}{{ "%s * 8 + channel_thread %% 8" % each if d.tensor_cores else each }}{% endmacro %}
 {% macro row_summed(each) %}{{ "%s / 2 * 8 + thread %% 4 * 2 + %s %% 2" % (each, each) if d.tensor_cores else each }}{% endmacro %}
 {% set lanes = 4 if d.tensor_cores else 1 %}
@@ -43,6 +44,15 @@ if ({{ multiplies }}) {
     scales[0] = {{ matrix.of_block(matrix.scales, "quad", "0") }};
 {% endif %}
 }
+{% if widens_early %}
+float4 weights[{{ d.ahead }}][{{ d.unit_terms }}];
+#pragma unroll
+for (uint held = 0; held < {{ d.ahead }}; ++held) {
+{% for term in range(d.unit_terms) %}
+    weights[held][{{ term }}] = computed_here({{ widened(term) }});
+{% endfor %}
+}
+{% endif %}
 WAIT_FOR_INPUTS;
 
 if ({{ multiplies }}) {
@@ -60,7 +70,7 @@ if ({{ multiplies }}) {
             {
                 const uint term = first_term + {{ 4 * part }};
 {% for term in range(4 * part, 4 * part + 4) %}
-                const float4 w{{ loop.index0 }} = {{ matrix.widened("cells[held][%d]" % (term // matrix.word_terms), term % matrix.word_terms, "zeros[held]", none) }};
+                const float4 w{{ loop.index0 }} = {{ "weights[held][%d]" % term if widens_early else widened(term) }};
 {% endfor %}
                 {{ writer.unroll(d.rows_read) }}
                 for (uint each = 0; each < {{ d.rows_read }}; ++each) {
