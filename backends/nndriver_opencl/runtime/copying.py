@@ -25,9 +25,10 @@ if COPY_LIBRARY.exists():
 
 def stage(target: Array, source: Array) -> None:
     """Fills contiguous memory that a GPU reads next."""
-    is_alike = source.dtype == target.dtype and source.size == target.size
-    if is_alike and source.nbytes >= _LEAST_UNCACHED_BYTES and source.flags.c_contiguous:
-        _copy_uncached(target.ctypes.data, source.ctypes.data, source.nbytes)
+    size = target.nbytes
+    is_plain = size >= _LEAST_UNCACHED_BYTES and source.flags.c_contiguous
+    if is_plain and (source.dtype, source.nbytes) == (target.dtype, size):
+        _copy_uncached(target.ctypes.data, source.ctypes.data, size)
     else:
         target[...] = source
 

@@ -9,6 +9,7 @@ import mmap
 import os
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from nndriver.model.types import Array
 
 _MAP_FIXED = 0x10
 
-_leases = weakref.WeakValueDictionary[int, Array]()
+_leases: dict[int, weakref.ref[Array]] = {}  # A WeakValueDictionary takes three times as long.
 _snapshots = threading.local()
 
 
@@ -32,12 +33,12 @@ def page_start(memory: Array) -> int:
 def lease(pages: memoryview) -> Array:
     """An array that lives exactly as long as any view of it."""
     array = np.frombuffer(pages, np.uint8)
-    _leases[id(array)] = array
+    _leases[id(array)] = weakref.ref(array, partial(_leases.pop, id(array)))
     return array
 
 
 def _before_fork() -> None:
-    held = (each() for each in _leases.valuerefs())
+    held = (each() for each in [*_leases.values()])
     _snapshots.taken = [(each, each.copy()) for each in held if each is not None]
 
 

@@ -47,8 +47,7 @@ class Uploader:
         """The inputs must live until the queue is empty."""
         first = None  # Of the neighbours that lie in the mirror, and will go in one transfer.
         for given, view, offset in zip(inputs, self.views, self._offsets, strict=True):
-            if not self._send_alone(given, view, offset):
-                _fill(view, given)
+            if self._stage_or_send(given, view, offset):
                 first = offset if first is None else first
             elif first is not None:
                 self._send_mirror(first, offset)
@@ -56,30 +55,32 @@ class Uploader:
         if first is not None:
             self._send_mirror(first, self._end)
 
-    def _send_alone(self, given: Input, view: Array, offset: int) -> bool:
-        """False if it is best copied to the mirror."""
-        if isinstance(given, OpenCLTensor):
-            cl.enqueue_copy(
-                self._queue, self._arena, given.buffer, dst_offset=offset, byte_count=given.nbytes
-            )
+    def _stage_or_send(self, given: Input, view: Array, offset: int) -> bool:
+        """True if it has been copied to the mirror, and is yet to be sent."""
+        if isinstance(given, (np.ndarray, np.generic)):
+            if view.nbytes >= _LEAST_ALONE_BYTES and self._send_in_place(given, offset):
+                return False
+            if view.nbytes < LEAST_SPLIT_BYTES or not given.flags.c_contiguous:
+                stage(view, given)
+                return True
+            self._send_in_pieces(given.reshape(-1), view.reshape(-1), offset)
         elif isinstance(given, tuple):
             if (size := given[0].nbytes) < _LEAST_ALONE_BYTES:
-                return False
+                np.concatenate(given, out=view)
+                return True
             for number, row in enumerate(given):
                 if not self._send_in_place(row, start := offset + number * size):
                     stage(view[number : number + 1], row)
                     self._send_mirror(start, start + size)
-        elif view.nbytes < _LEAST_ALONE_BYTES:
-            return False
-        elif not self._send_in_place(given, offset):
-            if view.nbytes < LEAST_SPLIT_BYTES or not given.flags.c_contiguous:
-                return False
-            self._send_in_pieces(given.reshape(-1), view.reshape(-1), offset)
-        return True
+        else:
+            cl.enqueue_copy(
+                self._queue, self._arena, given.buffer, dst_offset=offset, byte_count=given.nbytes
+            )
+        return False
 
     def _send_in_place(self, array: Array, offset: int) -> bool:
         """False unless it lies in pinned memory."""
-        if not array.flags.c_contiguous:
+        if array.base is None or not array.flags.c_contiguous:
             return False
         address = self._pools and self._pools.address_of(array)
         if address := address or (is_pinned(array) and array.ctypes.data):
@@ -98,11 +99,3 @@ class Uploader:
     def _send_mirror(self, start: int, end: int) -> None:
         if start < end and not self._is_arena:
             self._write(start, end - start, self._origin + start)
-
-
-def _fill(view: Array, given: Input) -> None:
-    if isinstance(given, tuple):
-        np.concatenate(given, out=view)
-    else:
-        assert not isinstance(given, OpenCLTensor)
-        stage(view, given)
