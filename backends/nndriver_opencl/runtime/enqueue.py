@@ -10,6 +10,9 @@ from typing import Any
 
 import pyopencl as cl
 
+from nndriver.model.types import Array
+from nndriver_opencl.runtime.copying import Upload, copy_by_library
+
 _POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 
 
@@ -38,6 +41,19 @@ def writer(queue: cl.CommandQueue, buffer: cl.Buffer) -> Transfer:
     return lambda offset, size, address: _write(
         queue.int_ptr, buffer.int_ptr, False, offset, size, address, 0, None, None
     )
+
+
+def staging_writer(
+    queue: cl.CommandQueue, buffer: cl.Buffer
+) -> Callable[[int, Array, Array], None]:
+    """Takes an offset, pinned memory, and an array that suits the library, to go through that."""
+    upload = Upload(ctypes.cast(_write, _POINTER), queue.int_ptr, buffer.int_ptr)
+
+    def write(offset: int, staging: Array, source: Array) -> None:
+        upload.offset = offset
+        _check(copy_by_library(staging, source, upload), _write, ())
+
+    return write
 
 
 def reader(queue: cl.CommandQueue, buffer: cl.Buffer) -> Transfer:

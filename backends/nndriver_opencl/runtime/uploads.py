@@ -9,7 +9,7 @@ from nndriver.backend.contract import Rows
 from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
 from nndriver_opencl.runtime import enqueue
-from nndriver_opencl.runtime.copying import LEAST_SPLIT_BYTES, in_pieces, stage
+from nndriver_opencl.runtime.copying import suits_library
 from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes, span_of, views_of
 from nndriver_opencl.runtime.pinned_pools import PinnedPools
 from nndriver_opencl.runtime.tensors import OpenCLTensor
@@ -42,6 +42,7 @@ class Uploader:
         self.views = views_of(slots, self._mirror, start)
         self._end, self._origin = start + size, self._mirror.ctypes.data - start
         self._write = enqueue.writer(queue, arena)
+        self._write_staged = enqueue.staging_writer(queue, arena)
 
     def send(self, inputs: Sequence[Input]) -> None:
         """The inputs must live until the queue is empty."""
@@ -58,19 +59,17 @@ class Uploader:
     def _stage_or_send(self, given: Input, view: Array, offset: int) -> bool:
         """True if it has been copied to the mirror, and is yet to be sent."""
         if isinstance(given, (np.ndarray, np.generic)):
-            if view.nbytes >= _LEAST_ALONE_BYTES and self._send_in_place(given, offset):
-                return False
-            if view.nbytes < LEAST_SPLIT_BYTES or not given.flags.c_contiguous:
-                stage(view, given)
+            if view.nbytes < _LEAST_ALONE_BYTES or not self._send_directly(given, view, offset):
+                view[...] = given
                 return True
-            self._send_in_pieces(given.reshape(-1), view.reshape(-1), offset)
         elif isinstance(given, tuple):
             if (size := given[0].nbytes) < _LEAST_ALONE_BYTES:
                 np.concatenate(given, out=view)
                 return True
             for number, row in enumerate(given):
-                if not self._send_in_place(row, start := offset + number * size):
-                    stage(view[number : number + 1], row)
+                start, own = offset + number * size, view[number : number + 1]
+                if not self._send_directly(row, own, start):
+                    own[...] = row
                     self._send_mirror(start, start + size)
         else:
             cl.enqueue_copy(
@@ -78,23 +77,16 @@ class Uploader:
             )
         return False
 
-    def _send_in_place(self, array: Array, offset: int) -> bool:
-        """False unless it lies in pinned memory."""
-        if array.base is None or not array.flags.c_contiguous:
-            return False
-        address = self._pools and self._pools.address_of(array)
-        if address := address or (is_pinned(array) and array.ctypes.data):
-            self._write(offset, array.nbytes, address)
-        return bool(address)
-
-    def _send_in_pieces(self, source: Array, staging: Array, offset: int) -> None:
-        """The bus moves one piece while the next is copied."""
-
-        def send(start: int, end: int) -> None:
-            stage(staging[start:end], source[start:end])
-            self._send_mirror(offset + start * staging.itemsize, offset + end * staging.itemsize)
-
-        in_pieces(staging, send)
+    def _send_directly(self, array: Array, view: Array, offset: int) -> bool:
+        """From where it lies if that is pinned, or while it is copied. False if neither will do."""
+        if array.base is not None and array.flags.c_contiguous:
+            address = self._pools and self._pools.address_of(array)
+            if address := address or (is_pinned(array) and array.ctypes.data):
+                self._write(offset, array.nbytes, address)
+                return True
+        if is_sent := suits_library(view, array):
+            self._write_staged(offset, view, array)
+        return is_sent
 
     def _send_mirror(self, start: int, end: int) -> None:
         if start < end and not self._is_arena:

@@ -3,15 +3,16 @@
 import gc
 import mmap
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyopencl as cl
 import pytest
 
 from nndriver.backend.discovery import start_backends
-from nndriver_opencl.runtime import enqueue
-from nndriver_opencl.runtime.copying import stage
+from nndriver_opencl.runtime import copying, enqueue
 from nndriver_opencl.runtime.lending import lease
+from nndriver_opencl.runtime.memory import zeroed_buffer
 from tests.support.models import NONE, Builder, noise
 
 
@@ -36,11 +37,45 @@ def test_ordinary_strided_and_pinned_arrays(opencl_backend, sum_and_difference, 
             np.testing.assert_array_equal(workload.run(inputs), [x + y, sign * (x - y)])
 
 
-@pytest.mark.parametrize(("start", "size"), [(0, 2**19), (1, 2**19 + 63), (63, 2**20 + 2), (7, 9)])
-def test_staging_writes_just_its_bytes_at_any_alignment(start, size):
-    memory, source = np.zeros(size + 128, np.uint8), noise((size + 3,), np.uint8)[3:]
-    stage(memory[start : start + size], source)
-    np.testing.assert_array_equal(memory, np.pad(source, (start, 128 - start)))
+@pytest.mark.parametrize(("start", "size"), [(0, 2**19), (1, 2**22 + 63), (63, 13 * 2**20 + 2)])
+def test_the_library_moves_just_its_bytes(opencl_backend, monkeypatch, start, size):
+    monkeypatch.setattr(copying, "_MOST_THREADS", 12)
+    queue, source = opencl_backend.opencl.queue, noise((size + 3,), np.uint8)[3:]
+    staging, expected = np.zeros(size + 128, np.uint8), np.pad(source, (start, 128 - start))
+    buffer, received = zeroed_buffer(queue, len(staging)), np.empty_like(staging)
+    enqueue.staging_writer(queue, buffer)(start, staging[start : start + size], source)
+    cl.enqueue_copy(queue, received, buffer)
+    for each in (staging, received, copying.copy_of(expected)):
+        np.testing.assert_array_equal(each, expected)
+
+
+def test_threads_and_a_forked_child_copy_at_once(monkeypatch):
+    monkeypatch.setattr(copying, "_MOST_THREADS", 12)
+
+    def are_right(seed):
+        sizes = np.random.default_rng(seed).integers(2**21, 2**23, 20)
+        arrays = (np.arange(seed, size // 4, dtype=np.int32) for size in sizes)
+        return all(np.array_equal(copying.copy_of(each), each) for each in arrays)
+
+    with ThreadPoolExecutor(3) as threads:
+        assert all(threads.map(are_right, range(3)))
+    if not (child := os.fork()):
+        os._exit(not are_right(3))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_failed_transfer_of_the_library_is_an_error(opencl_backend):
+    queue, source = opencl_backend.opencl.queue, np.ones(2**22, np.uint8)
+    too_small, staging = zeroed_buffer(queue, 2**21), source.copy()
+    with pytest.raises(cl.Error, match="INVALID_VALUE"):
+        enqueue.staging_writer(queue, too_small)(0, staging, source)
+    queue.finish()
+
+
+def test_large_tensors_move_without_the_library(sum_and_difference, monkeypatch):
+    monkeypatch.setattr(copying, "_copy", None)
+    x = noise((1237, 1031))
+    np.testing.assert_array_equal(sum_and_difference(x.shape).run([x, x]), [x + x, x - x])
 
 
 @pytest.mark.parametrize("foreign", [False, True], ids=["its own", "another context's"])
