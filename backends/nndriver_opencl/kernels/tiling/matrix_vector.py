@@ -99,7 +99,10 @@ def _among_threads(shape: MatrixVector, hardware: Hardware, groups: int) -> Divi
     across = max(min(across, size, 128, room - 1), 1)
     most_slices = max(min(size // across, room // (across + 1)), 1)
     most_ahead = _most_ahead(shape, rows, 4, hardware)
-    slices, turns, ahead = _slices(ceil_div(shape.depth, shape.unit_terms), most_slices, most_ahead)
+    units = ceil_div(shape.depth, shape.unit_terms)
+    if units > most_slices * most_ahead and shape.unit_terms > 4:
+        most_ahead = min(most_ahead, 4)  # With more, each round's inputs would wait for registers.
+    slices, turns, ahead = _slices(units, most_slices, most_ahead)
     return Division(across, row_blocks, rows, shape.unit_terms, slices, turns, ahead, False)
 
 
