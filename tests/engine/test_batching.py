@@ -12,7 +12,6 @@ from nndriver import ErrorStatus, limits
 from nndriver.backend.contract import DeviceType
 from nndriver.engine import batch_sizes
 from nndriver.engine.device import LocalDevice
-from nndriver.engine.model import RUNS_IN_FLIGHT
 from nndriver.engine.queue import RequestQueue
 from nndriver.engine.request import Request
 from nndriver.server.server import Server
@@ -56,15 +55,13 @@ def server(backend):
 
 @contextmanager
 def crowded(backend, prepared, inputs):
-    """As many runs are held as a model may have in flight. What comes meanwhile must wait."""
+    """A run is held, and what comes meanwhile must wait."""
     backend.may_finish.clear()
-    held, before = [], len(backend.seen)
-    for _ in range(RUNS_IN_FLIGHT):
-        held.append(prepared.execute_async(inputs))
-        assert eventually(lambda: len(backend.seen) == before + len(held))
+    before, held = len(backend.seen), prepared.execute_async(inputs)
+    assert eventually(lambda: len(backend.seen) == before + 1)
     yield
     backend.may_finish.set()
-    assert all(each.result() for each in held)
+    assert held.result()
 
 
 def all_wait(server, count):
@@ -81,6 +78,17 @@ def test_waiting_requests_run_as_one_and_a_lone_one_at_once(server, far, backend
         assert all_wait(server, 8)
     assert [each.result()[0].tolist() for each in calls] == [row(-x).tolist() for x in range(8)]
     assert sorted(backend.seen[-1][0][:, 0]) == [*range(8)]
+
+
+@pytest.mark.parametrize(("least_ns", "runs"), [(10**5, 1), (10**7, 2)])
+def test_only_slow_batches_overlap(server, far, backend, least_ns, runs):
+    prepared, batches = far.prepare(ROW), compile_batches(server, ROW, 8)
+    for nanoseconds in [least_ns, *[10**8] * batch_sizes.RUNS_BEFORE_OVERLAPPING]:
+        batches.note_run(8, nanoseconds)
+    with crowded(backend, prepared, [row(0)]):
+        call = prepared.execute_async([row(1)])
+        assert eventually(lambda: len(backend.seen) == runs) and all_wait(server, 2 - runs)
+    assert call.result()[0].tolist() == row(-1).tolist()
 
 
 def test_only_the_row_at_fault_fails(server, far, backend):

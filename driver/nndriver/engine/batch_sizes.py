@@ -22,6 +22,8 @@ DEMANDS_BEFORE_COMPILING = 16
 _DEFAULT_LARGEST = 32
 _MOST_INPUT_BYTES = 2**27
 _LEAST_FILL = 0.75
+RUNS_BEFORE_OVERLAPPING = 16
+_QUICK_BATCH_NS, _QUICK_ROW_NS = 300_000, 50_000
 
 CLIENT = object()  # All batch sizes together take one client's share of memory.
 compiling = new_lock()  # One at a time, since each takes the interpreter from runs.
@@ -76,9 +78,21 @@ class BatchSizes:
         self.last_size = 1
         """How many requests the latest run had."""
         self.filling, self.running = threading.Lock(), threading.Lock()
-        """One batch collects its rows while the one before it runs."""
+        """One batch may collect its rows while the one before it runs."""
+        self.is_worth_overlapping = False
+        """Runs like the latest take so long that a second thread should fill the next batch. With
+        quicker ones, two threads lose more by passing the GIL than the device gains.
+        """
+        self._times: dict[int, tuple[int, int]] = {}
+        """For each size: its runs, and the least time of one, which no other thread held up."""
         self._monitor = monitor
         self._demands = 0
+
+    def note_run(self, size: int, nanoseconds: int) -> None:
+        runs, least = self._times.get(size, (0, nanoseconds))
+        self._times[size] = runs, least = runs + 1, min(least, nanoseconds)
+        is_slow = least > _QUICK_BATCH_NS + size * _QUICK_ROW_NS
+        self.is_worth_overlapping = is_slow and runs >= RUNS_BEFORE_OVERLAPPING
 
     def note_demand(self, requests: int) -> None:
         """So many requests wait or run now. The scheduler's lock is held."""

@@ -38,7 +38,7 @@ def run_as_batch(requests: list[Request], batches: BatchSizes, waiting: Waiting)
         if surplus:
             waiting.put_back(surplus)
         batches.last_size = len(requests)
-        has_run = run_batch(requests, batches.executables[size], size)
+        has_run = run_batch(requests, batches, size)
     finally:
         batches.running.release()
     with batches.filling:  # Lets the next batch start, or the device would idle during the answers.

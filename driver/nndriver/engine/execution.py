@@ -6,8 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from nndriver.compiler.executable import Executable
-from nndriver.engine.batch_sizes import by_row, run_rows
+from nndriver.engine.batch_sizes import BatchSizes, by_row, run_rows
 from nndriver.engine.model import QUICK_RUN_NS
 from nndriver.engine.outputs import check_room
 from nndriver.engine.request import Request
@@ -45,6 +44,8 @@ def run_alone(request: Request) -> None:
         if is_timed and request.stopwatch:
             request.timing = executable.timing(request.stopwatch, end - request.arrival_ns)
         request.outputs, request.batch_size, model.is_quick = outputs, 1, end - start < QUICK_RUN_NS
+        if model.batches and request.is_batchable:
+            model.batches.note_run(1, end - start)
     except Exception as cause:
         request.error = detached(cause)
     finally:
@@ -52,20 +53,21 @@ def run_alone(request: Request) -> None:
             monitor.end(request, request.error)
 
 
-def run_batch(requests: list[Request], executable: Executable, size: int) -> bool:
-    """`size` is the executable's batch. False if it failed, and no request has a result."""
+def run_batch(requests: list[Request], batches: BatchSizes, size: int) -> bool:
+    """False if it failed, and no request has a result."""
     start = time.perf_counter_ns()
     for request in requests:
         request.start_ns = start
         if request.is_cancelled or request.deadline < math.inf:
             request.error = _error_of(request.check)
     rows = [each.inputs for each in requests] + [requests[-1].inputs] * (size - len(requests))
-    if (outputs := run_rows(executable, rows, requests[0].model.monitor)) is None:
+    if (outputs := run_rows(batches.executables[size], rows, requests[0].model.monitor)) is None:
         return False
     # Further rows are padding, and go to nobody.
     for request, its_outputs in zip(requests, by_row(outputs, size), strict=False):
         request.outputs = its_outputs
     requests[0].batch_size, requests[0].end_ns = len(requests), time.perf_counter_ns()
+    batches.note_run(size, requests[0].end_ns - start)
     return True
 
 

@@ -55,4 +55,6 @@ class LoadedModel:
         """How many of its runs may be in flight. Where it is batched, waiting fills the rows."""
         if self.steps and self.steps.groups:  # A second run would take streams from the first.
             return 1
-        return RUNS_IN_FLIGHT if self.is_on_gpu or self.is_batched else sys.maxsize
+        if self.batches and self.batches.largest > 1:
+            return RUNS_IN_FLIGHT if self.batches.is_worth_overlapping else 1
+        return RUNS_IN_FLIGHT if self.is_on_gpu else sys.maxsize
