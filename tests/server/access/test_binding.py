@@ -1,10 +1,11 @@
 """Listening sockets, and a gRPC server that accepts from ones that it did not bind."""
 
 import os
+import select
 import socket
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import grpc
@@ -99,3 +100,14 @@ def test_every_address_of_a_name_gets_the_same_port(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda *_, **__: both * 2)
     with listening(Address.parse("localhost:0")) as (first, second):
         assert first.getsockname()[:2] == ("::1", second.getsockname()[1])
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", pytest.param("[::1]", marks=needs_ipv6)])
+@pytest.mark.skipif(os.uname().release.startswith("4.4."), reason="Linux has such filters from 4.6")
+def test_connections_from_neighbouring_ports_wait_on_different_sockets(host):
+    with listening(Address.parse(f"{host}:0"), queues=64) as listeners, ExitStack() as cleanup:
+        expected = set()
+        for _ in range(8):
+            link = socket.create_connection(listeners[0].getsockname()[:2])
+            expected.add(listeners[cleanup.enter_context(link).getsockname()[1] // 2 % 64])
+        assert eventually(lambda: {*select.select(listeners, [], [], 0)[0]} == expected)

@@ -12,6 +12,7 @@ import grpc
 
 from nndriver.errors import DriverError, ErrorStatus, require
 from nndriver.server.access import tls
+from nndriver.server.access.accept_queues import choose_by_source_port
 from nndriver.server.access.inherited import InheritedListeners
 from nndriver.server.access.socket_files import PRIVATE, SocketPermissions, creating_privately
 from nndriver.server.access.tokens import Access
@@ -99,6 +100,9 @@ def listening(
             for listener in listeners:
                 listener.listen(BACKLOG)
                 listener.setblocking(False)
+            if queues > 1 and not address.socket_path:
+                for listener in listeners[: len(listeners) // queues]:  # One for each address.
+                    choose_by_source_port(listener, queues)
         yield listeners
 
 

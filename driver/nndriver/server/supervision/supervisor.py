@@ -30,7 +30,7 @@ from nndriver.transport.address import Address
 _EXIT_SECONDS = 3
 # gRPC accepts all that waits in a queue. With many, connections that arrive together seldom share
 # one, so the dispatcher can give each to another front.
-_QUEUES_PER_FRONT, _MOST_QUEUES = 4, 32
+_QUEUES_PER_FRONT, _MOST_QUEUES = 8, 64
 
 
 class Supervisor:
