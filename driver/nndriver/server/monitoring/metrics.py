@@ -3,13 +3,13 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Literal, get_args
 
 import prometheus_client as prometheus
 
 from nndriver.engine.request import Request
 from nndriver.errors import DriverError
-from nndriver.server.monitoring.histogram import Histogram
 
 RefusalCause = Literal["access", "translation", "admission"]
 
@@ -26,19 +26,19 @@ def _seconds_from(least_power: int) -> list[float]:
 
 _registry = prometheus.CollectorRegistry()
 prometheus.ProcessCollector(registry=_registry)
-_RUNS = Histogram(
-    _registry,
+_RUNS = prometheus.Histogram(
     "nndriver_run_seconds",
     "From a request's arrival to its answer, waiting included.",
     ["model", "status"],
-    _seconds_from(-4),
+    registry=_registry,
+    buckets=_seconds_from(-4),
 )
-_WAITS = Histogram(
-    _registry,
+_WAITS = prometheus.Histogram(
     "nndriver_queue_seconds",
     "From a request's arrival to the start of its run.",
     ["model"],
-    _seconds_from(-5),
+    registry=_registry,
+    buckets=_seconds_from(-5),
 )
 _REFUSALS = prometheus.Counter(
     "nndriver_refused_requests",
@@ -48,19 +48,18 @@ _REFUSALS = prometheus.Counter(
 )
 for _cause in get_args(RefusalCause):
     _REFUSALS.labels(_cause)
-_BATCH_SIZE = Histogram(
-    _registry,
+BATCH_SIZE = prometheus.Histogram(
     "nndriver_batch_size",
     "Requests in one run, for models on a GPU or with --max-batch.",
-    [],
-    _SIZES,
+    registry=_registry,
+    buckets=_SIZES,
 )
-_MODEL_BATCH_SIZE = Histogram(
-    _registry,
+_MODEL_BATCH_SIZE = prometheus.Histogram(
     "nndriver_model_batch_size",
     "As nndriver_batch_size, for each model.",
     ["model"],
-    _SIZES,
+    registry=_registry,
+    buckets=_SIZES,
 )
 FALLBACKS = prometheus.Counter(
     "nndriver_fallbacks",
@@ -98,14 +97,14 @@ def count_request(request: Request, error: DriverError | None) -> None:
     if (name := request.model_name) is None:
         return
     status = error.status.name if error else "NONE"
-    _RUNS.labels(name, status).observe((time.perf_counter_ns() - request.arrival_ns) / 1e9)
+    _observer(_RUNS, name, status)((time.perf_counter_ns() - request.arrival_ns) / 1e9)
     if request.start_ns:
-        _WAITS.labels(name).observe((request.start_ns - request.arrival_ns) / 1e9)
+        _observer(_WAITS, name)((request.start_ns - request.arrival_ns) / 1e9)
     elif request.is_refused:
         count_refusal("admission")
     if request.batch_size and (request.model.batches or request.model.is_on_gpu):
-        _BATCH_SIZE.labels().observe(request.batch_size)
-        _MODEL_BATCH_SIZE.labels(name).observe(request.batch_size)
+        BATCH_SIZE.observe(request.batch_size)
+        _observer(_MODEL_BATCH_SIZE, name)(request.batch_size)
 
 
 def count_refusal(cause: RefusalCause) -> None:
@@ -122,6 +121,12 @@ def counting_refusals(model_name: str = "") -> Iterator[None]:
         yield
     except DriverError as error:
         if is_on:
-            _RUNS.labels(model_name, error.status.name).observe(0)
+            _observer(_RUNS, model_name, error.status.name)(0)
             count_refusal("translation")
         raise
+
+
+@cache
+def _observer(histogram: prometheus.Histogram, *labels: str) -> Callable[[float], None]:
+    """Looking labels up costs more than observing. Uploaded models have an empty name."""
+    return histogram.labels(*labels).observe
