@@ -18,6 +18,8 @@ _LIGHT_WORK = 2**27
 _WORTH_THREADS_SECONDS = 60e-6
 _TRIAL_SECONDS = 0.04
 _LEAST_RUNS, _MOST_RUNS = 3, 40
+_RESTS_SECONDS = (1, 4)
+"""Of running, before each further search. One takes so little time that other work can spoil it."""
 _LEAST_GAIN = 1.03  # For each doubling.
 _RUNNING_PER_OPENING = 8
 _LOAD_PER_OPENING = 16  # Load changes again and again, so following it must cost less.
@@ -34,7 +36,7 @@ class ThreadSearch:
     """Times one count after another, until none near the best is left.
 
     A light file starts from one thread, and can afford trial runs before it is used. A heavy one
-    starts from a guess, and is timed in the runs that its callers ask for anyway.
+    starts from a guess, and is timed in the runs that its callers ask for anyway, three times over.
     """
 
     def __init__(self, work: int) -> None:
@@ -45,8 +47,13 @@ class ThreadSearch:
         most = 1 if self.is_light else min(work // _WORK_PER_THREAD, _MOST_GUESSED_THREADS)
         self.threads = max(count for count in self._counts if count <= most)
         """The count for the next run."""
+        self._guess = self.threads
         self.is_over = len(self._counts) == 1
         self._typical_seconds: dict[int, float] = {}
+        """The least that any search has found for each count."""
+        self._tried: set[int] = set()
+        self._rests = [] if self.is_light else [*_RESTS_SECONDS]
+        self._rest_left = 0.0
         self._samples: list[float] = []
         self._lock = new_lock()
 
@@ -58,14 +65,21 @@ class ThreadSearch:
         with self._lock:
             if self.is_over or threads != self.threads:
                 return
+            if self._rest_left > 0:
+                self._rest_left -= seconds
+                return
             samples = self._samples
             samples.append(seconds)
             total = sum(samples)
             is_enough = len(samples) >= _MOST_RUNS or total >= _TRIAL_SECONDS
             has_paid = total >= _RUNNING_PER_OPENING * opening_seconds
             if len(samples) >= _LEAST_RUNS and is_enough and has_paid:
-                self._typical_seconds[threads] = statistics.median(samples[len(samples) // 3 :])
-                self._samples = []
+                typical, timed = (
+                    statistics.median(samples[len(samples) // 3 :]),
+                    self._typical_seconds,
+                )
+                timed[threads], self._samples = min(typical, timed.get(threads, typical)), []
+                self._tried.add(threads)
                 self._move_on()
 
     def _move_on(self) -> None:
@@ -73,10 +87,11 @@ class ThreadSearch:
         best = min(timed, key=lambda count: timed[count] * _LEAST_GAIN ** math.log2(count))
         # Two doublings, since a second thread alone often gains nothing.
         more = (2 * best, 4 * best) if timed[best] >= _WORTH_THREADS_SECONDS else ()
-        left = [
-            count for count in (best // 2, *more) if count in self._counts and count not in timed
-        ]
-        self.threads, self.is_over = left[0] if left else best, not left
+        near = (best // 2, *more, self._guess)
+        left = [x for x in near if x in self._counts and x not in self._tried]
+        self.threads, self.is_over = left[0] if left else best, not (left or self._rests)
+        if self._rests and not left:
+            self._rest_left, self._tried = self._rests.pop(0), set()
 
 
 class Load:

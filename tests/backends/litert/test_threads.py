@@ -38,6 +38,16 @@ def test_it_ends_at_the_best(work, milliseconds, tried, best):
     assert ([*dict.fromkeys(counts)], search.threads) == (tried, best)
 
 
+@pytest.mark.parametrize("disturbed", [range(5), range(30, 1000)], ids=["at first", "later"])
+def test_a_disturbance_does_not_decide(disturbed):
+    search, runs = ThreadSearch(HEAVY), 0
+    while not search.is_over:
+        seconds = 0.02 if search.threads != 8 else 0.03 if runs in disturbed else 0.01
+        search.record(search.threads, seconds)
+        runs += 1
+    assert search.threads == 8
+
+
 def test_a_count_is_kept_until_its_runs_outweigh_a_new_session():
     search = ThreadSearch(HEAVY)
     for _ in range(15):
