@@ -39,7 +39,7 @@ class VariableBuffers:
         self, queue: cl.CommandQueue, arena: cl.Buffer, slots: Sequence[VariableSlot]
     ) -> None:
         self._queue, self._arena, self._slots = queue, arena, slots
-        self.stand_ins: dict[VariableSlot, OpenCLTensor] = {}
+        self._stand_ins: dict[VariableSlot, OpenCLTensor] = {}
 
     def bind(
         self, inputs: Sequence[Array | OpenCLTensor], targets: Sequence[OpenCLTensor | None]
@@ -73,9 +73,18 @@ class VariableBuffers:
         if copied:
             self._queue.finish()
 
+    def for_warm_up(self) -> StreamVariables:
+        """Variables of one size share a tensor, since a decoder has many, and no value matters."""
+        by_size = {slot.nbytes: slot for slot in self._slots}
+        tensors = {size: self._new_tensor(slot) for size, slot in by_size.items()}
+        return StreamVariables(self._slots, [tensors[slot.nbytes] for slot in self._slots])
+
     def _stand_in(self, slot: VariableSlot) -> OpenCLTensor:
-        if slot not in self.stand_ins:
-            charge = Charge(slot.nbytes, "the variables of a run")
-            self.stand_ins[slot] = OpenCLTensor(self._queue, np.dtype(slot.dtype), slot.shape)
-            charge.tie_to(self.stand_ins[slot])
-        return self.stand_ins[slot]
+        if slot not in self._stand_ins:
+            self._stand_ins[slot] = self._new_tensor(slot)
+        return self._stand_ins[slot]
+
+    def _new_tensor(self, slot: VariableSlot) -> OpenCLTensor:
+        charge = Charge(slot.nbytes, "the variables of a run")
+        charge.tie_to(tensor := OpenCLTensor(self._queue, np.dtype(slot.dtype), slot.shape))
+        return tensor

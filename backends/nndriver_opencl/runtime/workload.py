@@ -12,7 +12,7 @@ from nndriver.backend.pool import Pool, Slot
 from nndriver.budget import Charge
 from nndriver.errors import DriverError, ErrorStatus, invalid
 from nndriver.graph.ir import Tensor
-from nndriver.model.types import Array, Shape
+from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime import forking
 from nndriver_opencl.runtime.device import OpenCLDevice, as_driver_error
@@ -28,14 +28,6 @@ _MOST_CONTEXTS = 2
 
 _Result = tuple[list[Array], int]
 _Job = Callable[[ExecutionContext], _Result]
-
-
-def _zero_inputs(plan: Plan) -> list[Array]:
-    slots: list[tuple[str, Shape]] = [(each.dtype, each.shape) for each in plan.inputs]
-    read = {each.input: each for each in plan.variables if each.input is not None}
-    for position in sorted(read):
-        slots.insert(position, (read[position].dtype, read[position].shape))
-    return [np.broadcast_to(np.zeros((), dtype), shape) for dtype, shape in slots]
 
 
 class GroupTooLarge(DriverError):
@@ -156,8 +148,8 @@ class OpenCLWorkload(Workload):
         It returns the size of the context that it makes.
         """
         slot.resource = context = ExecutionContext(self._device, self.loaded)
-        context.run(_zero_inputs(plan), (), None)
-        context.variables.stand_ins.clear()  # A stream brings its own tensors.
+        zeros = [np.broadcast_to(np.zeros((), each.dtype), each.shape) for each in plan.inputs]
+        context.step(zeros, context.variables.for_warm_up(), None)
         return context.device_bytes
 
     def _own(self, tensor: DeviceTensor | None) -> OpenCLTensor | None:
