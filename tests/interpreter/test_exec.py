@@ -152,8 +152,8 @@ from nndriver.compiler import choice
 from nndriver_opencl import OpenCLBackend
 
 start = OpenCLBackend.__init__
-def start_as_a_gpu(self):
-    start(self)
+def start_as_a_gpu(self, *arguments):
+    start(self, *arguments)
     self.device_type, self.automatic = DeviceType.GPU, True
 OpenCLBackend.__init__ = start_as_a_gpu
 choice.Chooser.choose = lambda self, *_, **__: choice.Choice(self._all)
