@@ -135,6 +135,17 @@ def check_steps(steps: Mapping[Stream, Inputs], is_own: Callable[[Stream], bool]
         raise invalid("steps must map streams of this prepared model to their inputs")
 
 
+def map_steps(steps: Mapping[Stream, Any], call: Callable[[Any, Any], Any]) -> dict[Stream, Any]:
+    """The result of `call` for each stream and its value, or the error that it raised."""
+    results = {}
+    for stream, value in steps.items():
+        try:
+            results[stream] = call(stream, value)
+        except DriverError as error:
+            results[stream] = detached(error)
+    return results
+
+
 class Burst(ABC):
     """Runs of one model that cost as little as a call can. They follow one another."""
 
@@ -194,13 +205,7 @@ class PreparedModel(ABC):
 
         A step that fails has its error in place of its outputs, and does not affect the others.
         """
-        results: dict[Stream, StepResult] = {}
-        for stream, inputs in steps.items():
-            try:
-                results[stream] = stream.execute(inputs)
-            except DriverError as error:
-                results[stream] = detached(error)
-        return results
+        return map_steps(steps, lambda stream, inputs: stream.execute(inputs))
 
     @abstractmethod
     def execute_timed(self, inputs: Inputs, *, kernels: bool = False) -> tuple[list[Array], Timing]:

@@ -15,9 +15,18 @@ from nndriver.client.hal_requests import DEFAULT_OPTIONS, UNLIMITED, Options, Re
 from nndriver.client.stream import RemoteStream
 from nndriver.client.transports.rpc import GrpcBurst
 from nndriver.engine.outputs import check_byte_counts
-from nndriver.errors import DriverError, detached, invalid
+from nndriver.errors import DriverError, invalid
 from nndriver.forking import new_lock
-from nndriver.interface import Burst, Inputs, PreparedModel, StepResult, Stream, Timing, check_steps
+from nndriver.interface import (
+    Burst,
+    Inputs,
+    PreparedModel,
+    StepResult,
+    Stream,
+    Timing,
+    check_steps,
+    map_steps,
+)
 from nndriver.model.types import Array
 from nndriver.transport import wire
 
@@ -76,19 +85,9 @@ class RemotePreparedModel(PreparedModel):
     def execute_steps(self, steps: Mapping[Stream, Inputs]) -> dict[Stream, StepResult]:
         check_steps(steps, lambda each: isinstance(each, RemoteStream) and each.model is self.model)
         _keep_freed_memory(len(steps) * self.model.output_bytes)
-        results: dict[Any, Any] = dict.fromkeys(steps)
-        sent = {}
-        for stream in results:
-            try:
-                sent[stream] = stream.send(steps[stream])
-            except DriverError as error:
-                results[stream] = detached(error)
-        for stream, receive in sent.items():
-            try:
-                results[stream] = receive()
-            except DriverError as error:
-                results[stream] = detached(error)
-        return results
+        sent = map_steps(steps, lambda stream, inputs: stream.send(inputs))
+        pending = {stream: each for stream, each in sent.items() if callable(each)}
+        return sent | map_steps(pending, lambda _, receive: receive())
 
     def release(self) -> None:
         self.model.release()

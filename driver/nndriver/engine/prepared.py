@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
 
 from nndriver.backend.context import checked_loop_timeout, deadline_after
 from nndriver.compiler.context import Stopwatch
@@ -11,7 +10,7 @@ from nndriver.engine.model import LoadedModel
 from nndriver.engine.request import Request
 from nndriver.engine.scheduler import Scheduler
 from nndriver.engine.state import StreamState
-from nndriver.errors import DriverError, detached, invalid
+from nndriver.errors import DriverError, invalid
 from nndriver.interface import (
     Burst,
     Inputs,
@@ -21,6 +20,7 @@ from nndriver.interface import (
     Stream,
     Timing,
     check_steps,
+    map_steps,
 )
 from nndriver.model.types import Array
 
@@ -78,17 +78,10 @@ class LocalPreparedModel(PreparedModel):
 
     def execute_steps(self, steps: Mapping[Stream, Inputs]) -> dict[Stream, StepResult]:
         check_steps(steps, lambda each: isinstance(each, LocalStream) and each.prepared is self)
-        results: dict[Any, Any] = dict.fromkeys(steps)
-        requests = {}
-        for stream in results:
-            try:
-                requests[stream] = stream.request(steps[stream])
-            except DriverError as error:
-                results[stream] = detached(error)
+        made = map_steps(steps, lambda stream, inputs: stream.request(inputs))
+        requests = {stream: each for stream, each in made.items() if isinstance(each, Request)}
         self._scheduler.run_together([*requests.values()])
-        for stream, request in requests.items():
-            results[stream] = request.error or request.outputs
-        return results
+        return made | {stream: each.error or each.outputs for stream, each in requests.items()}
 
     def release(self) -> None:
         self._placement, model, self._model = self.placement, self._model, None
