@@ -74,10 +74,8 @@ class ThreadSearch:
             is_enough = len(samples) >= _MOST_RUNS or total >= _TRIAL_SECONDS
             has_paid = total >= _RUNNING_PER_OPENING * opening_seconds
             if len(samples) >= _LEAST_RUNS and is_enough and has_paid:
-                typical, timed = (
-                    statistics.median(samples[len(samples) // 3 :]),
-                    self._typical_seconds,
-                )
+                timed = self._typical_seconds
+                typical = statistics.median(samples[len(samples) // 3 :])
                 timed[threads], self._samples = min(typical, timed.get(threads, typical)), []
                 self._tried.add(threads)
                 self._move_on()
