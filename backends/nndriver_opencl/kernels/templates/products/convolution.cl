@@ -208,13 +208,16 @@ for (uint first = 0; first < {{ pixels }}; first += {{ together }}) {
 {% else %}
 {% set per_round = layout.pixels_per_round %}
 {% set outputs = per_round * tiling.pixel_threads * tiling.channel_quads %}
+{# On tensor cores, neighbouring lanes have rows whose sums would share banks. So each pair of rows
+   keeps its quads in another order. #}
+{% macro swizzled(quad, pair) %}{{ "((%s) ^ %s %% 4 * 2)" % (quad, pair) if tiling.tensor_cores else quad }}{% endmacro %}
 __local {{ sum_type }}* partial_sums = (__local {{ sum_type }}*)tile;
 #pragma unroll 1
 for (uint first = 0; first < {{ pixels }}; first += {{ per_round }}) {
     #pragma unroll
     for (uint each = 0; each < {{ pixels }}; ++each) {
         if ({{ multiplies }} && each / {{ per_round }} * {{ per_round }} == first) {
-            const uint slot = slice * {{ outputs }} + ({{ row_of("each % " ~ per_round) }}) * {{ tiling.channel_quads }} + channel_thread;
+            const uint slot = slice * {{ outputs }} + ({{ row_of("each % " ~ per_round) }}) * {{ tiling.channel_quads }} + {{ swizzled("channel_thread", "thread") }};
 {% for quad in range(quads) %}
             partial_sums[slot + {{ quad * tiling.channel_threads }}] = sums[each][{{ quad }}];
 {% endfor %}
@@ -227,7 +230,7 @@ for (uint first = 0; first < {{ pixels }}; first += {{ per_round }}) {
         {{ writer.unroll(4) }}
         for (uint part = 0; part < {{ tiling.slices }}; ++part) total += partial_sums[part * {{ outputs }} + slot];
         const uint pixel = first_pixel + first * {{ tiling.pixel_threads }} + slot / {{ tiling.channel_quads }};
-        const uint own = first_channel + slot % {{ tiling.channel_quads }} * 4;
+        const uint own = first_channel + {{ swizzled("slot %% %d" % tiling.channel_quads, "slot / %d" % (2 * tiling.channel_quads)) }} * 4;
 {% if pixels % per_round %}
         if (pixel >= first_pixel + {{ tiling.pixels }}) break;
 {% endif %}
