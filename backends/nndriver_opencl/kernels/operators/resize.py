@@ -21,7 +21,9 @@ def emit(writer: KernelWriter, node: Node, width: int) -> str | None:
     if output.shape[3] % width:
         return None
     position = coordinates("i", output.shape)
-    scalar, one = ("float", "1.0f") if output.is_float else ("long", f"{1 << WEIGHT_BITS}L")
+    scalar, one = "float", "1.0f"
+    if not output.is_float:  # A row of bytes mixes in 32 bits, which a GPU multiplies at once.
+        scalar, one = "int" if output.dtype.itemsize == 1 else "long", str(1 << WEIGHT_BITS)
     kind, lines = vector_of(scalar, width), []
     for axis, name in ((1, "y"), (2, "x")):
         near = bilinear_neighbours(node, axis)
@@ -36,7 +38,9 @@ def emit(writer: KernelWriter, node: Node, width: int) -> str | None:
     for y in ("lower", "upper"):
         left, right = corner(y, "lower"), corner(y, "upper")
         lines.append(f"const {kind} {y} = {left} * ({one} - x_weight) + {right} * x_weight;")
-    lines.append(f"const {kind} mixed = lower * ({one} - y_weight) + upper * y_weight;")
+    wide = kind if output.is_float else vector_of("long", width)
+    terms = f"convert_{wide}(lower) * ({one} - y_weight) + convert_{wide}(upper) * y_weight"
+    lines.append(f"const {wide} mixed = {terms};")
     lanes = [lane("mixed", width, each) for each in range(width)]
     if not output.is_float:
         bits = 2 * WEIGHT_BITS
