@@ -20,7 +20,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 import nndriver
-from nndriver.server.supervision.front_count import default_fronts, usable_cores
+from nndriver.cores import usable_cores
+from nndriver.server.supervision.front_count import default_fronts
 from nndriver.transport.address import Address
 from nndriver.transport.uploads import Upload
 from nndriver.v1 import driver_pb2 as pb

@@ -14,13 +14,14 @@ from functools import partial
 from typing import Any, Self
 
 from nndriver.backend.contract import DEVICE_VARIABLE
+from nndriver.cores import usable_cores
 from nndriver.server.access.binding import listening
 from nndriver.server.access.local_socket import LocalSocket, listening_locally
 from nndriver.server.settings import DRAIN_SECONDS
 from nndriver.server.supervision.child import SIGNAL_CHECK_SECONDS
 from nndriver.server.supervision.crash_history import CrashHistory
 from nndriver.server.supervision.dispatcher import Dispatcher
-from nndriver.server.supervision.front_count import default_fronts, usable_cores
+from nndriver.server.supervision.front_count import default_fronts
 from nndriver.server.supervision.front_supervisor import FrontSupervisor
 from nndriver.server.supervision.messages import Assignment, FrontConfig, Started, WorkerConfig
 from nndriver.server.supervision.process import END_STREAMS
