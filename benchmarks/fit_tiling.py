@@ -27,6 +27,8 @@ from nndriver_opencl.planning.schedule import schedule
 from nndriver_opencl.targets.hardware import Hardware
 from nndriver_opencl.tuning.tuner import candidate_tilings, time_tilings
 
+_RIDGE = 0.1
+
 app = typer.Typer(add_completion=False)
 
 
@@ -86,8 +88,11 @@ def read_timings(file):
     return {shape: np.array(list(rows.values())) for shape, rows in layers.items()}
 
 
-def fitted(tables):
-    """Least squares on relative error, with no negative coefficient and a free offset per layer."""
+def fitted(tables, current):
+    """Least squares on relative error, with no negative coefficient and a free offset per layer.
+
+    A ridge holds them near the current ones, since only tilings that look good to those are timed.
+    """
     centred = []
     for table in tables:
         # Telling the fast ones apart matters most.
@@ -95,7 +100,8 @@ def fitted(tables):
         centred.append((table - np.average(table, 0, weights**2)) * weights[:, None])
     system = np.concatenate(centred)
     gram, target = system[:, :-1].T @ system[:, :-1], system[:, :-1].T @ system[:, -1]
-    found = np.zeros(len(target))
+    ridge = _RIDGE * np.diag(gram)
+    gram, target, found = gram + np.diag(ridge), target + ridge * current, np.array(current, float)
     for _ in range(3000):
         for i in np.flatnonzero(np.diag(gram) > 1e-20):
             found[i] = max(found[i] + (target[i] - gram[i] @ found) / gram[i, i], 0)
@@ -111,8 +117,9 @@ def fit(files: list[Path]):
             continue
         tables = [table for _, table in own if len(table) > 2]
         print(f"# {sum(map(len, tables))} timings of {len(tables)} layers")
-        new = fitted(tables)
-        for label, each in (("current", coefficients(own[0][0])), ("fitted", new)):
+        current = coefficients(own[0][0])
+        new = fitted(tables, current)
+        for label, each in (("current", current), ("fitted", new)):
             loss = [t[np.argmin(t[:, :-1] @ each), -1] / t[:, -1].min() for t in tables]
             print(f"# {label}: takes {np.mean(loss):.3f}x the best, {max(loss):.2f}x at worst")
         print(f"{name}_NANOSECONDS = {new}")

@@ -234,9 +234,10 @@ def _finisher_and_storer(
     )
     reads = [each for each in writer.arguments[earlier:] if each.size in (channels, output.size)]
     storing = writer.render("store_quad", channels=channels, width=width)
-    place = "uint pixel, uint channel"
+    place, hardware = "uint pixel, uint channel", writer.hardware
+    has_async_copies = hardware.has_ptx and hardware.has_tensor_cores
     return {
-        "finish_reads": reads,
+        "prefetched": reads if hardware.persistent and has_async_copies else [],
         "finish": writer.function(
             "finish", quad, f"{place}, {sum_type(node, 4)} sums", finishing, large=True
         ),

@@ -23,8 +23,10 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
     products = steps * sums
     outputs = tiling.pixels * tiling.channel_quads
     finishes = ceil_div(outputs, layout.group_size) if layout.pixels_per_round else sums
-    gathers = layout.chunks * layout.gathers
-    gathered = tiling.pixels // layout.run * layout.chunks * layout.chunk_units / simd
+    direct, staged_chunks = layout.is_direct, 0 if layout.is_direct else layout.chunks
+    gathers = staged_chunks * layout.gathers
+    gathered = tiling.pixels // layout.run * staged_chunks * layout.chunk_units / simd
+    rounds = layout.pixels_per_round and ceil_div(tiling.pixels_per_thread, layout.pixels_per_round)
     loads = shape.loads_per_quad * (1 + layout.run) / 2
     warps = ceil_div(tiling.threads, simd)
     multiplying = [
@@ -34,12 +36,12 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         steps * tiling.pixels_per_thread / (2 if on_cores else 1),
         steps * tiling.quads_per_thread * layout.weight_loads,
         sums * bool(layout.pixels_per_round),
-        layout.chunks,
+        staged_chunks,
         1,
     ]
     one_thread = [
         *multiplying,
-        steps // layout.steps_ahead,
+        ceil_div(steps, layout.steps_ahead),
         gathers,
         gathers * loads,
         finishes,
@@ -47,6 +49,8 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         finishes * tiling.slices,
     ]
     depth_bytes = steps * tiling.slices * layout.step_quads * shape.weight_quad_bytes
+    # These loads start only after the wait for inputs, and all groups share the cache's bandwidth.
+    late_weights = depth_bytes * tiling.channel_quads / 64 * (1 - layout.steps_ahead / steps)
     whole_group = [
         *(warps * count for count in multiplying),
         gathered,
@@ -58,6 +62,14 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         depth_bytes * tiling.pixels / 256,
         tiling.pixels / tiling.channel_threads,
         1,
+        direct * warps * steps * tiling.pixels_per_thread / 2,
+        direct,
+        late_weights,
+        late_weights * min(layout.groups * shape.siblings / hardware.compute_units, 1),
+        on_cores * warps * sums * bool(rounds),
+        rounds,
+        on_cores * sums * (not rounds),
+        on_cores,
     ]
     groups = ceil_div(layout.groups * shape.siblings, hardware.compute_units)
     together = 1
@@ -75,10 +87,12 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
 LAUNCHED_NANOSECONDS = (
     8.42, 0, 0, 0, 1.95, 44.5, 0, 0, 34.7, 17.4, 9.86, 30.2, 0, 19.4,
     1.17, 0.425, 1.92, 0.431, 1.28, 0.837, 3.88, 0, 0, 1.88, 0.111, 0, 0, 0, 0.525, 0, 0,
+    0, 0, 0, 0, 0, 0, 0, 0,
 )
 PERSISTENT_NANOSECONDS = (
-    5.42, 0, 9.04, 2.52, 13.7, 6.87, 132, 0, 112, 35.1, 13.1, 29.5, 20, 4.96,
-    0.766, 0.584, 0.216, 0, 1.04, 6.82, 0, 0, 0, 1.13, 0, 3.47, 10.1, 0, 0.886, 0.603, 0,
+    6.51, 0.134, 3.08, 2.43, 11.6, 14.1, 132, 31.9, 116, 39.8, 8.36, 79.9, 42.9, 8.4,
+    1.15, 0.962, 0, 0, 0.62, 2.85, 0, 0, 1.42, 1.2, 0, 1.31, 0, 0, 1.14, 1.49, 31.9,
+    1.61, 35.6, 0.455, 0.0456, 0.726, 174, 41.2, 54.7,
 )
 # fmt: on
 

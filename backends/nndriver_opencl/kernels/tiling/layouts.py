@@ -15,7 +15,8 @@ from nndriver_opencl.targets.hardware import Hardware
 
 _LOCAL_BYTES = 40 * 1024  # More would leave a GPU too few groups in flight.
 REGISTER_FILE = 65536
-_MOST_REGISTERS = 224
+_MOST_REGISTERS, _SPARE_REGISTERS = 224, 8
+_MOST_DIRECT_TURNS = 12  # They are unrolled.
 PANEL_QUADS = 8
 """Quads of channels whose weights' loads fill one cache line."""
 _PIXELS = (1, 2, 4, 8)
@@ -101,6 +102,18 @@ def _step_quads(shape: Product, tensor_cores: bool) -> int:
     return 64 // shape.weight_quad_bytes if tensor_cores else 1
 
 
+def _suits_direct_loads(shape: Product, tiling: Tiling) -> bool:
+    """One warp has all the channels, and a lane's terms for a step are one plain load."""
+    is_one_warp_wide = tiling.tensor_cores and tiling.channel_threads == 8
+    is_one_load = shape.stored_quads * shape.weight_quad_bytes == 16
+    return (
+        shape.persistent
+        and is_one_warp_wide
+        and is_one_load
+        and shape.operands is not Operands.SPLIT
+    )
+
+
 class Layout:
     """What follows from a tiling of a product. A step is the depth that one multiplication takes.
 
@@ -122,6 +135,11 @@ class Layout:
         if shape.operands is Operands.SPLIT:
             self.unit_quads = 2
         self._step_bytes = self.step_quads * self.quad_bytes
+        self._all_turns = ceil_div(shape.depth_quads, self.step_quads * tiling.slices)
+        self.is_direct = self._all_turns <= _MOST_DIRECT_TURNS and _suits_direct_loads(
+            shape, tiling
+        )
+        """No two warps share a term, so nothing is gathered, and terms wait in registers."""
         room = min(hardware.local_bytes, _LOCAL_BYTES)
         self._choose_chunks(room)
         self.chunk_steps = self.turns * tiling.slices
@@ -135,10 +153,21 @@ class Layout:
         self.weight_loads = 4 if on_cores else shape.weight_quad_bytes // 4
         """Of 16 bytes, for one step of one quad of channels."""
         step_registers = 4 * self.weight_loads * tiling.quads_per_thread
-        most_ahead = min(max(32 // step_registers, 1), 4) if hardware.is_gpu else 1
-        self.steps_ahead = next(n for n in range(most_ahead, 0, -1) if self.turns % n == 0)
-
         sum_bytes = 32 if shape.operands is Operands.WIDE else 16
+        others = 24 + tiling.sums_per_thread * sum_bytes // 4
+        most_registers = min(REGISTER_FILE // self.group_size, _MOST_REGISTERS)
+        if self.is_direct:
+            step_registers += 2 * tiling.pixels_per_thread
+            fitting = (most_registers - _SPARE_REGISTERS - others) // step_registers
+            self.steps_ahead = min(max(fitting, 1), self.turns, 4)
+            self.registers = others + self.steps_ahead * step_registers
+        else:
+            most_ahead = min(max(32 // step_registers, 1), 4) if hardware.is_gpu else 1
+            self.steps_ahead = next(n for n in range(most_ahead, 0, -1) if self.turns % n == 0)
+            staged = self.gathers * self.unit_quads * self.quad_bytes // 4 * self.gathers_ahead
+            weights = step_registers * max(self.steps_ahead, min(self.turns * self.chunks, 2))
+            self.registers = others + weights + 2 * staged
+
         round_bytes = tiling.threads * tiling.quads_per_thread * sum_bytes
         self.pixels_per_round = 0
         """Of each thread, when sums pass through local memory."""
@@ -146,14 +175,9 @@ class Layout:
         if tiling.slices > 1 or (shape.persistent and tiling.sums_per_thread > 2):
             fitting = max(power_of_two_at_most(room // round_bytes), 2 if on_cores else 1)
             self.pixels_per_round = min(fitting, tiling.pixels_per_thread)
-        self.local_bytes = max(tiling.pixels * self.row_bytes, self.pixels_per_round * round_bytes)
-
-        staged = self.gathers * self.unit_quads * self.quad_bytes // 4 * self.gathers_ahead
-        weights = step_registers * max(self.steps_ahead, min(self.turns * self.chunks, 2))
-        self.registers = 24 + tiling.sums_per_thread * sum_bytes // 4 + weights + 2 * staged
-        self.fits = self.local_bytes <= room and self.registers <= min(
-            REGISTER_FILE // self.group_size, _MOST_REGISTERS
-        )
+        rows_bytes = 1 if self.is_direct else tiling.pixels * self.row_bytes
+        self.local_bytes = max(rows_bytes, self.pixels_per_round * round_bytes)
+        self.fits = self.local_bytes <= room and self.registers <= most_registers
 
     def _choose_chunks(self, room: int) -> None:
         shape, tiling = self.shape, self.tiling
@@ -162,9 +186,9 @@ class Layout:
             loads = 4 if self.unit_quads * self.quad_bytes > 4 else 8
             quads = loads * self.group_size * self.unit_quads // tiling.pixels
             steps = min(steps, quads // self.step_quads)
-        all_turns = ceil_div(shape.depth_quads, self.step_quads * tiling.slices)
-        self.chunks = ceil_div(all_turns, max(steps // tiling.slices, 1))
-        self.turns = ceil_div(all_turns, self.chunks)
+        most_turns = self._all_turns if self.is_direct else max(steps // tiling.slices, 1)
+        self.chunks = ceil_div(self._all_turns, most_turns)
+        self.turns = ceil_div(self._all_turns, self.chunks)
 
     def _choose_gathers(self) -> None:
         pixels, units, threads = self.tiling.pixels, self.chunk_units, self.group_size

@@ -1,9 +1,11 @@
 """Tensor-core tilings and half precision. A device without `mma` runs a plain model of it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from nndriver_opencl.kernels.tiling.layouts import Tiling
+from nndriver_opencl.kernels.tiling.layouts import Layout, Tiling
 from tests.backends.opencl.layers import KINDS, conv, depthwise
 from tests.support.models import F16, NONE, RELU6, Builder, assert_matches_reference, noise_for
 
@@ -32,6 +34,42 @@ def test_tilings(
     b = Builder()
     model = b.model(conv(b, b.input([2, 7, 5, depth], *kind), depth, channels, **options))
     assert_matches_reference(with_tensor_cores, reference, model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tiling", "depth", "size"),
+    [
+        ((F16,), Tiling(4, 4, 8, 2, 1, True), 72, (3, 3)),
+        ((F16,), Tiling(2, 8, 8, 1, 2, True), 40, (1, 1)),
+        (KINDS["uint8"], Tiling(8, 4, 8, 2, 1, True), 80, (3, 2)),
+        (KINDS["int8"], Tiling(2, 8, 8, 1, 1, True), 48, (1, 1)),
+    ],
+)
+def test_terms_that_go_straight_to_registers(
+    with_tensor_cores,
+    reference,
+    force_tiling,
+    monkeypatch,
+    either_layout,
+    kind,
+    tiling,
+    depth,
+    size,
+):
+    """Only a persistent kernel's steps load them so by default."""
+    made, make = [], Layout.__init__
+
+    def as_in_a_step(layout, shape, tiling, hardware):
+        small = replace(hardware, persistent=True, persistent_group_size=tiling.threads)
+        make(layout, replace(shape, persistent=True), tiling, small)
+        made.append(layout.is_direct)
+
+    monkeypatch.setattr(Layout, "__init__", as_in_a_step)
+    force_tiling(tiling)
+    b = Builder()
+    model = b.model(conv(b, b.input([2, 7, 5, depth], *kind), depth, 58, size))
+    assert_matches_reference(with_tensor_cores, reference, model)
+    assert made == [True]
 
 
 def relative_error(prepared, reference, model):

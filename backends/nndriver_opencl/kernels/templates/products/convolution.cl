@@ -53,6 +53,17 @@
 {% endif %}
 }
 {%- endmacro %}
+{% macro step_weights(step) %}
+{% if narrow %}
+{{ narrow_step.widen("weights[held]", step) }}
+{% else %}
+const {{ weight_type }} w[{{ quads }}][{{ layout.weight_loads }}] = {
+{% for quad in range(quads) %}
+    { {% for load in range(layout.weight_loads) %}weights[held][{{ quad }}][{{ load }}], {% endfor %}},
+{% endfor %}
+};
+{% endif %}
+{% endmacro %}
 {% macro for_each_unit(statement, unroll) %}
 {% set units = layout.chunk_units %}
 {% set gatherers = layout.rows_per_gather // layout.run * units or group_size %}
@@ -112,6 +123,9 @@ if ({{ multiplies }}) {
     for (uint held = 0; held < {{ ahead }}; ++held) {{ load_weights("weights[held]", "held") | indent(4) }}
 }
 {{ "WAIT_FOR_INPUTS;" if shape.packed }}
+{% if layout.is_direct %}
+{% include "direct_steps.cl" %}
+{% else %}
 {% if layout.gathers_ahead %}
 {{ unit_type }} staged[{{ layout.gathers }}] = {0};
 {{ for_each_unit("staged[turn] = " ~ gathered(0), layout.gathers) }}
@@ -135,7 +149,7 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
     {{ for_each_unit(into_tile(gathered("chunk")), 8 if shape.stored_quads else 1 if shape.loads_per_quad > 4 else 2 if shape.persistent else 4) | indent(4) }}
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
-{% if finish_reads and shape.persistent and writer.hardware.has_ptx and writer.hardware.has_tensor_cores %}
+{% if prefetched %}
     if (chunk == {{ layout.chunks - 1 }}) {
 {% filter indent(8, first=true) %}{% include "prefetch_epilogue.cl" %}{% endfilter %}
     }
@@ -146,15 +160,7 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
             #pragma unroll
             for (uint held = 0; held < {{ ahead }}; ++held) {
                 const uint turn = first_turn + held, column = turn * {{ tiling.slices }} + slice;
-{% if narrow %}
-                {{ narrow_step.widen("weights[held]", "chunk * %d + column" % layout.chunk_steps) | trim | indent(16) }}
-{% else %}
-                const {{ weight_type }} w[{{ quads }}][{{ layout.weight_loads }}] = {
-{% for quad in range(quads) %}
-                    { {% for load in range(layout.weight_loads) %}weights[held][{{ quad }}][{{ load }}], {% endfor %}},
-{% endfor %}
-                };
-{% endif %}
+                {{ step_weights("chunk * %d + column" % layout.chunk_steps) | trim | indent(16) }}
 {% if all_turns > ahead %}
                 {{ load_weights("weights[held]", "min(chunk * %d + turn + %d, %du)" % (layout.turns, ahead, all_turns - 1)) | indent(16) }}
 {% endif %}
@@ -166,6 +172,7 @@ for (uint chunk = 0; chunk < {{ layout.chunks }}; ++chunk) {
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
 }
+{% endif %}
 {% if weight_zero or input_zero or split %}
 
 #pragma unroll

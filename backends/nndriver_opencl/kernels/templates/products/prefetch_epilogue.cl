@@ -1,5 +1,5 @@
 {# The tile's part of each bias, table or residual, so that finishing waits for no load. #}
-{% for tensor in finish_reads %}
+{% for tensor in prefetched %}
 {% set terms = 32 // tensor.dtype.itemsize %}
 {% set sectors, rows = ceil_div(4 * tiling.channel_quads, terms), tiling.pixels if tensor.size > channels else 1 %}
 #pragma unroll

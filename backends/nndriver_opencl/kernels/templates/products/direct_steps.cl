@@ -1,0 +1,29 @@
+{# A product's steps where no two warps share a term. Each lane loads its own straight into
+   registers, as it does its weights, and no warp waits for another. #}
+{% macro load_terms(turn) %}
+#pragma unroll
+for (uint each = 0; each < {{ pixels }}; each += 2) {
+    const uint row = each * {{ tiling.pixel_threads }} + pixel_thread / 4 * 8 + thread % 32 / 4;
+    terms[held][each / 2] = {{ gather }}(TENSORS, min(first_pixel + row, last_pixel), (({{ turn }}) * {{ tiling.slices }} + slice) * 4 + thread % 4);
+}
+{%- endmacro %}
+int4 terms[{{ ahead }}][{{ pixels // 2 }}] = {0};
+if ({{ multiplies }}) {
+    #pragma unroll
+    for (uint held = 0; held < {{ ahead }}; ++held) {
+        {{ load_terms("held") | indent(8) }}
+    }
+}
+{% include "prefetch_epilogue.cl" %}
+if ({{ multiplies }}) {
+    #pragma unroll
+    for (uint turn = 0; turn < {{ layout.turns }}; ++turn) {
+        const uint held = turn % {{ ahead }};
+        {{ step_weights("(turn * %d + slice)" % tiling.slices) | trim | indent(8) }}
+{% filter indent(8, first=true) %}{% include "multiply.cl" %}{% endfilter %}
+        if (turn + {{ ahead }} < {{ layout.turns }}) {
+            {{ load_weights("weights[held]", "turn + %d" % ahead) | indent(12) }}
+            {{ load_terms("turn + %d" % ahead) | indent(12) }}
+        }
+    }
+}
