@@ -35,6 +35,7 @@ from nndriver_opencl.runtime.memory import pinned_bytes
 from nndriver_opencl.runtime.preloading import preload
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.workload import GroupTooLarge, OpenCLWorkload
+from nndriver_opencl.runtime.zero_copy import MOST_FETCHED_BYTES
 from nndriver_opencl.targets.hardware import Hardware
 from nndriver_opencl.tuning.file import TuningFile, Winner, tuned_tiling
 from nndriver_opencl.tuning.plan_cache import PlanCache
@@ -112,8 +113,14 @@ class OpenCLBackend(Backend):
         return self.opencl.is_lost()
 
     def pinned_bytes(self, size: int) -> Array:
+        queue, zero_copy, subject = self.opencl.queue, self.opencl.zero_copy, "a host array"
         with driver_errors():
-            return pinned_bytes(self.opencl.queue, size, "a host array")[:size]
+            host = (
+                zero_copy
+                and size <= MOST_FETCHED_BYTES
+                and zero_copy.allocate(queue, size, subject)
+            )
+            return (host.memory if host else pinned_bytes(queue, size, subject))[:size]
 
     def device_tensor(self, dtype: np.dtype[Any], shape: Shape) -> DeviceTensor:
         self.opencl.check_buffer(math.prod(shape) * dtype.itemsize, "a tensor")

@@ -12,13 +12,23 @@ from nndriver_opencl.kernels.writer import FAULT, Binding, Kernel
 from nndriver_opencl.targets.hardware import ALIGNMENT, Hardware
 
 PERSISTENT_NAME = "persistent_kernel"
-COUNTER_BYTES = 128
+_COUNTER_BYTES = 128
 """A cache line for each step, so that those who await one do not slow those who finish another."""
+VECTOR_BYTES, PIECE_BYTES, SIGNAL_BYTES = 16, 2**14, 64
+"""What a thread and a group move to or from the host at once, and the room for a piece's signal."""
+LATE_INPUTS = 2
+"""A bit of `stalled`: the host was too slow to copy the inputs, which is no fault of the kernel."""
 PLACE_BYTES = 8
 """For each binding of a persistent kernel: its block's number, and its offset / ALIGNMENT."""
 _SETTING = re.compile(r"SETTING\((-?\d+)\)")
 _LINE_BYTES, _LEAST_PREFETCHED_BYTES, _MOST_PREFETCHED_BYTES = 128, 2**17, 12 * 2**20
 _MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
+_MOST_HOST_TRIES = 2**13  # About 10 ms, so that the groups that await the inputs give up later.
+
+
+def counter_bytes(steps: int) -> int:
+    """For a persistent kernel. Two more counters are for its inputs and its outputs."""
+    return (steps + 2) * _COUNTER_BYTES
 
 
 def kind_of(kernel: Kernel) -> Hashable:
@@ -104,9 +114,13 @@ def persistent_source(
         local_starts=_local_starts,
         scratch_length=max(len(numbers) // 4 + 1, *(sum(_local_lengths(each)) for each in steps)),
         alignment=ALIGNMENT,
-        counter_stride=COUNTER_BYTES // 4,
+        counter_stride=_COUNTER_BYTES // 4,
         stalled_offset=offsets[FAULT] + 4,
         most_tries=_MOST_TRIES,
+        most_host_tries=_MOST_HOST_TRIES,
+        late_inputs=LATE_INPUTS,
+        piece_vectors=PIECE_BYTES // VECTOR_BYTES,
+        signal_stride=SIGNAL_BYTES // 4,
     )
 
 

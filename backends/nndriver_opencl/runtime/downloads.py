@@ -18,17 +18,21 @@ from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
 from nndriver_opencl.runtime import enqueue
 from nndriver_opencl.runtime.copying import copy_of
+from nndriver_opencl.runtime.device import OpenCLDevice
+from nndriver_opencl.runtime.kernel_transfers import KernelTransfer
 from nndriver_opencl.runtime.lending import lease, page_start, whole_pages
 from nndriver_opencl.runtime.memory import pinned_bytes, span_of, views_of
 from nndriver_opencl.runtime.pinned_pools import PinnedPools
 from nndriver_opencl.runtime.tensors import OpenCLTensor
-from nndriver_opencl.runtime.zero_copy import MOST_COPIED_BYTES, ZeroCopy
+from nndriver_opencl.runtime.zero_copy import MOST_COPIED_BYTES, Place
 
 _LEAST_LENT_BYTES, _MOST_LENT_BYTES = 2**15, 2**26
 _MOST_LENT = 2
 """A loop holds its last result until it has the next. Who keeps more of them gets copies."""
 _LEAST_ROW_BYTES = 2**16
 """A smaller row is copied in the time that a transfer of its own takes."""
+_MOST_UNWANTED_BYTES = 2**19
+"""One copy of all the outputs is then quicker than a copy of each that has no target."""
 
 Places = Mapping[int, RowPlaces]
 """By an output's number."""
@@ -39,8 +43,16 @@ _Read = tuple[int, int, int]
 class _Mirror:
     """Host memory with room for the outputs, and a function that fills it once the run is over."""
 
-    def __init__(self, memory: Array, views: list[Array], fill: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        memory: Array,
+        views: list[Array],
+        fill: Callable[[], object],
+        place: Place | None = None,
+    ) -> None:
         self.pages, self.views, self.fill = memory.data, views, fill
+        self.place = place
+        """None unless kernels can store to it."""
         self.holder: Callable[[], object] = lambda: None
         """Gives the lease, while a caller has any view of it."""
 
@@ -54,13 +66,15 @@ class Downloader:
         arena: cl.Buffer,
         arena_memory: Array | None,
         slots: Sequence[Slot],
-        zero_copy: ZeroCopy | None,
-        pools: PinnedPools | None,
+        device: OpenCLDevice,
+        store: KernelTransfer | None,
     ) -> None:
         """An arena that lies on the host has `arena_memory`, and is its own mirror."""
         self._queue, self._arena, self._slots = queue, arena, slots
         self._start, self._size = span_of(slots)
-        self._zero_copy = zero_copy if 0 < self._size <= MOST_COPIED_BYTES else None
+        self._zero_copy = device.zero_copy if 0 < self._size <= MOST_COPIED_BYTES else None
+        self._store = store
+        self._enabled_store: KernelTransfer | None = None
         if arena_memory is None:
             self._own = self._new_mirror()
         else:
@@ -69,9 +83,10 @@ class Downloader:
         is_each_apart = len({slot.offset for slot in slots}) == len(slots)
         self._lends = is_each_apart and _LEAST_LENT_BYTES <= self._size <= _MOST_LENT_BYTES
         self._filled, self._has_run = self._own, False
-        self._pools = pools if arena_memory is None else None
+        self._pools = device.pinned_pools if arena_memory is None else None
         self._read = enqueue.reader(queue, arena)
         self._rows: list[_Read] = []
+        self._lent: list[Array] = []
         self._placed: Places = {}
         """The outputs of the last run that go to their rows' places."""
 
@@ -80,22 +95,28 @@ class Downloader:
         """Of the last run's outputs."""
         return self._filled.views
 
+    def prepare(self, may_be_stored: bool) -> None:
+        """Before the last launch, whose kernel then stores all the outputs if it may and can."""
+        if store := self._store:
+            store.use(place := self._choose_mirror().place if may_be_stored else None)
+            self._enabled_store = store if place else None
+
     def receive(
         self, targets: Sequence[OpenCLTensor | None] = (), places: Places | None = None
     ) -> None:
-        """Waits for the queue, and fills the view of each tensor that has no target or places."""
-        self._placed, self._rows = {}, []
+        """Waits for the run, and fills the view of each tensor that has no target or places."""
+        self._placed, self._rows, self._lent = {}, [], []
         if places and self._pools and self._receive_all_but_rows(places, self._pools):
             return
-        if not targets:
-            # The first run is a warm-up, for which no more memory is worth taking.
-            self._filled = self._free_mirror() if self._lends and self._has_run else self._own
-            self._has_run = True
-            self._filled.fill()
+        store = self._enabled_store
+        mirror = self._filled if store else self._choose_mirror(may_lend=not targets)
+        if mirror is not self._own:  # Now, while the kernels run.
+            mirror.holder = weakref.ref(memory := lease(mirror.pages))
+            self._lent = views_of(self._slots, memory, self._start)
+        if store and self._await_stores(store):
             return
-        self._filled = self._own
-        if self._zero_copy:
-            self._own.fill()
+        if not targets or (self._zero_copy and self._size <= _MOST_UNWANTED_BYTES):
+            mirror.fill()
             return
         for number, (view, slot) in enumerate(zip(self.views, self._slots, strict=True)):
             if number >= len(targets) or targets[number] is None:
@@ -120,11 +141,25 @@ class Downloader:
 
     def results(self, numbers: Iterable[int]) -> list[Any]:
         """Those outputs of the last run, as their places or as arrays that are the caller's."""
-        mirror, placed, self._placed = self._filled, self._placed, {}
-        if mirror is self._own:
-            return [placed.get(each) or copy_of(mirror.views[each]) for each in numbers]
-        mirror.holder = weakref.ref(memory := lease(mirror.pages))
-        return views_of(map(self._slots.__getitem__, numbers), memory, self._start)
+        placed, lent, self._placed, self._lent = self._placed, self._lent, {}, []
+        if self._filled is self._own:
+            return [placed.get(each) or copy_of(self._own.views[each]) for each in numbers]
+        return [lent[each] for each in numbers]
+
+    def _choose_mirror(self, may_lend: bool = True) -> _Mirror:
+        # The first run is a warm-up, for which no more memory is worth taking.
+        lends = self._lends and self._has_run and may_lend
+        self._filled, self._has_run = self._free_mirror() if lends else self._own, True
+        return self._filled
+
+    def _await_stores(self, store: KernelTransfer) -> bool:
+        """False after a stall."""
+        store.count_launch()
+        self._queue.flush()
+        if store.signals.arrive():
+            return True
+        self._queue.finish()
+        return store.signals.arrive()
 
     def _receive_all_but_rows(self, places: Places, pools: PinnedPools) -> bool:
         """False unless there are large rows, and every one has a place that is pinned."""
@@ -178,4 +213,5 @@ class Downloader:
         fill = partial(_enqueue_read_buffer, queue, self._arena, memory[:size], start)
         if host and self._zero_copy:
             fill = self._zero_copy.copier(queue, self._arena, start, host.buffer, first, size)
-        return _Mirror(memory, views_of(self._slots, memory, start), fill)
+        place = Place(host.buffer, first) if host else None
+        return _Mirror(memory, views_of(self._slots, memory, start), fill, place)

@@ -6,12 +6,14 @@ whose handover to another thread costs more than the call.
 
 import ctypes
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import pyopencl as cl
 
 from nndriver.model.types import Array
-from nndriver_opencl.runtime.copying import Upload, copy_by_library
+from nndriver_opencl.runtime.copying import Fetch, Signals, Upload, copier_for, copy_by_library
+from nndriver_opencl.runtime.memory import address_of
 
 _POINTER, _SIZE, _UINT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint
 
@@ -37,10 +39,13 @@ Transfer = Callable[[int, int, int], None]
 """Takes an offset in a buffer, a size, and the address of memory that must outlast the transfer."""
 
 
-def writer(queue: cl.CommandQueue, buffer: cl.Buffer) -> Transfer:
-    return lambda offset, size, address: _write(
+def _transfer(function: Any, queue: cl.CommandQueue, buffer: cl.Buffer) -> Transfer:
+    return lambda offset, size, address: function(
         queue.int_ptr, buffer.int_ptr, False, offset, size, address, 0, None, None
     )
+
+
+writer, reader = partial(_transfer, _write), partial(_transfer, _read)
 
 
 def staging_writer(
@@ -56,10 +61,23 @@ def staging_writer(
     return write
 
 
-def reader(queue: cl.CommandQueue, buffer: cl.Buffer) -> Transfer:
-    return lambda offset, size, address: _read(
-        queue.int_ptr, buffer.int_ptr, False, offset, size, address, 0, None, None
-    )
+def staging_launcher(
+    queue: cl.CommandQueue,
+    kernel: cl.Kernel,
+    sizes: tuple[tuple[int], tuple[int]],
+    staging: Array,
+    signals: Signals,
+) -> Callable[[Array], None]:
+    """Takes an array like `staging`, and copies it there while it launches the kernel."""
+    (whole,), (group,) = sizes
+    fetch = Fetch(ctypes.cast(_launch, _POINTER), queue.int_ptr, kernel.int_ptr, whole, group)
+    copy = copier_for(fetch, staging, signals)
+
+    def launch_and_copy(source: Array) -> None:
+        if status := copy(address_of(source)):
+            _check(status, _launch, ())
+
+    return launch_and_copy
 
 
 def launcher(

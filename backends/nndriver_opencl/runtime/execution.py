@@ -12,10 +12,11 @@ import pyopencl as cl
 from nndriver.backend.contract import KernelTime
 from nndriver.budget import Charge
 from nndriver.model.types import Array
-from nndriver_opencl.kernels.frames import COUNTER_BYTES
+from nndriver_opencl.kernels.frames import LATE_INPUTS, counter_bytes
 from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime.device import OpenCLDevice
 from nndriver_opencl.runtime.downloads import Downloader, Places
+from nndriver_opencl.runtime.kernel_transfers import Fetcher, kernel_transfers
 from nndriver_opencl.runtime.memory import zeroed_buffer
 from nndriver_opencl.runtime.replay import Interval, Weights, bind
 from nndriver_opencl.runtime.tensors import OpenCLTensor
@@ -44,8 +45,8 @@ class ExecutionContext:
     def __init__(self, device: OpenCLDevice, loaded: LoadedPlan) -> None:
         plan = loaded.plan
         self._device, self._loaded, self._plan = device, loaded, plan
-        steps = sum(len(launch.awaited) for launch in plan.launches)
-        self.device_bytes = plan.arena_size + steps * COUNTER_BYTES
+        steps = [len(launch.awaited) for launch in plan.launches if launch.awaited]
+        self.device_bytes = plan.arena_size + sum(map(counter_bytes, steps))
         self._charge = Charge(self.device_bytes, "the tensors of a run")
         self._exclusive = device.whole_device if steps else threading.Lock()
         self.queue = cl.CommandQueue(device.context)
@@ -53,13 +54,13 @@ class ExecutionContext:
         if zero_copy and runs_in_host_memory(plan):
             on_host = zero_copy.allocate(self.queue, plan.arena_size)
         self.arena, memory = on_host or (zeroed_buffer(self.queue, plan.arena_size), None)
-        pools = device.pinned_pools
-        self.inputs = Uploader(self.queue, self.arena, memory, plan.inputs, pools)
-        self.outputs = Downloader(self.queue, self.arena, memory, plan.outputs, zero_copy, pools)
-        self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
-        self._last_stream: object = None
         buffers = self.arena, loaded.constants, loaded.weights
         self._launches = [*bind(plan.launches, loaded.programs, self.queue, *buffers)]
+        fetch, store = kernel_transfers(plan, self._launches, self.queue, zero_copy)
+        self.inputs = Uploader(self.queue, self.arena, memory, plan.inputs, device, fetch)
+        self.outputs = Downloader(self.queue, self.arena, memory, plan.outputs, device, store)
+        self.variables = VariableBuffers(self.queue, self.arena, plan.variables)
+        self._last_stream: object = None
 
     def run(
         self,
@@ -115,8 +116,9 @@ class ExecutionContext:
         """As `run`, for the inputs and outputs that are not variables."""
         fault, stalled = self._replay(inputs, targets, times, places, self._loaded.stepwise)
         if stalled:
-            self._loaded.stepwise = True
-            _log.warning("a persistent kernel stalled: this model now uses plain launches")
+            if not stalled & LATE_INPUTS:
+                self._loaded.stepwise = True
+                _log.warning("a persistent kernel stalled: this model now uses plain launches")
             fault, _ = self._replay(inputs, targets, times, places, stepwise=True)
         if places and not fault:  # A failed run's rows may hold anything, even others' data.
             self.outputs.deliver_rows()
@@ -136,34 +138,38 @@ class ExecutionContext:
         places: Places | None,
         stepwise: bool,
     ) -> tuple[int, int]:
-        """The code of a fault or 0, and whether a persistent kernel stalled."""
+        """The code of a fault or 0, and `stalled`, which is 0 unless a kernel gave up waiting."""
+        is_usual = times is None and not stepwise
+        # While another run has the device, a command moves the inputs during its kernels.
+        fetcher = self.inputs.fetcher if is_usual and not self._exclusive.locked() else None
         try:
-            self.inputs.send(inputs)
+            if not (fetcher and fetcher.prepare(inputs)):
+                fetcher = None
+                self.inputs.send(inputs)
             with self._exclusive:
-                self._compute(targets, times, places, stepwise)
+                try:
+                    if times is None:
+                        self._enqueue(fetcher, stepwise, is_usual and not (targets or places))
+                    else:
+                        times[:] = self._measure(stepwise)
+                    self.outputs.receive(targets, places)
+                except BaseException:  # Its kernels must be over before another run has the device.
+                    self._drain()
+                    raise
         except BaseException:  # No transfer may outlast its input.
             self._drain()
             raise
         return self._take_faults() if self._plan.reports_faults else (0, 0)
 
-    def _compute(
-        self,
-        targets: Sequence[OpenCLTensor | None],
-        times: list[KernelTime] | None,
-        places: Places | None,
-        stepwise: bool,
-    ) -> None:
-        try:
-            if times is None:
-                for launch in self._launches:
-                    launch.enqueue(stepwise)
+    def _enqueue(self, fetcher: Fetcher | None, stepwise: bool, may_store: bool) -> None:
+        for launch in self._launches:
+            if launch is self._launches[-1]:
+                self.outputs.prepare(may_store)
+            if fetcher:
+                fetcher.launch()
+                fetcher = None
             else:
-                self.queue.finish()
-                times[:] = self._measure(stepwise)
-            self.outputs.receive(targets, places)
-        except BaseException:  # Its kernels must be over before another run has the device.
-            self._drain()
-            raise
+                launch.enqueue(stepwise)
 
     def _drain(self) -> None:
         with suppress(cl.Error):
@@ -178,6 +184,8 @@ class ExecutionContext:
 
     def _measure(self, stepwise: bool) -> list[KernelTime]:
         """One launch at a time, and with the pauses between them left out."""
+        self.outputs.prepare(may_be_stored=False)
+        self.queue.finish()
         profiling = cl.command_queue_properties.PROFILING_ENABLE
         queue = cl.CommandQueue(self._device.context, None, profiling)
         stepwise = stepwise or not self._device.hardware.has_ptx  # Others have no clock.

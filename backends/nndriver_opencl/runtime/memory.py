@@ -1,5 +1,6 @@
 """Device buffers and pinned host memory. Drivers reuse memory as it is, so all starts as zeros."""
 
+import ctypes
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -46,6 +47,13 @@ def mapped_bytes(queue: cl.CommandQueue, buffer: cl.Buffer, subject: str) -> Arr
     charge.tie_to(array)
     forking.keep_in_children(array)
     return array
+
+
+def address_of(array: Array) -> int:
+    """Of a contiguous array that has elements. `array.ctypes` takes four times as long."""
+    if array.flags.writeable:
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
+    return int(array.ctypes.data)
 
 
 def is_pinned(array: Array) -> bool:

@@ -9,7 +9,7 @@ import pyopencl as cl
 
 from nndriver.backend.weights import Block, StoredWeight
 from nndriver.model.types import Array
-from nndriver_opencl.kernels.frames import COUNTER_BYTES
+from nndriver_opencl.kernels.frames import counter_bytes
 from nndriver_opencl.planning.plan import Launch
 from nndriver_opencl.runtime.enqueue import launcher
 from nndriver_opencl.targets.hardware import ALIGNMENT
@@ -19,7 +19,9 @@ Interval = tuple[int, int]
 
 Weights = Sequence[StoredWeight[cl.Buffer]]
 
-_RUN, _COUNTERS, _TIMES, _FIRST, _LAST, _BOUND = range(2, 8)
+_RUN, _COUNTERS, _TIMES, _FIRST, _LAST = range(2, 7)
+INPUTS, OUTPUTS, _BOUND = 7, 10, 13
+"""Positions of arguments. A transfer has three: its tensors, its signals and its numbers."""
 
 
 def _zeros(context: cl.Context, size: int) -> cl.Buffer:
@@ -61,9 +63,9 @@ class LoneLaunch:
     def __init__(
         self, launch: Launch, kernel: cl.Kernel, weights: Weights, queue: cl.CommandQueue
     ) -> None:
-        self._kernel = kernel
+        self.kernel = kernel
         self._start = launcher(queue, kernel, launch.groups, launch.group_size)
-        self._sizes = (launch.groups * launch.group_size,), (launch.group_size,)
+        self.sizes = (launch.groups * launch.group_size,), (launch.group_size,)
         self._variable_arguments: dict[int, int] = {}
         self._bind(launch, _places(launch, weights))
 
@@ -75,19 +77,21 @@ class LoneLaunch:
             self._bind_number(position, next(bound) if offset is None else offset)
 
     def _bind_number(self, position: int, number: int) -> None:
-        # `set_arg` takes 13 µs to find out that it has been given a number, by C++ exceptions.
-        value = int(number).to_bytes(4, sys.byteorder)
-        self._kernel._set_arg_buf(position, value)  # type: ignore[attr-defined]
+        self.bind_bytes(position, int(number).to_bytes(4, sys.byteorder))
+
+    def bind_bytes(self, position: int, value: bytes) -> None:
+        # `set_arg` takes 13 µs to find out that it has been given no buffer, by C++ exceptions.
+        self.kernel._set_arg_buf(position, value)  # type: ignore[attr-defined]
 
     def _bind_buffer(self, position: int, source: _Source | None) -> None:
         if isinstance(source, int):
             self._variable_arguments[position] = source
         else:
-            self._kernel.set_arg(position, None if source is None else source.buffer)
+            self.kernel.set_arg(position, None if source is None else source.buffer)
 
     def bind_variables(self, buffers: Sequence[cl.Buffer]) -> None:
         for position, number in self._variable_arguments.items():
-            self._kernel.set_arg(position, buffers[number])
+            self.kernel.set_arg(position, buffers[number])
 
     def enqueue(self, stepwise: bool) -> None:
         self._enqueue_by(self._start, stepwise)
@@ -98,7 +102,7 @@ class LoneLaunch:
     def measure(self, queue: cl.CommandQueue, stepwise: bool) -> list[Interval]:
         """On a queue that profiles."""
         events: list[cl.Event] = []
-        start = partial(cl.enqueue_nd_range_kernel, queue, self._kernel, *self._sizes)
+        start = partial(cl.enqueue_nd_range_kernel, queue, self.kernel, *self.sizes)
         self._enqueue_by(lambda: events.append(start()), stepwise)
         queue.finish()
         return [(event.profile.start, event.profile.end) for event in events]
@@ -108,12 +112,17 @@ class PersistentLaunch(LoneLaunch):
     """Many steps in one kernel."""
 
     def _bind(self, launch: Launch, places: list[tuple[_Source, int]]) -> None:
-        kernel, self._launch = self._kernel, launch
+        kernel, self._launch = self.kernel, launch
         self._run = 0
-        self._counters = _zeros(kernel.context, len(launch.awaited) * COUNTER_BYTES)
+        self.count_run()
+        self._counters = _zeros(kernel.context, counter_bytes(len(launch.awaited)))
         kernel.set_arg(_COUNTERS, self._counters)
         kernel.set_arg(_TIMES, None)
         self._select(0, len(launch.awaited))
+        for position in (INPUTS, OUTPUTS):
+            kernel.set_arg(position, None)
+            kernel.set_arg(position + 1, None)
+            self.bind_bytes(position + 2, bytes(16))
         if sources := _sources(places):
             # A driver tracks every buffer of every launch, so each argument not in use is null.
             needs_blocks = len(sources) > 1 or isinstance(sources[0], int)
@@ -121,17 +130,21 @@ class PersistentLaunch(LoneLaunch):
             for position in range(_BOUND, _BOUND + 1 + len(places)):
                 self._bind_buffer(position, next(given, None))
 
-    def _enqueue_by(self, start: Callable[[], object], stepwise: bool) -> None:
-        """`stepwise` launches each step alone, so that no group waits for another."""
+    def count_run(self) -> None:
+        """After each, so that the next has nothing to set before it starts."""
         self._run = (self._run + 1) % 2**32
         self._bind_number(_RUN, self._run)
-        if not stepwise:
+
+    def _enqueue_by(self, start: Callable[[], object], stepwise: bool) -> None:
+        """`stepwise` launches each step alone, so that no group waits for another."""
+        if stepwise:
+            for step in range(len(self._launch.awaited)):
+                self._select(step, step + 1)
+                start()
+            self._select(0, len(self._launch.awaited))
+        else:
             start()
-            return
-        for step in range(len(self._launch.awaited)):
-            self._select(step, step + 1)
-            start()
-        self._select(0, len(self._launch.awaited))
+        self.count_run()
 
     def measure(self, queue: cl.CommandQueue, stepwise: bool) -> list[Interval]:
         """By the device's own clock, which each group reads at its start and after each step."""
@@ -139,9 +152,9 @@ class PersistentLaunch(LoneLaunch):
             return super().measure(queue, stepwise)
         times = np.zeros((len(self._launch.awaited) + 1, self._launch.groups), np.uint32)
         buffer = _zeros(queue.context, times.nbytes)
-        self._kernel.set_arg(_TIMES, buffer)
+        self.kernel.set_arg(_TIMES, buffer)
         ((start, _),) = super().measure(queue, stepwise)
-        self._kernel.set_arg(_TIMES, None)
+        self.kernel.set_arg(_TIMES, None)
         cl.enqueue_copy(queue, times, buffer)
         elapsed = (times - times[0, 0]).view(np.int32)  # The clock wraps.
         elapsed = np.where(times, elapsed - elapsed[0].min(), 0)

@@ -10,8 +10,9 @@ from nndriver.model.types import Array
 from nndriver_opencl.planning.plan import Slot
 from nndriver_opencl.runtime import enqueue
 from nndriver_opencl.runtime.copying import suits_library
+from nndriver_opencl.runtime.device import OpenCLDevice
+from nndriver_opencl.runtime.kernel_transfers import Fetcher, KernelTransfer
 from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes, span_of, views_of
-from nndriver_opencl.runtime.pinned_pools import PinnedPools
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 
 Input = Array | Rows | OpenCLTensor
@@ -29,13 +30,19 @@ class Uploader:
         arena: cl.Buffer,
         arena_memory: Array | None,
         slots: Sequence[Slot],
-        pools: PinnedPools | None,
+        device: OpenCLDevice,
+        fetch: KernelTransfer | None,
     ) -> None:
         """An arena that lies on the host has `arena_memory`, and is its own mirror."""
         self._queue, self._arena, self._is_arena = queue, arena, arena_memory is not None
-        self._offsets, self._pools = [slot.offset for slot in slots], pools
+        self._offsets, self._pools = [slot.offset for slot in slots], device.pinned_pools
         start, size = span_of(slots)
-        if arena_memory is None:
+        zero_copy = device.zero_copy
+        self.fetcher: Fetcher | None = None
+        if zero_copy and fetch and (host := zero_copy.allocate(queue, size)):
+            self._mirror = host.memory
+            self.fetcher = Fetcher(queue, fetch, host, slots, zero_copy)
+        elif arena_memory is None:
             self._mirror = pinned_bytes(queue, size, "the inputs of a run")
         else:
             self._mirror = arena_memory[start : start + size]
@@ -46,6 +53,8 @@ class Uploader:
 
     def send(self, inputs: Sequence[Input]) -> None:
         """The inputs must live until the queue is empty."""
+        if self.fetcher:
+            self.fetcher.disable()
         first = None  # Of the neighbours that lie in the mirror, and will go in one transfer.
         for given, view, offset in zip(inputs, self.views, self._offsets, strict=True):
             if self._stage_or_send(given, view, offset):

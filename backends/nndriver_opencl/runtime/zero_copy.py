@@ -5,6 +5,7 @@ it on the same one, and its result is in the host's memory 5 to 10 µs sooner.
 """
 
 import ctypes
+import weakref
 from collections.abc import Callable
 from typing import NamedTuple, cast
 
@@ -13,18 +14,19 @@ import pyopencl as cl
 
 from nndriver.model.types import Array
 from nndriver_opencl.building.compiler import Compiler
+from nndriver_opencl.kernels.frames import VECTOR_BYTES
 from nndriver_opencl.planning.plan import Plan
 from nndriver_opencl.runtime.enqueue import launcher
 from nndriver_opencl.runtime.lending import whole_pages
-from nndriver_opencl.runtime.memory import mapped_bytes
+from nndriver_opencl.runtime.memory import address_of, mapped_bytes
 
-MOST_COPIED_BYTES = 2**19
-"""Beyond this, the copy engine is as quick."""
+MOST_FETCHED_BYTES, MOST_COPIED_BYTES = 2**21, 2**22
+"""Of inputs and of outputs. Beyond these, the copy engine is about as quick as a kernel."""
 _MOST_BUS_BYTES = 2**15
 
 _EXTENSION = "cl_nv_create_buffer"
 _ON_HOST_AND_PINNED = 0b11  # CL_MEM_LOCATION_HOST_NV | CL_MEM_PINNED_NV
-_VECTOR_BYTES, _GROUP_SIZE = 16, 256
+_GROUP_SIZE = 256
 _SOURCE = """
 __kernel void to_host(
     const __global uint4* source, __global uint4* target, ulong start, ulong first, ulong count)
@@ -44,21 +46,47 @@ class HostBuffer(NamedTuple):
     memory: Array
 
 
-class ZeroCopy:
-    def __init__(self, queue: cl.CommandQueue, compiler: Compiler) -> None:
-        find = ctypes.CDLL(cl._cl.__file__).clGetExtensionFunctionAddressForPlatform
-        find.restype, find.argtypes = _POINTER, [_POINTER, ctypes.c_char_p]
-        self._create = _CreateBuffer(find(queue.device.platform.int_ptr, b"clCreateBufferNV"))
-        self._program = compiler.programs([_SOURCE])[_SOURCE]
+class Place(NamedTuple):
+    """Where tensors lie in a buffer on the host."""
 
-    def allocate(self, queue: cl.CommandQueue, size: int) -> HostBuffer | None:
+    buffer: cl.Buffer
+    offset: int
+
+
+def _buffer_on_host(queue: cl.CommandQueue, size: int) -> cl.Buffer | None:
+    find = ctypes.CDLL(cl._cl.__file__).clGetExtensionFunctionAddressForPlatform
+    find.restype, find.argtypes = _POINTER, [_POINTER, ctypes.c_char_p]
+    create = _CreateBuffer(find(queue.device.platform.int_ptr, b"clCreateBufferNV"))
+    flags = cl.mem_flags.READ_WRITE
+    created = create(queue.context.int_ptr, flags, _ON_HOST_AND_PINNED, size, None, None)
+    return cast(cl.Buffer, cl.MemoryObject.from_int_ptr(created, False)) if created else None
+
+
+class ZeroCopy:
+    """Allocates that memory, and knows which arrays lie in it."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._program = compiler.programs([_SOURCE])[_SOURCE]
+        self._allocations: dict[int, tuple[cl.Buffer, int]] = {}
+        """The buffer and the address of each, by the `id` of its memory."""
+
+    def allocate(
+        self, queue: cl.CommandQueue, size: int, subject: str = "the inputs and outputs of a run"
+    ) -> HostBuffer | None:
         """Zeros. None if the driver has no more such memory."""
-        flags, whole = cl.mem_flags.READ_WRITE, whole_pages(max(size, 1))
-        created = self._create(queue.context.int_ptr, flags, _ON_HOST_AND_PINNED, whole, None, None)
-        if not created:
+        if (buffer := _buffer_on_host(queue, whole_pages(max(size, 1)))) is None:
             return None
-        buffer = cast(cl.Buffer, cl.MemoryObject.from_int_ptr(created, False))
-        return HostBuffer(buffer, mapped_bytes(queue, buffer, "the inputs and outputs of a run"))
+        memory = mapped_bytes(queue, buffer, subject)
+        self._allocations[id(memory)] = buffer, memory.ctypes.data
+        weakref.finalize(memory, self._allocations.pop, id(memory)).atexit = False
+        return HostBuffer(buffer, memory)
+
+    def place_of(self, array: Array) -> Place | None:
+        """A contiguous array's buffer and offset, if a kernel can read it as whole vectors."""
+        if not (found := self._allocations.get(id(array.base))):
+            return None
+        offset = address_of(array) - found[1]
+        return None if offset % VECTOR_BYTES else Place(found[0], offset)
 
     def copier(
         self,
@@ -70,8 +98,8 @@ class ZeroCopy:
         size: int,
     ) -> Callable[[], None]:
         """A function that copies those bytes from `start` to `first`, and waits for the queue."""
-        kernel, count = cl.Kernel(self._program, "to_host"), -(-size // _VECTOR_BYTES)
-        vectors = np.array([start // _VECTOR_BYTES, first // _VECTOR_BYTES, count], np.uint64)
+        kernel, count = cl.Kernel(self._program, "to_host"), -(-size // VECTOR_BYTES)
+        vectors = np.array([start // VECTOR_BYTES, first // VECTOR_BYTES, count], np.uint64)
         kernel.set_args(source, target, *vectors)
         launch = launcher(queue, kernel, -(-count // _GROUP_SIZE), _GROUP_SIZE)
 
@@ -94,15 +122,15 @@ def find_zero_copy(queue: cl.CommandQueue, compiler: Compiler) -> ZeroCopy | Non
     if _EXTENSION not in queue.device.extensions.split():
         return None
     try:
-        zero_copy = ZeroCopy(queue, compiler)
-        source, target = (zero_copy.allocate(queue, _VECTOR_BYTES) for _ in range(2))
+        zero_copy = ZeroCopy(compiler)
+        source, target = (zero_copy.allocate(queue, VECTOR_BYTES) for _ in range(2))
         if not (source and target):
             return None
-        copy = zero_copy.copier(queue, source.buffer, 0, target.buffer, 0, _VECTOR_BYTES)
+        copy = zero_copy.copier(queue, source.buffer, 0, target.buffer, 0, VECTOR_BYTES)
         for value in (1, 2):
             source.memory.fill(value)
             copy()
-            if not (target.memory[:_VECTOR_BYTES] == value).all():
+            if not (target.memory[:VECTOR_BYTES] == value).all():
                 return None
     except cl.Error:
         return None

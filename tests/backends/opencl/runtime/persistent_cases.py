@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import numpy as np
+import pyopencl as cl
 import pytest
 
 from nndriver.graph.builder import NodeBuilder
@@ -13,7 +14,10 @@ from nndriver.operators.attributes import Transpose
 from nndriver_opencl import backend
 from nndriver_opencl.kernels import frames
 from nndriver_opencl.planning import launches
+from nndriver_opencl.runtime import copying, zero_copy
+from nndriver_opencl.runtime.uploads import Uploader
 from tests.backends.opencl.layers import KINDS, conv, depthwise
+from tests.backends.opencl.runtime.test_workload import context_of
 from tests.backends.opencl.stateful_graphs import STEPS, assert_streams_agree, floats
 from tests.backends.opencl.transformers import assert_decodes, decoder
 from tests.support.models import (
@@ -46,6 +50,40 @@ def persistent(opencl, opencl_backend, change_hardware):
 
 
 @pytest.fixture
+def fetching(persistent, opencl_backend, monkeypatch):
+    """A simulator's kernels can use any of the host's memory."""
+    device, memories = opencl_backend.opencl, {}
+
+    def on_host(queue, size):
+        memory = np.zeros(size, np.uint8)
+        buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory)
+        memories[buffer.int_ptr] = memory
+        return buffer
+
+    if not device.zero_copy:
+        monkeypatch.setattr(zero_copy, "_buffer_on_host", on_host)
+        monkeypatch.setattr(zero_copy, "mapped_bytes", lambda _, x, __: memories.pop(x.int_ptr))
+        monkeypatch.setattr(device, "zero_copy", zero_copy.ZeroCopy(device.compiler))
+    monkeypatch.setattr(copying, "_SPINNING_HELPERS", 3)
+    return persistent
+
+
+@pytest.fixture
+def commands(monkeypatch):
+    """The inputs of each run that were sent by commands, and not fetched."""
+    sent, send = [], Uploader.send
+    monkeypatch.setattr(Uploader, "send", lambda *a: sent.append(a[1]) or send(*a))
+    return sent
+
+
+def negated_and_turned(rows, columns, inputs=1):
+    b = Builder()
+    x, *others = (b.input([rows, columns]) for _ in range(inputs))
+    x = b.op("SUB", *others, x, NONE) if others else b.op("NEG", x)
+    return b.model(x, b.op("TRANSPOSE", x, [1, 0]))
+
+
+@pytest.fixture
 def plans(monkeypatch):
     made, plan_of = [], backend.plan_of
     monkeypatch.setattr(
@@ -55,9 +93,9 @@ def plans(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["float", "uint8"])
-def test_branches_share_a_launch(persistent, reference, plans, workloads, kind):
+def test_branches_share_a_launch(fetching, reference, plans, workloads, kind):
     model = branching(KINDS[kind])
-    prepared, judge = persistent.prepare(model), reference.prepare(model)
+    prepared, judge = fetching.prepare(model), reference.prepare(model)
     assert [launch.awaited for launch in plans[0].launches] == [[[], [0], [0], [2, 1]]]
 
     def check(seed):
@@ -75,16 +113,13 @@ def test_branches_share_a_launch(persistent, reference, plans, workloads, kind):
 
 
 def test_a_stalled_run_is_redone_with_plain_launches(
-    opencl, opencl_backend, change_hardware, monkeypatch, workloads, caplog
+    fetching, opencl_backend, change_hardware, monkeypatch, workloads, caplog
 ):
     """No device runs this many groups at once, and the first ones await the last."""
     groups = 64 * opencl_backend.opencl.hardware.compute_units
     change_hardware(resident_groups=groups, compute_units=groups, max_group_size=32)
     monkeypatch.setattr(frames, "_MOST_TRIES", 1024)
-    b = Builder()
-    x = b.op("NEG", b.input([groups, 128]))
-    model = b.model(x, b.op("TRANSPOSE", x, [1, 0]))
-    prepared = opencl.prepare(model)
+    prepared = fetching.prepare(negated_and_turned(groups, 128))
     assert workloads[0].loaded.stepwise
     assert "stalled" in caplog.text
     workloads[0].loaded.stepwise = False  # As if the stall had come only now, in a user's run.
@@ -126,10 +161,10 @@ def test_a_decoder_is_one_launch(persistent, opencl_backend, monkeypatch):
     assert len(plan.launches) == 1
 
 
-def test_a_fault_in_a_step_fails_only_that_run(persistent):
+def test_a_fault_in_a_step_fails_only_that_run(fetching):
     b = Builder()
     picked = b.op("GATHER", b.input([3]), 0, b.input([2], I32))
-    prepared = persistent.prepare(b.model(picked, b.op("NEG", picked)))
+    prepared = fetching.prepare(b.model(picked, b.op("NEG", picked)))
     values = np.array([1, 2, 3], np.float32)
     with refused("operation 0 .* out of range"):
         prepared.execute([values, np.array([0, 3], np.int32)])
@@ -179,3 +214,55 @@ def test_layers_that_differ_only_in_their_scales_share_a_stage(persistent, refer
         x = b.op("ADD", conv(b, depthwise(b, x, 8), 8, 8), x, NONE, to=(QU8, scale, zero))
     assert assert_matches_reference(persistent, reference, b.model(x)) == 3
     assert plans[0].launches[0].source.count("case ") == 1
+
+
+@pytest.mark.parametrize("most_steps", [1, 2], ids=["two launches", "one"])
+@pytest.mark.parametrize("shape", [(3, 5), (131, 127)], ids=["small", "in pieces"])
+def test_kernels_fetch_and_store_every_kind_of_array(
+    fetching, workloads, commands, monkeypatch, shape, most_steps
+):
+    monkeypatch.setattr(launches, "_MOST_STEPS", most_steps)
+    prepared = fetching.prepare(negated_and_turned(*shape))
+    assert len(workloads[0].loaded.plan.launches) == 3 - most_steps
+    size, results = shape[0] * shape[1], []
+    host = fetching.host_array(size + 4, np.float32)
+    arrays = [noise(shape), np.asfortranarray(noise(shape)), noise((size + 1,))[1:].reshape(shape)]
+    arrays += [host[start : start + size].reshape(shape) for start in (0, 4)]
+    for seed, array in enumerate(arrays * 2):
+        array[...] = noise(shape, seed=seed)
+        given = array.view()
+        given.flags.writeable = seed % 2
+        results.append(prepared.execute([given]))
+    for seed, outputs in enumerate(results):
+        assert_agree(outputs, [-noise(shape, seed=seed), -noise(shape, seed=seed).T])
+    assert not commands
+
+
+def test_a_kernel_fetches_several_inputs(fetching, commands):
+    prepared = fetching.prepare(negated_and_turned(67, 63, inputs=2))
+    for seed in range(2):
+        x, y = noise((67, 63), seed=seed), noise((67, 63), seed=seed + 2)
+        assert_agree(prepared.execute([x, y]), [y - x, (y - x).T])
+    assert not commands
+
+
+def test_runs_may_alternate_between_kernels_and_commands(fetching, opencl_backend, workloads):
+    fetching.prepare(negated_and_turned(131, 127))
+    workload, tensor = workloads[0], opencl_backend.device_tensor(np.dtype(np.float32), (131, 127))
+    for seed in (0, 3):
+        x, y, z = (noise((131, 127), seed=seed + each) for each in range(3))
+        assert_agree(workload.run([x]), [-x, -x.T])
+        assert_agree(workload.run_on_device([y], [tensor, None])[1:], [-y.T])
+        assert_agree(workload.run_on_device([tensor], [None, None]), [y, y.T])
+        assert_agree(workload.profile([z])[0], [-z, -z.T])
+
+
+def test_a_run_whose_input_comes_late_is_redone(fetching, workloads, commands, monkeypatch, caplog):
+    monkeypatch.setattr(frames, "_MOST_HOST_TRIES", 2**10)
+    prepared, x = fetching.prepare(negated_and_turned(131, 127)), noise((131, 127))
+    fetcher = context_of(workloads[0]).inputs.fetcher
+    with monkeypatch.context() as patch:  # As if the process were stopped after the launch.
+        patch.setattr(fetcher, "_launch_and_copy", lambda _: fetcher._transfer.launch._start())
+        assert_agree(prepared.execute([x]), [-x, -x.T])
+    assert_agree(prepared.execute([-x]), [x, x.T])
+    assert (len(commands), workloads[0].loaded.stepwise, caplog.text) == (1, False, "")

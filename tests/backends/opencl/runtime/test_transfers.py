@@ -73,7 +73,7 @@ def test_a_failed_transfer_of_the_library_is_an_error(opencl_backend):
 
 
 def test_large_tensors_move_without_the_library(sum_and_difference, monkeypatch):
-    monkeypatch.setattr(copying, "_copy", None)
+    monkeypatch.setattr(copying, "_library", None)
     x = noise((1237, 1031))
     np.testing.assert_array_equal(sum_and_difference(x.shape).run([x, x]), [x + x, x - x])
 

@@ -47,7 +47,7 @@ FUNCTION void pass(const Gate gate)
         #pragma unroll 1
         while (acquire(gate.counter) != gate.target) {
             if (++tries % 1024 == 0 && (tries >= {{ most_tries }} || *gate.stalled)) {
-                *gate.stalled = 1;
+                atomic_or(gate.stalled, 1);
                 break;
             }
         }

@@ -6,6 +6,8 @@
 
 {% include "prefetch.cl" +%}
 
+{% include "transfers.cl" +%}
+
 {% for kernel in stages %}
 #undef OWN
 #define OWN(name) name##_of_stage_{{ loop.index0 }}
@@ -36,7 +38,9 @@ __constant uint2 PREFETCHES[] = {
 {% set is_size_stated = hardware.group_size > 256 or not hardware.has_ptx %}
 __kernel{{ " __attribute__((reqd_work_group_size(%d, 1, 1)))" % hardware.group_size if is_size_stated }}
 void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
-    uint run, __global uint* counters, __global uint* times, uint first, uint last
+    uint run, __global uint* counters, __global uint* times, uint first, uint last,
+    const __global uint4* inputs, __global uint* input_signals, const Transfer fetched,
+    __global uint4* outputs, __global uint* output_signals, const Transfer stored
 {%- if binding_count %},
     const __global uchar* restrict bound
     {%- for block in range(binding_count) %}, {{ "const " if not writes_variables }}__global uchar* block{{ block }}{% endfor %}
@@ -70,6 +74,9 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
     }
     barrier(CLK_LOCAL_MEM_FENCE);
 {% endif %}
+    volatile __global int* stalled = (__global int*)(arena + {{ stalled_offset }}UL);
+    if (inputs)
+        fetch_inputs((__global uint4*)arena, inputs, fetched, input_signals, counters + {{ table | length * counter_stride }}, stalled);
     __constant uint* step = STEPS;
     #pragma unroll 1
     for (uint number = 0; number < last; ++number, step += step[0]) {
@@ -87,7 +94,7 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
         if (number < first || first_tile >= tiles) continue;
         __constant uint* offsets = step + 5 + 2 * awaited;
         const uint thread = thread_number();
-        Gate gate = {0, 0, (__global int*)(arena + {{ stalled_offset }}UL)};
+        Gate gate = {0, 0, stalled};
         if (thread < awaited && step[5 + 2 * thread] >= first) {
             gate.counter = counters + step[5 + 2 * thread] * {{ counter_stride }};
             gate.target = step[6 + 2 * thread] * run;
@@ -119,6 +126,8 @@ void {{ name }}(__global uchar* arena, const __global uchar* restrict constants,
             if (times) times[(number + 1) * {{ hardware.resident_groups }} + own] = nanoseconds();
         }
     }
+    if (outputs)
+        store_outputs((__global uint4*)arena, outputs, stored, output_signals, counters + {{ (table | length + 1) * counter_stride }}, stalled);
 {% if hardware.has_ptx and hardware.has_tensor_cores %}
     finish_prefetches();
 {% endif %}
