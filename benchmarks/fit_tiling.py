@@ -89,14 +89,14 @@ def read_timings(file):
 
 
 def fitted(tables, current):
-    """Least squares on relative error, with no negative coefficient and a free offset per layer.
+    """Weighted least squares, with no negative coefficient and a free offset per layer.
 
     A ridge holds them near the current ones, since only tilings that look good to those are timed.
     """
     centred = []
     for table in tables:
-        # Telling the fast ones apart matters most.
-        weights = table[:, -1].min() / table[:, -1] ** 2
+        # Telling the fast ones apart matters most, and somewhat more in a slow layer.
+        weights = table[:, -1].min() ** 1.5 / table[:, -1] ** 2
         centred.append((table - np.average(table, 0, weights**2)) * weights[:, None])
     system = np.concatenate(centred)
     gram, target = system[:, :-1].T @ system[:, :-1], system[:, :-1].T @ system[:, -1]

@@ -14,6 +14,8 @@ from nndriver_opencl.kernels.tiling.layouts import (
 )
 from nndriver_opencl.targets.hardware import Hardware
 
+_UNHINDERED_LINES = 2048
+
 
 def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
     """The quantities that a GPU's time grows with."""
@@ -49,8 +51,9 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         finishes * tiling.slices,
     ]
     depth_bytes = steps * tiling.slices * layout.step_quads * shape.weight_quad_bytes
-    # These loads start only after the wait for inputs, and all groups share the cache's bandwidth.
-    late_weights = depth_bytes * tiling.channel_quads / 64 * (1 - layout.steps_ahead / steps)
+    weight_lines = depth_bytes * tiling.channel_quads / 64
+    late_lines = weight_lines * (1 - layout.steps_ahead / steps)  # After the wait for inputs.
+    share_of_device = layout.groups * shape.siblings / hardware.compute_units
     whole_group = [
         *(warps * count for count in multiplying),
         gathered,
@@ -58,14 +61,14 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         gathered * loads * (not layout.rows_per_gather),
         outputs / simd,
         outputs / simd * shape.bytewise,
-        depth_bytes * tiling.channel_quads / 64,
+        weight_lines,
         depth_bytes * tiling.pixels / 256,
         tiling.pixels / tiling.channel_threads,
         1,
         direct * warps * steps * tiling.pixels_per_thread / 2,
         direct,
-        late_weights,
-        late_weights * min(layout.groups * shape.siblings / hardware.compute_units, 1),
+        late_lines,
+        late_lines * min(share_of_device, 1),
         on_cores * warps * sums * bool(rounds),
         rounds,
         on_cores * sums * (not rounds),
@@ -78,7 +81,9 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         together = max(min(by_registers, 4 * hardware.local_bytes // layout.local_bytes, 24), 1)
     waves = max(groups / together, 1)
     waves, work = (each * hardware.spill_factor(layout.registers) for each in (waves, groups))
-    return [*(waves * n for n in one_thread), *(work * n for n in whole_group)]
+    # Past this, all groups together ask for weights faster than the cache can give them.
+    excess = max(weight_lines * share_of_device - _UNHINDERED_LINES, 0)
+    return [*(waves * n for n in one_thread), *(work * n for n in whole_group), excess]
 
 
 # Nanoseconds for each term, as benchmarks/fit_tiling.py finds them on an H100.
@@ -87,12 +92,12 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
 LAUNCHED_NANOSECONDS = (
     8.42, 0, 0, 0, 1.95, 44.5, 0, 0, 34.7, 17.4, 9.86, 30.2, 0, 19.4,
     1.17, 0.425, 1.92, 0.431, 1.28, 0.837, 3.88, 0, 0, 1.88, 0.111, 0, 0, 0, 0.525, 0, 0,
-    0, 0, 0, 0, 0, 0, 0, 0,
+    0, 0, 0, 0, 0, 0, 0, 0, 0,
 )
 PERSISTENT_NANOSECONDS = (
-    6.51, 0.134, 3.08, 2.43, 11.6, 14.1, 132, 31.9, 116, 39.8, 8.36, 79.9, 42.9, 8.4,
-    1.15, 0.962, 0, 0, 0.62, 2.85, 0, 0, 1.42, 1.2, 0, 1.31, 0, 0, 1.14, 1.49, 31.9,
-    1.61, 35.6, 0.455, 0.0456, 0.726, 174, 41.2, 54.7,
+    5.11, 0, 2.31, 2.28, 11.7, 16.4, 110, 0, 106, 38.3, 8.42, 93.9, 21.2, 9.9,
+    1.1, 1.08, 0.166, 0.123, 0.613, 1.91, 0, 0, 2.15, 1.06, 0, 1.03, 0, 0, 0.969, 1.29, 0,
+    1.31, 19, 0.35, 0, 0.83, 240, 68.4, 90, 3.97,
 )
 # fmt: on
 
