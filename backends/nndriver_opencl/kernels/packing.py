@@ -70,7 +70,7 @@ class MatrixPacking:
     @classmethod
     def of(cls, weights: Tensor, layout: Layout) -> "MatrixPacking":
         tiling, channels = layout.tiling, weights.shape[0]
-        whole_panels = tiling.channel_threads % PANEL_QUADS == 0
+        whole_panels = tiling.tensor_cores or tiling.channel_threads % PANEL_QUADS == 0
         is_large = weights.nbytes >= (
             _COMMON_FROM_BYTES if whole_panels else _ALWAYS_COMMON_FROM_BYTES
         )

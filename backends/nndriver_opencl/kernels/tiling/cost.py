@@ -14,15 +14,13 @@ from nndriver_opencl.kernels.tiling.layouts import (
 )
 from nndriver_opencl.targets.hardware import Hardware
 
-_UNHINDERED_LINES = 2048
-
 
 def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
     """The quantities that a GPU's time grows with."""
     shape, tiling = layout.shape, layout.tiling
     on_cores, sums, simd = tiling.tensor_cores, tiling.sums_per_thread, hardware.simd_width
     steps = layout.chunks * layout.turns
-    products = steps * sums
+    products = steps * sums * tiling.slices_in_a_warp
     outputs = tiling.pixels * tiling.channel_quads
     finishes = ceil_div(outputs, layout.group_size) if layout.pixels_per_round else sums
     direct, staged_chunks = layout.is_direct, 0 if layout.is_direct else layout.chunks
@@ -53,7 +51,7 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
     depth_bytes = steps * tiling.slices * layout.step_quads * shape.weight_quad_bytes
     weight_lines = depth_bytes * tiling.channel_quads / 64
     late_lines = weight_lines * (1 - layout.steps_ahead / steps)  # After the wait for inputs.
-    share_of_device = layout.groups * shape.siblings / hardware.compute_units
+    busy_share = min(layout.groups * shape.siblings / hardware.compute_units, 1)
     whole_group = [
         *(warps * count for count in multiplying),
         gathered,
@@ -65,14 +63,15 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         depth_bytes * tiling.pixels / 256,
         tiling.pixels / tiling.channel_threads,
         1,
-        direct * warps * steps * tiling.pixels_per_thread / 2,
+        direct * warps * steps * tiling.pixels_per_thread / 2 * tiling.slices_in_a_warp,
         direct,
         late_lines,
-        late_lines * min(share_of_device, 1),
+        direct * (weight_lines * busy_share) ** 2 / 1024,  # All groups share the cache's bandwidth.
         on_cores * warps * sums * bool(rounds),
         rounds,
         on_cores * sums * (not rounds),
         on_cores,
+        tiling.slices_in_a_warp - 1,
     ]
     groups = ceil_div(layout.groups * shape.siblings, hardware.compute_units)
     together = 1
@@ -81,12 +80,11 @@ def workload_terms(layout: Layout, hardware: Hardware) -> list[float]:
         together = max(min(by_registers, 4 * hardware.local_bytes // layout.local_bytes, 24), 1)
     waves = max(groups / together, 1)
     waves, work = (each * hardware.spill_factor(layout.registers) for each in (waves, groups))
-    # Past this, all groups together ask for weights faster than the cache can give them.
-    excess = max(weight_lines * share_of_device - _UNHINDERED_LINES, 0)
-    return [*(waves * n for n in one_thread), *(work * n for n in whole_group), excess]
+    return [*(waves * n for n in one_thread), *(work * n for n in whole_group)]
 
 
 # Nanoseconds for each term, as benchmarks/fit_tiling.py finds them on an H100.
+# The squared one is raised from 0.58, since few timed layers have weights enough to show it.
 # They only rank tilings, so other GPUs use them too, on terms counted for their own record.
 # fmt: off
 LAUNCHED_NANOSECONDS = (
@@ -95,9 +93,9 @@ LAUNCHED_NANOSECONDS = (
     0, 0, 0, 0, 0, 0, 0, 0, 0,
 )
 PERSISTENT_NANOSECONDS = (
-    5.11, 0, 2.31, 2.28, 11.7, 16.4, 110, 0, 106, 38.3, 8.42, 93.9, 21.2, 9.9,
-    1.1, 1.08, 0.166, 0.123, 0.613, 1.91, 0, 0, 2.15, 1.06, 0, 1.03, 0, 0, 0.969, 1.29, 0,
-    1.31, 19, 0.35, 0, 0.83, 240, 68.4, 90, 3.97,
+    5.76, 0, 3.17, 2.65, 11.7, 14, 118, 0, 102, 41.5, 9.79, 73.8, 76.6, 9.54,
+    0.927, 0.893, 0.352, 0.14, 0.899, 2.92, 0, 0, 1.95, 0.993, 0, 0, 0, 0, 1.21, 1.28, 0,
+    1.8, 7.99, 0.458, 2, 0.489, 216, 40.7, 63.3, 104,
 )
 # fmt: on
 

@@ -82,6 +82,11 @@ class Tiling:
     """A warp is then 8 channel threads by 4 pixel threads, and multiplies as one."""
 
     @property
+    def slices_in_a_warp(self) -> int:
+        """On tensor cores, a tile of 4 channel threads gives each half of a warp its own slice."""
+        return 2 if self.tensor_cores and self.channel_threads == 4 else 1
+
+    @property
     def threads(self) -> int:
         return self.pixel_threads * self.channel_threads * self.slices
 
@@ -104,7 +109,7 @@ def _step_quads(shape: Product, tensor_cores: bool) -> int:
 
 def _suits_direct_loads(shape: Product, tiling: Tiling) -> bool:
     """One warp has all the channels, and a lane's terms for a step are one plain load."""
-    is_one_warp_wide = tiling.tensor_cores and tiling.channel_threads == 8
+    is_one_warp_wide = tiling.tensor_cores and tiling.channel_threads <= 8
     is_one_load = shape.stored_quads * shape.weight_quad_bytes == 16
     return (
         shape.persistent
@@ -157,7 +162,7 @@ class Layout:
         others = 24 + tiling.sums_per_thread * sum_bytes // 4
         most_registers = min(REGISTER_FILE // self.group_size, _MOST_REGISTERS)
         if self.is_direct:
-            step_registers += 2 * tiling.pixels_per_thread
+            step_registers += 2 * tiling.pixels_per_thread * tiling.slices_in_a_warp
             fitting = (most_registers - _SPARE_REGISTERS - others) // step_registers
             self.steps_ahead = min(max(fitting, 1), self.turns, 4)
             self.registers = others + self.steps_ahead * step_registers
@@ -178,6 +183,8 @@ class Layout:
         rows_bytes = 1 if self.is_direct else tiling.pixels * self.row_bytes
         self.local_bytes = max(rows_bytes, self.pixels_per_round * round_bytes)
         self.fits = self.local_bytes <= room and self.registers <= most_registers
+        if tiling.slices_in_a_warp > 1:
+            self.fits &= self.is_direct and tiling.slices % 2 == 0
 
     def _choose_chunks(self, room: int) -> None:
         shape, tiling = self.shape, self.tiling
@@ -217,6 +224,8 @@ def _thread_shapes(shape: Product, hardware: Hardware) -> Iterator[tuple[int, in
             for pixels, width in product((2, 4, 8, 16), (8, 16, 24, 32, 40, 48, 64)):
                 if (width - 8) * quads < shape.channel_quads and 8 * (quads - 1) < across * quads:
                     yield pixels, quads, width, True
+            if shape.operands is Operands.HALF and quads == 1:  # For few pixels and many weights.
+                yield from ((pixels, 1, 4, True) for pixels in (2, 4))
 
 
 def _tilings(shape: Product, hardware: Hardware) -> Iterator[Tiling]:
@@ -229,6 +238,8 @@ def _tilings(shape: Product, hardware: Hardware) -> Iterator[Tiling]:
         blocks = shape.siblings * shape.batches * ceil_div(shape.channel_quads, quads * width)
         granules = ceil_div(shape.pixels, pixels * granule)
         all_slices = {ceil_div(steps, ceil_div(steps, 1 << power)) for power in range(8)}
+        if on_cores and width == 4:
+            all_slices = {each + each % 2 for each in all_slices}
         for size, slices in product(sorted(sizes), sorted(all_slices)):
             most = min(size // (width * slices * granule), granules)
             if most == 0 or pixels >= 2 * max(shape.pixels, 1 + on_cores):

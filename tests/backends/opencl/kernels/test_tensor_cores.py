@@ -41,6 +41,8 @@ def test_tilings(
     [
         ((F16,), Tiling(4, 4, 8, 2, 1, True), 72, (3, 3)),
         ((F16,), Tiling(2, 8, 8, 1, 2, True), 40, (1, 1)),
+        ((F16,), Tiling(4, 8, 4, 4, 1, True), 72, (3, 3)),
+        ((F16,), Tiling(2, 4, 4, 6, 1, True), 136, (1, 1)),
         (KINDS["uint8"], Tiling(8, 4, 8, 2, 1, True), 80, (3, 2)),
         (KINDS["int8"], Tiling(2, 8, 8, 1, 1, True), 48, (1, 1)),
     ],

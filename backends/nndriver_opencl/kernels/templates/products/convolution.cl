@@ -3,7 +3,7 @@
    its quads of channels, in registers; and the slices' sums meet in local memory. Weights, and
    the next chunk if it is only loaded, are fetched ahead of their use. #}
 {% set pixels, quads, ahead = tiling.pixels_per_thread, tiling.quads_per_thread, layout.steps_ahead %}
-{% set all_turns = layout.chunks * layout.turns %}
+{% set all_turns, in_warp = layout.chunks * layout.turns, tiling.slices_in_a_warp %}
 {% import "narrow_step.cl" as narrow_step with context %}
 {% set weight_type = "uint4" if narrow else "float4" if shape.operands == "float" else "int4" %}
 {% set held_loads = narrow_step.cells + (narrow.blocks > 1) + (narrow.zeros is not none) if narrow else layout.weight_loads %}
@@ -99,12 +99,16 @@ const uint first_pixel = batch * {{ shape.pixels }} + (group / {{ layout.channel
 const uint last_pixel = batch * {{ shape.pixels }} + {{ shape.pixels - 1 }};
 {% if tiling.tensor_cores %}
 const uint channel_thread = thread / 4 % {{ tiling.channel_threads }};
-const uint pixel_thread = thread / {{ 4 * tiling.channel_threads }} % {{ tiling.pixel_threads // 4 }} * 4 + thread % 4;
+const uint pixel_thread = thread / {{ 4 * tiling.channel_threads * in_warp }} % {{ tiling.pixel_threads // 4 }} * 4 + thread % 4;
 {% else %}
 const uint channel_thread = thread % {{ tiling.channel_threads }};
 const uint pixel_thread = thread / {{ tiling.channel_threads }} % {{ tiling.pixel_threads }};
 {% endif %}
+{% if in_warp > 1 %}
+const uint slice = thread / {{ 8 * tiling.pixel_threads }} * 2 + thread / 16 % 2;
+{% else %}
 const uint slice = {{ "thread / " ~ tiling.channel_threads * tiling.pixel_threads if tiling.slices > 1 else 0 }};
+{% endif %}
 const uint first_channel = block * {{ 4 * tiling.channel_quads }}, channel = first_channel + channel_thread * 4;
 __local {{ unit_type }}* rows = (__local {{ unit_type }}*)tile;
 
@@ -217,16 +221,16 @@ for (uint first = 0; first < {{ pixels }}; first += {{ together }}) {
 {% set outputs = per_round * tiling.pixel_threads * tiling.channel_quads %}
 {# On tensor cores, neighbouring lanes have rows whose sums would share banks. So each pair of rows
    keeps its quads in another order. #}
-{% macro swizzled(quad, pair) %}{{ "((%s) ^ %s %% 4 * 2)" % (quad, pair) if tiling.tensor_cores else quad }}{% endmacro %}
+{% macro swizzled(slot, pair) %}{{ "(%s ^ %s %% 4 * 2)" % (slot, pair) if tiling.tensor_cores else slot }}{% endmacro %}
 __local {{ sum_type }}* partial_sums = (__local {{ sum_type }}*)tile;
 #pragma unroll 1
 for (uint first = 0; first < {{ pixels }}; first += {{ per_round }}) {
     #pragma unroll
     for (uint each = 0; each < {{ pixels }}; ++each) {
         if ({{ multiplies }} && each / {{ per_round }} * {{ per_round }} == first) {
-            const uint slot = slice * {{ outputs }} + ({{ row_of("each % " ~ per_round) }}) * {{ tiling.channel_quads }} + {{ swizzled("channel_thread", "thread") }};
+            const uint slot = slice * {{ outputs }} + ({{ row_of("each % " ~ per_round) }}) * {{ tiling.channel_quads }} + channel_thread;
 {% for quad in range(quads) %}
-            partial_sums[slot + {{ quad * tiling.channel_threads }}] = sums[each][{{ quad }}];
+            partial_sums[{{ swizzled("slot", "thread") }} + {{ quad * tiling.channel_threads }}] = sums[each][{{ quad }}];
 {% endfor %}
         }
     }
@@ -236,8 +240,9 @@ for (uint first = 0; first < {{ pixels }}; first += {{ per_round }}) {
         {{ sum_type }} total = 0;
         {{ writer.unroll(4) }}
         for (uint part = 0; part < {{ tiling.slices }}; ++part) total += partial_sums[part * {{ outputs }} + slot];
-        const uint pixel = first_pixel + first * {{ tiling.pixel_threads }} + slot / {{ tiling.channel_quads }};
-        const uint own = first_channel + {{ swizzled("slot %% %d" % tiling.channel_quads, "slot / %d" % (2 * tiling.channel_quads)) }} * 4;
+        const uint place = {{ swizzled("slot", "slot / %d" % (2 * tiling.channel_quads)) }};
+        const uint pixel = first_pixel + first * {{ tiling.pixel_threads }} + place / {{ tiling.channel_quads }};
+        const uint own = first_channel + place % {{ tiling.channel_quads }} * 4;
 {% if pixels % per_round %}
         if (pixel >= first_pixel + {{ tiling.pixels }}) break;
 {% endif %}

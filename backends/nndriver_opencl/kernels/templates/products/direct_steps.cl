@@ -4,10 +4,13 @@
 #pragma unroll
 for (uint each = 0; each < {{ pixels }}; each += 2) {
     const uint row = each * {{ tiling.pixel_threads }} + pixel_thread / 4 * 8 + thread % 32 / 4;
-    terms[held][each / 2] = {{ gather }}(TENSORS, min(first_pixel + row, last_pixel), (({{ turn }}) * {{ tiling.slices }} + slice) * 4 + thread % 4);
+    const uint step = ({{ turn }}) * {{ tiling.slices }} + slice / {{ in_warp }} * {{ in_warp }};
+{% for own in range(in_warp) %}
+    terms[held][each / 2][{{ own }}] = {{ gather }}(TENSORS, min(first_pixel + row, last_pixel), (step + {{ own }}) * 4 + thread % 4);
+{% endfor %}
 }
 {%- endmacro %}
-int4 terms[{{ ahead }}][{{ pixels // 2 }}] = {0};
+int4 terms[{{ ahead }}][{{ pixels // 2 }}][{{ in_warp }}] = {0};
 if ({{ multiplies }}) {
     #pragma unroll
     for (uint held = 0; held < {{ ahead }}; ++held) {
