@@ -23,7 +23,7 @@ PLACE_BYTES = 8
 _SETTING = re.compile(r"SETTING\((-?\d+)\)")
 _LINE_BYTES, _LEAST_PREFETCHED_BYTES, _MOST_PREFETCHED_BYTES = 128, 2**17, 12 * 2**20
 _MOST_TRIES = 2**18  # About 0.1 s on an H100, and thousands of times the longest step.
-_MOST_HOST_TRIES = 2**13  # About 10 ms, so that the groups that await the inputs give up later.
+_MOST_HOST_TRIES = 2**13  # About 15 ms, so that the groups that await the inputs give up later.
 
 
 def counter_bytes(steps: int) -> int:

@@ -10,6 +10,7 @@ import pyopencl as cl
 import pytest
 
 from nndriver.backend.discovery import start_backends
+from nndriver_opencl.kernels.frames import PIECE_BYTES, SIGNAL_BYTES
 from nndriver_opencl.runtime import copying, enqueue
 from nndriver_opencl.runtime.lending import lease
 from nndriver_opencl.runtime.memory import zeroed_buffer
@@ -70,6 +71,55 @@ def test_a_failed_transfer_of_the_library_is_an_error(opencl_backend):
     with pytest.raises(cl.Error, match="INVALID_VALUE"):
         enqueue.staging_writer(queue, too_small)(0, staging, source)
     queue.finish()
+
+
+def staging_launcher(queue, size, group_size=1):
+    """For a kernel that does nothing, with its staging and the word of each piece's signal."""
+    program = cl.Program(queue.context, "__kernel void idle() {}").build()
+    pieces, staging = -(-size // PIECE_BYTES), np.zeros(size + 64, np.uint8)
+    words = np.zeros((pieces, SIGNAL_BYTES // 4), np.uint32)
+    signals, kernel = copying.Signals(words, pieces), cl.Kernel(program, "idle")
+    sizes = (group_size,), (group_size,)
+    launch = enqueue.staging_launcher(queue, kernel, sizes, staging[:size], signals)
+
+    def copy(source, kernel=kernel):
+        launch(source)
+        signals.number += 1
+        return signals.arrive()
+
+    return copy, staging, words[:, 0]
+
+
+def test_spinning_helpers_copy_each_piece_before_its_signal(opencl_backend, monkeypatch):
+    monkeypatch.setattr(copying, "_SPINNING_HELPERS", 3)
+    queue = opencl_backend.opencl.queue
+
+    def check(size):
+        copy, staging, words = staging_launcher(queue, size)
+        for number in range(1, 200):
+            assert copy(np.full(size, number, np.uint8))
+            assert (staging[:size] == number).all()
+            assert (words == number).all()
+        assert not staging[size:].any()
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(check, (5, 4 * PIECE_BYTES, 9 * PIECE_BYTES + 3)))
+    queue.finish()
+
+
+def test_a_failed_launch_of_the_library_is_an_error(opencl_backend):
+    copy, _, _ = staging_launcher(opencl_backend.opencl.queue, 5, group_size=2**20)
+    with pytest.raises(cl.Error, match="clEnqueueNDRangeKernel failed: INVALID_WORK"):
+        copy(np.ones(5, np.uint8))
+
+
+def test_a_wait_for_signals_ends_without_them():
+    words = np.zeros((2, SIGNAL_BYTES // 4), np.uint32)
+    signals = copying.Signals(words, 2)
+    signals.number = words[0, 0] = 7
+    assert not signals.arrive()
+    words[1, 0] = 7
+    assert signals.arrive()
 
 
 def test_large_tensors_move_without_the_library(sum_and_difference, monkeypatch):
