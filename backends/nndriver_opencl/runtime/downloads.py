@@ -74,7 +74,6 @@ class Downloader:
         self._start, self._size = span_of(slots)
         self._zero_copy = device.zero_copy if 0 < self._size <= MOST_COPIED_BYTES else None
         self._store = store
-        self._enabled_store: KernelTransfer | None = None
         if arena_memory is None:
             self._own = self._new_mirror()
         else:
@@ -97,9 +96,8 @@ class Downloader:
 
     def prepare(self, may_be_stored: bool) -> None:
         """Before the last launch, whose kernel then stores all the outputs if it may and can."""
-        if store := self._store:
-            store.use(place := self._choose_mirror().place if may_be_stored else None)
-            self._enabled_store = store if place else None
+        if self._store:
+            self._store.use(self._choose_mirror().place if may_be_stored else None)
 
     def receive(
         self, targets: Sequence[OpenCLTensor | None] = (), places: Places | None = None
@@ -108,7 +106,7 @@ class Downloader:
         self._placed, self._rows, self._lent = {}, [], []
         if places and self._pools and self._receive_all_but_rows(places, self._pools):
             return
-        store = self._enabled_store
+        store = self._store if self._store and self._store.place else None
         mirror = self._filled if store else self._choose_mirror(may_lend=not targets)
         if mirror is not self._own:  # Now, while the kernels run.
             mirror.holder = weakref.ref(memory := lease(mirror.pages))

@@ -17,7 +17,7 @@ from nndriver_opencl.kernels.frames import PIECE_BYTES, SIGNAL_BYTES, VECTOR_BYT
 from nndriver_opencl.kernels.syntax import ceil_div
 from nndriver_opencl.planning.plan import Plan, Slot
 from nndriver_opencl.runtime import copying, enqueue
-from nndriver_opencl.runtime.memory import is_pinned, span_of, views_of
+from nndriver_opencl.runtime.memory import is_pinned, span_of
 from nndriver_opencl.runtime.replay import INPUTS, OUTPUTS, LoneLaunch, PersistentLaunch
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 from nndriver_opencl.runtime.zero_copy import (
@@ -29,8 +29,8 @@ from nndriver_opencl.runtime.zero_copy import (
 )
 
 _TRANSFER = struct.Struct("4I")  # As in transfers.cl.
-_LEAST_LARGE_BYTES = 2**16
-"""A smaller array is copied in the time that it takes to avoid or to overlap the copy."""
+LEAST_ALONE_BYTES = 2**16
+"""A smaller array is copied in the time that it takes to enqueue a transfer."""
 
 
 class KernelTransfer:
@@ -45,17 +45,17 @@ class KernelTransfer:
         self.launch, self._position, self._signals = launch, position, signals.buffer
         self._start, self._count = span[0] // VECTOR_BYTES, ceil_div(span[1], VECTOR_BYTES)
         self.signals = copying.Signals(signals.memory, ceil_div(span[1], PIECE_BYTES))
-        self._place: Place | None = None
+        self.place: Place | None = None
         """It keeps the buffer alive, which a kernel's argument does not."""
         self._is_signalled = False
 
     def use(self, place: Place | None, is_signalled: bool = True) -> None:
         """Where the next launches find or leave the tensors. With None they do not move them."""
-        if place != self._place or is_signalled != self._is_signalled:
+        if place != self.place or is_signalled != self._is_signalled:
             kernel, position = self.launch.kernel, self._position
             kernel.set_arg(position, place.buffer if place else None)
             kernel.set_arg(position + 1, self._signals if place and is_signalled else None)
-            self._place, self._is_signalled = place, is_signalled
+            self.place, self._is_signalled = place, is_signalled
             self._bind_numbers()
 
     def count_launch(self) -> None:
@@ -64,7 +64,7 @@ class KernelTransfer:
         self._bind_numbers()
 
     def _bind_numbers(self) -> None:
-        on_host = self._place.offset // VECTOR_BYTES if self._place else 0
+        on_host = self.place.offset // VECTOR_BYTES if self.place else 0
         fields = self._start, on_host, self._count, (self.signals.number + 1) % 2**32
         self.launch.bind_bytes(self._position + 2, _TRANSFER.pack(*fields))
 
@@ -76,14 +76,13 @@ class Fetcher:
         self,
         queue: cl.CommandQueue,
         transfer: KernelTransfer,
-        mirror: HostBuffer,
-        slots: Sequence[Slot],
+        mirror: cl.Buffer,
+        views: list[Array],
         zero_copy: ZeroCopy,
     ) -> None:
         self._transfer, self._zero_copy, launch = transfer, zero_copy, transfer.launch
-        self._mirror = Place(mirror.buffer, 0)
-        self._views = views = views_of(slots, mirror.memory, span_of(slots)[0])
-        self._is_one_large = len(views) == 1 and views[0].nbytes >= _LEAST_LARGE_BYTES
+        self._mirror, self._views = Place(mirror, 0), views
+        self._is_one_large = len(views) == 1 and views[0].nbytes >= LEAST_ALONE_BYTES
         self._launch_and_copy = enqueue.staging_launcher(
             queue, launch.kernel, launch.sizes, views[0], transfer.signals
         )
@@ -95,20 +94,22 @@ class Fetcher:
         that kernels cannot read.
         """
         first = inputs[0]
-        if self._is_one_large and type(first) is np.ndarray:
-            is_plain = copying.is_copied_as_bytes(self._views[0], first)
-            if is_plain and first.base is not None and (place := self._zero_copy.place_of(first)):
-                self._transfer.use(place, is_signalled=False)
-                return True
-            if is_plain and (first.base is None or not _is_for_commands(first)):
-                self._transfer.use(self._mirror)
-                self._copied = first
-                return True
-        if any(map(_is_for_commands, inputs)):
+        is_one_block = (
+            self._is_one_large
+            and type(first) is np.ndarray
+            and copying.is_copied_as_bytes(self._views[0], first)
+        )
+        if is_one_block and first.base is not None and (place := self._zero_copy.place_of(first)):
+            self._transfer.use(place, is_signalled=False)
+        elif any(map(_is_for_commands, inputs)):
             return False
-        for view, given in zip(self._views, inputs, strict=True):
-            view[...] = given
-        self._transfer.use(self._mirror, is_signalled=False)
+        elif is_one_block:
+            self._transfer.use(self._mirror)
+            self._copied = first
+        else:
+            for view, given in zip(self._views, inputs, strict=True):
+                view[...] = given
+            self._transfer.use(self._mirror, is_signalled=False)
         return True
 
     def launch(self) -> None:
@@ -127,7 +128,7 @@ class Fetcher:
 def _is_for_commands(given: Any) -> bool:
     if isinstance(given, (tuple, OpenCLTensor)):
         return True
-    is_large_view = given.base is not None and given.nbytes >= _LEAST_LARGE_BYTES
+    is_large_view = given.base is not None and given.nbytes >= LEAST_ALONE_BYTES
     return is_large_view and (is_pinned(given) or pool_of(given) is not None)
 
 

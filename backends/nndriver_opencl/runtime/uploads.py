@@ -11,14 +11,11 @@ from nndriver_opencl.planning.plan import Slot
 from nndriver_opencl.runtime import enqueue
 from nndriver_opencl.runtime.copying import suits_library
 from nndriver_opencl.runtime.device import OpenCLDevice
-from nndriver_opencl.runtime.kernel_transfers import Fetcher, KernelTransfer
+from nndriver_opencl.runtime.kernel_transfers import LEAST_ALONE_BYTES, Fetcher, KernelTransfer
 from nndriver_opencl.runtime.memory import is_pinned, pinned_bytes, span_of, views_of
 from nndriver_opencl.runtime.tensors import OpenCLTensor
 
 Input = Array | Rows | OpenCLTensor
-
-_LEAST_ALONE_BYTES = 2**16
-"""A smaller array is copied in the time that it takes to enqueue a transfer."""
 
 
 class Uploader:
@@ -38,10 +35,9 @@ class Uploader:
         self._offsets, self._pools = [slot.offset for slot in slots], device.pinned_pools
         start, size = span_of(slots)
         zero_copy = device.zero_copy
-        self.fetcher: Fetcher | None = None
-        if zero_copy and fetch and (host := zero_copy.allocate(queue, size)):
+        host = zero_copy.allocate(queue, size) if zero_copy and fetch else None
+        if host:
             self._mirror = host.memory
-            self.fetcher = Fetcher(queue, fetch, host, slots, zero_copy)
         elif arena_memory is None:
             self._mirror = pinned_bytes(queue, size, "the inputs of a run")
         else:
@@ -50,6 +46,9 @@ class Uploader:
         self._end, self._origin = start + size, self._mirror.ctypes.data - start
         self._write = enqueue.writer(queue, arena)
         self._write_staged = enqueue.staging_writer(queue, arena)
+        self.fetcher: Fetcher | None = None
+        if zero_copy and fetch and host:
+            self.fetcher = Fetcher(queue, fetch, host.buffer, self.views, zero_copy)
 
     def send(self, inputs: Sequence[Input]) -> None:
         """The inputs must live until the queue is empty."""
@@ -68,11 +67,11 @@ class Uploader:
     def _stage_or_send(self, given: Input, view: Array, offset: int) -> bool:
         """True if it has been copied to the mirror, and is yet to be sent."""
         if isinstance(given, (np.ndarray, np.generic)):
-            if view.nbytes < _LEAST_ALONE_BYTES or not self._send_directly(given, view, offset):
+            if view.nbytes < LEAST_ALONE_BYTES or not self._send_directly(given, view, offset):
                 view[...] = given
                 return True
         elif isinstance(given, tuple):
-            if (size := given[0].nbytes) < _LEAST_ALONE_BYTES:
+            if (size := given[0].nbytes) < LEAST_ALONE_BYTES:
                 np.concatenate(given, out=view)
                 return True
             for number, row in enumerate(given):

@@ -80,7 +80,7 @@ class OpenCLWorkload(Workload):
         return self.run_within(inputs, None)
 
     def run_within(self, inputs: Sequence[Array], limits: RunLimits | None) -> list[Array]:
-        outputs, fault = self._in_a_context(lambda context: context.run(inputs, (), None))
+        outputs, fault = self.attempt(inputs)
         return self._checked(outputs, fault) if fault else outputs
 
     def run_on_device(

@@ -7,6 +7,7 @@ it on the same one, and its result is in the host's memory 5 to 10 µs sooner.
 import ctypes
 import weakref
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -53,11 +54,15 @@ class Place(NamedTuple):
     offset: int
 
 
-def _buffer_on_host(queue: cl.CommandQueue, size: int) -> cl.Buffer | None:
+@cache
+def _buffer_creator(platform: int) -> Callable[..., int | None]:
     find = ctypes.CDLL(cl._cl.__file__).clGetExtensionFunctionAddressForPlatform
     find.restype, find.argtypes = _POINTER, [_POINTER, ctypes.c_char_p]
-    create = _CreateBuffer(find(queue.device.platform.int_ptr, b"clCreateBufferNV"))
-    flags = cl.mem_flags.READ_WRITE
+    return _CreateBuffer(find(platform, b"clCreateBufferNV"))
+
+
+def _buffer_on_host(queue: cl.CommandQueue, size: int) -> cl.Buffer | None:
+    create, flags = _buffer_creator(queue.device.platform.int_ptr), cl.mem_flags.READ_WRITE
     created = create(queue.context.int_ptr, flags, _ON_HOST_AND_PINNED, size, None, None)
     return cast(cl.Buffer, cl.MemoryObject.from_int_ptr(created, False)) if created else None
 
