@@ -15,8 +15,8 @@ _LEAST_STORED_BYTES = 4096
 """A smaller constant is not worth a place in the weight store, and lies with its plan's tables."""
 
 _PANEL_ROWS = 4 * PANEL_QUADS
-# Weights of this size take the common layout if their tiling reads whole panels, and so loses
-# nothing by it. Those of the second size always do, since a copy for each batch size costs more.
+# Weights of this size take the common layout if their tiling reads whole cache lines of it, and so
+# loses nothing. Those of the second size always do, since a copy for each batch size costs more.
 _COMMON_FROM_BYTES, _ALWAYS_COMMON_FROM_BYTES = 2**18, 2**21
 
 _STORED_AS: dict[str, type[np.generic]] = {
@@ -70,9 +70,9 @@ class MatrixPacking:
     @classmethod
     def of(cls, weights: Tensor, layout: Layout) -> "MatrixPacking":
         tiling, channels = layout.tiling, weights.shape[0]
-        whole_panels = tiling.tensor_cores or tiling.channel_threads % PANEL_QUADS == 0
+        whole_lines = tiling.tensor_cores or tiling.channel_threads % PANEL_QUADS == 0
         is_large = weights.nbytes >= (
-            _COMMON_FROM_BYTES if whole_panels else _ALWAYS_COMMON_FROM_BYTES
+            _COMMON_FROM_BYTES if whole_lines else _ALWAYS_COMMON_FROM_BYTES
         )
         is_common = is_large and -channels % (4 * PANEL_QUADS) <= channels // 4  # Little padding.
         fewest_steps = -(-layout.shape.depth_quads // layout.step_quads)

@@ -1,7 +1,8 @@
 {# A group computes `tiling.pixels` pixels by one block of channels. It gathers the pixels' rows
    into local memory, a chunk of the depth at a time; each thread multiplies its slice of them by
    its quads of channels, in registers; and the slices' sums meet in local memory. Weights, and
-   the next chunk if it is only loaded, are fetched ahead of their use. #}
+   the next chunk if it is only loaded, are fetched ahead of their use. A direct layout
+   gathers nothing, and takes direct_steps.cl in place of the chunks. #}
 {% set pixels, quads, ahead = tiling.pixels_per_thread, tiling.quads_per_thread, layout.steps_ahead %}
 {% set all_turns, in_warp = layout.chunks * layout.turns, tiling.slices_in_a_warp %}
 {% import "narrow_step.cl" as narrow_step with context %}
@@ -89,6 +90,8 @@ for (uint turn = 0; turn < {{ layout.gathers }}; ++turn) {
 {%- endmacro %}
 {% set place = "rows[row * %d + unit]" % layout.row_units %}
 {% macro into_tile(value) %}{{ place }} = {{ "%s(TENSORS, %s, exponents[row])" % (split, value) if split else value }}{{ " ^ (int)0x80808080" if flips_signs }}{% endmacro %}
+{# On tensor cores, a lane loads the terms of another row than those that it sums. #}
+{% macro row_of_terms() %}each * {{ tiling.pixel_threads }} + pixel_thread / 4 * 8 + thread % 32 / 4{% endmacro %}
 {% macro row_of(each) %}
 {% if tiling.tensor_cores %}({{ each }} / 2 * {{ tiling.pixel_threads }} + pixel_thread) * 2 + {{ each }} % 2
 {%- else %}{{ each }} * {{ tiling.pixel_threads }} + pixel_thread{% endif %}

@@ -3,7 +3,7 @@
 {% macro load_terms(turn) %}
 #pragma unroll
 for (uint each = 0; each < {{ pixels }}; each += 2) {
-    const uint row = each * {{ tiling.pixel_threads }} + pixel_thread / 4 * 8 + thread % 32 / 4;
+    const uint row = {{ row_of_terms() }};
     const uint step = ({{ turn }}) * {{ tiling.slices }} + slice / {{ in_warp }} * {{ in_warp }};
 {% for own in range(in_warp) %}
     terms[held][each / 2][{{ own }}] = {{ gather }}(TENSORS, min(first_pixel + row, last_pixel), (step + {{ own }}) * 4 + thread % 4);

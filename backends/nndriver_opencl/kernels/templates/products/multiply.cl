@@ -21,7 +21,7 @@ for (uint each = 0; each < {{ tiling.pixels_per_thread }}; each += 2) {
 {% if layout.is_direct %}
     const int4 a = terms[held][each / 2][0]{{ " ^ (int)0x80808080" if flips_signs }};
 {% else %}
-    const uint row = each * {{ tiling.pixel_threads }} + pixel_thread / 4 * 8 + thread % 32 / 4;
+    const uint row = {{ row_of_terms() }};
     const int4 a = ((const __local int4*)tile)[row * {{ layout.row_bytes // 16 }} + column * 4 + thread % 4];
 {% endif %}
 {% for part in ("lo", "hi") %}
